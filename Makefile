@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint benchmark
+
+demo: $(READY)
+	$(BIN)/python -m benchmarks.demo
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks
+
+# mypy cannot follow package_dir, so it reads a tree of links that has the installed shape.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -rs $(CURDIR)/refcompiler build/typed/
+	cp -rs $(CURDIR)/ir $(CURDIR)/backends build/typed/refcompiler/
+	cd build/typed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir ../mypy -p refcompiler
+
+# Triton has wheels for Linux only. Elsewhere its tests skip.
+EXTRAS := dev,conformance,benchmarks$(if $(filter Linux,$(shell uname -s)),$(shell echo ,triton))
+
+$(READY): setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
