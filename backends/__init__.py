@@ -1,0 +1,1 @@
+"""The devices. This is the only package that knows one by name."""

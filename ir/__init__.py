@@ -1,0 +1,4 @@
+"""The intermediate representations, all immutable data.
+
+index -> expr -> program (after lowering) -> kernel and plan (after scheduling)
+"""

@@ -1,0 +1,112 @@
+"""The interface between the compiler and a device."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.ops import DTYPES
+
+# Takes a kernel's tensors and then its scalars. Returns the `Fault` bits that are known so far, or 0.
+Launcher = Callable[..., int]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the scheduler and the lowerings may ask of a device's kernels."""
+
+    dtypes: frozenset[torch.dtype] = DTYPES  # an op on any other is a library call
+    # Whether a row can keep arrays between phases. Without them, values are recomputed.
+    scratch: bool = False
+    # Whether a kernel can reduce across its own rows. Without that, long reductions are split in two kernels.
+    cross_row_reductions: bool = False
+    # How many rows it takes to keep the device busy.
+    parallel_rows: int = 1
+
+
+@dataclass(frozen=True)
+class EagerTraits:
+    """Where PyTorch's own kernels differ between device types. We follow those of the device that holds the tensors."""
+
+    # Whether float32 scans and variances accumulate in float64.
+    wide_accumulation: bool = False
+    # Whether adding a Python number to an fp16 or bf16 tensor first rounds the number to that dtype.
+    rounds_addends: bool = False
+    # Whether dropout is one op with its own way of drawing, and not a Bernoulli draw and a product.
+    fused_dropout: bool = True
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """An emitted kernel. `settings` holds what `build` needs beside the text, as Python literals."""
+
+    name: str
+    text: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    cache: Path | None  # a private directory for what is built, or None if nothing can be kept
+    index: int | None = None  # which device of this type
+    autotune: bool = False
+
+
+class GraphDriver(Protocol):
+    """Records device work once and replays it, for `mode="reduce-overhead"`."""
+
+    def new_pool(self) -> Any:
+        """A memory pool for the tensors that are allocated during capture."""
+
+    def capture(self, work: Callable[[], None], pool: Any) -> Any:
+        """Records what `work` asks of the device, without running it."""
+
+    def replay(self, graph: Any) -> None: ...
+
+
+class Device(abc.ABC):
+    """A device type. Only `build` and what follows it need the hardware."""
+
+    name: str
+    capabilities: Capabilities = Capabilities()
+    eager: EagerTraits = EagerTraits()
+    emulated: bool = False  # whether it runs on CPU tensors, standing in for the real one
+
+    def unavailable(self) -> str | None:
+        """Why kernels cannot run here, or None if they can."""
+        return None
+
+    def emulator(self) -> Device | None:
+        """The same device with its kernels run on CPU tensors, if there is such a thing."""
+        return None
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """Everything beside a kernel's source that decides what is built from it."""
+
+    @abc.abstractmethod
+    def emit(self, name: str, kernel: Kernel) -> KernelSource: ...
+
+    @abc.abstractmethod
+    def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]: ...
+
+    def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
+        """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""
+        return False
+
+    def context(self, index: int | None) -> contextlib.AbstractContextManager[object] | None:
+        """What to enter around a plan's work on device number `index`, if anything."""
+        return None
+
+    def synchronize(self, index: int | None) -> None:  # noqa: B027
+        """Waits for all queued work."""
+
+    def graph_driver(self, index: int | None) -> GraphDriver | None:
+        return None

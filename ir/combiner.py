@@ -1,0 +1,60 @@
+"""Combiners: the associative, commutative functions that reductions and scans fold with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from refcompiler.ir.expr import Expr, Interned, const, op
+from refcompiler.ir.ops import highest, lowest
+
+# name: (the op on numbers, the op on bools)
+_SIMPLE = {"sum": ("add", "or"), "prod": ("mul", "and"), "max": ("max", "or"), "min": ("min", "and")}
+
+
+@dataclass(frozen=True, eq=False)
+class Combiner(Interned):
+    """`name` folds a state that has one element for each of `dtypes`.
+
+    sum, prod, max, min, logsumexp    (value,)
+    argmax, argmin                    (value, position): NaN wins, and then the first position
+    lastmax, lastmin                  the same, with the last position
+    """
+
+    name: str
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def op(self) -> str | None:
+        """The one op that combines, if there is one."""
+        return _SIMPLE[self.name][self.dtypes[0] == torch.bool] if self.name in _SIMPLE else None
+
+    @property
+    def identity(self) -> tuple[Expr, ...]:
+        dtype = self.dtypes[0]
+        if self.name in ("sum", "prod"):
+            return (const(self.name == "prod", dtype),)
+        value = const(highest(dtype) if self.name.endswith("min") else lowest(dtype), dtype)
+        if len(self.dtypes) == 1:
+            return (value,)
+        return value, const(highest(self.dtypes[1]) if self.name.startswith("arg") else -1, self.dtypes[1])
+
+    def combine(self, a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
+        if self.op:
+            return (op(self.op, a[0], b[0]),)
+        x, y = a[0], b[0]
+        if self.name == "logsumexp":
+            high, low = op("max", x, y), op("min", x, y)
+            total = op("add", high, op("log1p", op("exp", op("sub", low, high))))
+            same_infinity = op("and", op("eq", x, y), op("eq", op("abs", x), const(float("inf"), x.dtype)))
+            return (op("where", same_infinity, x, total),)
+        better = op("lt", y, x) if self.name.endswith("max") else op("lt", x, y)
+        tie = op("eq", x, y)
+        if x.dtype.is_floating_point:
+            better = op("or", better, op("and", op("ne", x, x), op("eq", y, y)))
+            tie = op("or", tie, op("and", op("ne", x, x), op("ne", y, y)))
+        preferred = op("lt", a[1], b[1]) if self.name.startswith("arg") else op("lt", b[1], a[1])
+        keep = op("or", better, op("and", tie, preferred))
+        return op("where", keep, x, y), op("where", keep, a[1], b[1])

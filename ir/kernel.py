@@ -1,0 +1,159 @@
+"""Kernels: fused loops over flat addresses, which is all that an emitter sees.
+
+    parallel for i0 < 64:                  the outer axes; one iteration is a *row*
+        for i1 < 8:                        phase 0
+            top = fold max(in0[8*i0 + i1])
+        for i1 < 8:                        phase 1
+            e = exp(in0[8*i0 + i1] - top)
+            tmp0[i1] = e
+            total = fold sum(e)
+        for i1 < 8:                        phase 2
+            out0[8*i0 + i1] = tmp0[i1] / total
+
+Rows are independent. Within a row the phases run in order, and within one iteration of a phase the statements do.
+A phase's inner axes are numbered after the outer ones. Kernels compare by structure, so repeated layers share one.
+
+Any extent may be 0 at run time, and then nothing under it may touch memory. Buffers never overlap, but one buffer may
+be read and then overwritten at the same address: a load always means the value from before the kernel's own store,
+unless it is in a later phase than that store.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.expr import Checked, Expr, Value, Var, indirect_exprs, walk
+from refcompiler.ir.index import Index, Shape, Symbol
+
+
+@dataclass(frozen=True)
+class Let:
+    """Names a value for the rest of this iteration or, in a phase with no inner axes, for the rest of the row."""
+
+    var: Var
+    value: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True)
+class Store:
+    """buffer[address] = value. No two iterations store to one address."""
+
+    buffer: Value
+    address: Index
+    value: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Combines `state` over the phase's iterations, in any order. Later phases of the row see the result in `vars`.
+
+    If `running`, it is a scan along the phase's one inner axis, and the rest of each iteration sees the result so far.
+    """
+
+    vars: tuple[Var, ...]
+    combiner: Combiner
+    state: tuple[Expr, ...]
+    running: bool = False
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.state
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    """Combines `state` over all *rows* into buffers[address], where the address has inner axes only.
+
+    The buffers are complete once the kernel ends. Only devices with `cross_row_reductions` get this statement.
+    """
+
+    buffers: tuple[Value, ...]
+    address: Index
+    combiner: Combiner
+    state: tuple[Expr, ...]
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.state
+
+
+@dataclass(frozen=True)
+class Update:
+    """A scatter: where the condition holds, buffer[address] becomes the value, or is combined with it.
+
+    It is the only statement of its kernel. Rows never meet at an address, but iterations of the inner axes may: run
+    them in order, or use atomics. A half-precision buffer is combined in float32, which is the value's dtype then.
+    """
+
+    buffer: Value
+    address: Index
+    value: Expr
+    condition: Expr
+    combiner: Combiner | None
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.value, self.condition, *indirect_exprs([self.address])
+
+
+Statement = Let | Store | Fold | Accumulate | Update
+
+
+@dataclass(frozen=True)
+class Phase:
+    inner: Shape
+    statements: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """It is launched with a tensor for each of `buffers`, then a number for each of `scalars`.
+
+    Each buffer is a one-dimensional Value whose size is the extent of its storage. A scalar is an int64 if its symbol
+    `is_integer`, and otherwise a float64. Axes are ordered from slowest to fastest in memory, and none has extent 1.
+    """
+
+    buffers: tuple[Value, ...]
+    scalars: tuple[Symbol, ...]
+    scratch: tuple[Value, ...]  # private to each row; only devices with `scratch` get any
+    outer: Shape
+    phases: tuple[Phase, ...]
+    hints: Mapping[Symbol, int] = field(compare=False, default_factory=dict)
+
+    @property
+    def statements(self) -> Iterator[Statement]:
+        return (statement for phase in self.phases for statement in phase.statements)
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return list(walk(expr for statement in self.statements for expr in statement.exprs))
+
+    @cached_property
+    def written(self) -> frozenset[Value]:
+        found: set[Value] = set()
+        for statement in self.statements:
+            if isinstance(statement, Store | Update):
+                found.add(statement.buffer)
+            elif isinstance(statement, Accumulate):
+                found.update(statement.buffers)
+        return frozenset(found)
+
+    @property
+    def can_fault(self) -> bool:
+        return any(isinstance(node, Checked) for node in self.nodes)
+
+    def __str__(self) -> str:
+        from refcompiler.ir.printer import format_kernel
+
+        return format_kernel(self)

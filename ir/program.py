@@ -1,0 +1,375 @@
+"""Programs: a graph after lowering, as a list of steps in an order that they can run in.
+
+    y = x.softmax(-1)      top[i0]    = max over i1 < 8 of x[i0, i1]
+                           e[i0, i1]  = exp(x[i0, i1] - top[i0])
+                           total[i0]  = sum over i1 < 8 of e[i0, i1]
+                           y[i0, i1]  = e[i0, i1] / total[i0]
+
+Every step names its loop axes i0, i1, ... in the order of its `extents`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from refcompiler.ir import index as ix
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.expr import Expr, Load, Rewriter, Value, indirect_exprs, loads
+from refcompiler.ir.index import Shape, Symbol
+
+
+class Origin(NamedTuple):
+    """The graph node that a step came from, and the user's line behind it."""
+
+    node: str
+    op: str
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.file}:{self.line}: {self.code}" if self.file else self.op
+
+
+# What library calls and programs take and return. These nest in lists and tuples, beside indices and literals.
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A view of a value, as a real tensor: its element [i0, i1, ...] is value[at]. `strides` are the traced ones."""
+
+    value: Value
+    shape: Shape
+    at: Shape
+    strides: Shape | None
+
+    @classmethod
+    def whole(cls, value: Value, strides: Shape | None) -> Ref:
+        return cls(value, value.shape, own_indices(value.shape), strides)
+
+
+@dataclass(frozen=True)
+class Into:
+    """A result of the call itself, which we allocate and the library fills: an `out=` argument."""
+
+    value: Value
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An entry of `Program.constants`: a tensor or object that has no literal."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A PyTorch operator, by its path under `torch.ops`."""
+
+    path: str
+
+
+def own_indices(shape: Shape) -> Shape:
+    """Each element's own position: axis k in dimension k, or 0 where the size is 1."""
+    return tuple(0 if size == 1 else ix.axis(k) for k, size in enumerate(shape))
+
+
+def flat(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from flat(item)
+    else:
+        yield tree
+
+
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_tree(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(map_tree(function, item) for item in tree)
+    return function(tree)
+
+
+def symbols_in(tree: Any) -> frozenset[Symbol]:
+    """The run-time scalars among arguments."""
+    found: set[Symbol] = set()
+    for leaf in flat(tree):
+        indices = (*leaf.shape, *leaf.at, *(leaf.strides or ())) if isinstance(leaf, Ref) else (leaf,)
+        found.update(*(ix.symbols(index) for index in indices if ix.is_symbolic(index)))
+    return frozenset(symbol for symbol in found if ix.axis_number(symbol) is None)
+
+
+# Steps
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    origins: tuple[Origin, ...] = field(default=(), kw_only=True)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return ()
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return ()
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """The run-time scalars that must be bound before this runs."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Step):
+    """A step that becomes generated code."""
+
+    @property
+    def extents(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        raise NotImplementedError
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return self.writes[0].device
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(self.exprs)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(load.value for load in self.loads))
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_in([self.extents, [list(expr.symbols) for expr in self.exprs]])
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Loop):
+    """output[i0, i1, ...] = body"""
+
+    output: Value
+    body: Expr
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+    @property
+    def extents(self) -> Shape:
+        return self.output.shape
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        return replace(self, body=rewrite(self.body))
+
+
+@dataclass(frozen=True, eq=False)
+class Folding(Loop):
+    """A step that combines states: `body` gives one, with an element for each output."""
+
+    outputs: tuple[Value, ...]
+    combiner: Combiner
+    body: tuple[Expr, ...]
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return self.outputs
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.body
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        return replace(self, body=tuple(map(rewrite, self.body)))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Folding):
+    """Combines the body over the `reduced` extents, in any order. Their axes follow those of the outputs."""
+
+    reduced: Shape
+
+    @property
+    def extents(self) -> Shape:
+        return self.outputs[0].shape + self.reduced
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Folding):
+    """Each output element combines the body over all positions up to its own along `dim`."""
+
+    dim: int
+
+    @property
+    def extents(self) -> Shape:
+        return self.outputs[0].shape
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Loop):
+    """`output` is `base`, with output[at] = update for each point of `domain` where the condition holds.
+
+    It works in place: the two share a storage. With a combiner, the update is combined with what is there.
+    """
+
+    output: Value
+    base: Value
+    domain: Shape
+    at: Shape
+    update: Expr
+    condition: Expr
+    combiner: Combiner | None
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+    @property
+    def extents(self) -> Shape:
+        return self.domain
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.update, self.condition, *indirect_exprs(self.at)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return self.base, *super().reads
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return super().symbols | symbols_in(self.at)
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        at = tuple(map(rewrite.index, self.at))
+        return replace(self, at=at, update=rewrite(self.update), condition=rewrite(self.condition))
+
+
+@dataclass(frozen=True, eq=False)
+class Host(Step):
+    """A step that runs in Python. Host steps keep their order among themselves."""
+
+    @property
+    def arguments(self) -> Any:
+        raise NotImplementedError
+
+    def with_arguments(self, function: Callable[[Any], Any]) -> Self:
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(leaf.value for leaf in flat(self.arguments) if isinstance(leaf, Ref)))
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_in(self.arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Extern(Host):
+    """A library call. An argument may be a Program: the body of a higher-order op.
+
+    `results` has the structure of what the op returns, with a Value, a symbol or None at each leaf.
+    """
+
+    op: Operator
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Any
+    reason: str
+    # Symbols that only the results can tell, as (symbol, result, how to read it): (u0, nonzero, "size(0)").
+    reveals: tuple[tuple[Symbol, Value, str], ...] = ()
+    aliases: bool = False  # whether a result may share storage with an argument, or the library may keep one
+    effectful: bool = False  # whether it must run even if nothing reads the results
+
+    @property
+    def arguments(self) -> Any:
+        return self.args, dict(self.kwargs)
+
+    def with_arguments(self, function: Callable[[Any], Any]) -> Self:
+        args, kwargs = map_tree(function, self.arguments)
+        return replace(self, args=args, kwargs=kwargs)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return tuple(leaf for leaf in flat(self.results) if isinstance(leaf, Value))
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return *(leaf for leaf in flat(self.results) if ix.is_symbol(leaf)), *(entry[0] for entry in self.reveals)
+
+
+@dataclass(frozen=True, eq=False)
+class Formula(Host):
+    """Python text with a numbered field for each operand, such as "{0}.item()" or "{0} >= {1}"."""
+
+    formula: str
+    operands: tuple[Any, ...]
+
+    @property
+    def arguments(self) -> Any:
+        return self.operands
+
+    def with_arguments(self, function: Callable[[Any], Any]) -> Self:
+        return replace(self, operands=map_tree(function, self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Formula):
+    """Gives a symbol its value at run time."""
+
+    symbol: Symbol
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Formula):
+    """Raises unless the formula holds. No later step runs before it."""
+
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    inputs: tuple[Any, ...]  # a Value, a symbol, or None for an input that is not used
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]
+    # The traced strides of each value. One with none is opaque (sparse, say) and meets library calls only.
+    strides: Mapping[Value, Shape]
+    # A new version of a tensor maps to its first version, whose memory it overwrites.
+    storage: Mapping[Value, Value]
+    constants: Mapping[str, Any]
+    hints: Mapping[Symbol, int]  # the sizes seen while tracing
+
+    def root(self, value: Value) -> Value:
+        return self.storage.get(value, value)
+
+    def __str__(self) -> str:
+        from refcompiler.ir.printer import format_program
+
+        return format_program(self)
