@@ -1,0 +1,75 @@
+"""Run a program through the compiler under test, and learn what it was compiled to."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import refcompiler
+from refcompiler.conformance import torch_testing
+from refcompiler.conformance.observe import Observation, copy_arguments, observe
+from refcompiler.conformance.records import Program, Target
+
+
+@dataclass(frozen=True)
+class Compiled:
+    graphs: int = 0
+    graph_breaks: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    library_calls: dict[str, str] = field(default_factory=dict)  # op: reason
+
+
+def run_compiled(program: Program, target: Target) -> tuple[Observation, Compiled]:
+    with torch_testing.fresh_dynamo():
+        return (_run_ours if target.backend == "refcompiler" else _run_peer)(program, target)
+
+
+def _run_ours(program: Program, target: Target) -> tuple[Observation, Compiled]:
+    settings: dict[str, Any] = {"device": target.device, "emulate": target.emulate}
+    settings |= {"dynamic": program.dynamic, "mode": program.mode or target.mode}
+    reports = []
+
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        reports.append(refcompiler.explain(program.fn, **settings)(*args, **kwargs))
+        return reports[0].result
+
+    if program.script is None:
+        seen = observe(program, explained, target.tensor_device)
+    else:
+        # A report describes a single call, so the script's first call is made again to get one.
+        calls: list[Any] = []
+        compiled = refcompiler.compile(program.fn, **settings)
+        seen = observe(program, _recording(compiled, calls, target), target.tensor_device)
+        with torch_testing.fresh_dynamo():
+            explained(*calls[0])
+    (report,) = reports
+    sources = [kernel.source for kernel in report.kernels]
+    library_calls = {str(call.op): str(call.reason) for call in report.library_calls}
+    return seen, Compiled(len(report.graphs), torch_testing.graph_breaks(), sources, library_calls)
+
+
+def _recording(fn: Callable[..., Any], calls: list[Any], target: Target) -> Callable[..., Any]:
+    """Wrap `fn` to keep a copy of its first call's arguments."""
+
+    def call(*args: Any) -> Any:
+        if not calls:
+            calls.append(copy_arguments(args, target.tensor_device))
+        return fn(*args)
+
+    return call
+
+
+def _run_peer(program: Program, target: Target) -> tuple[Observation, Compiled]:
+    inductor = target.backend == "inductor"
+    mode = (program.mode or target.mode) if inductor else None
+    with ExitStack() as stack:
+        sources = stack.enter_context(torch_testing.inductor_modules()) if inductor else []
+        compiled = torch.compile(program.fn, backend=target.backend, dynamic=program.dynamic, mode=mode)
+        seen = observe(program, compiled, target.tensor_device)
+    if inductor:
+        calls = {op: "extern kernel" for source in sources for op in torch_testing.inductor_library_calls(source)}
+    else:
+        calls = {"*": "this back end does not say what it generates"}
+    return seen, Compiled(torch_testing.captured_graphs(), torch_testing.graph_breaks(), sources, calls)

@@ -1,0 +1,86 @@
+"""Run a program on fresh copies of its arguments, and record all that a caller can see afterwards."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from refcompiler.conformance.records import HOST, Program
+from refcompiler.conformance.torch_testing import tree_leaves, tree_map
+
+Observation = dict[str, Any]  # by place: "input 0", "output 2", "gradient 1"
+
+
+def observe(program: Program, fn: Callable[..., Any], device: torch.device, widen: bool = False) -> Observation:
+    """Run `fn` in place of `program.fn`. With `widen`, run it in float64 and without autocast."""
+    args, kwargs = copy_arguments((program.args, program.kwargs), device, widen)
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    torch.manual_seed(0)
+    with torch.autocast(device.type, program.autocast) if program.autocast and not widen else nullcontext():
+        outputs = tree_leaves(program.script(fn, *args) if program.script else fn(*args, **kwargs))
+    gradients = _gradients(outputs, inputs) if program.grad else []
+    groups = {"input": inputs, "output": outputs, "gradient": gradients}
+    return {f"{kind} {number}": value for kind, values in groups.items() for number, value in enumerate(values)}
+
+
+def observe_in_float64(program: Program) -> Observation:
+    """The judge of rounding, or nothing if there is none. It runs on the host, as some devices have no float64."""
+    try:
+        return observe(program, program.fn, HOST, widen=True) if program.judged else {}
+    except Exception:
+        return {}
+
+
+def _gradients(outputs: list[Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    roots = [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad and tensor.is_leaf]
+    if not roots or not leaves:
+        return []
+    generator = torch.Generator().manual_seed(0)
+
+    def cotangent(root: torch.Tensor) -> torch.Tensor:
+        # Rounded to bfloat16, so that a run in any dtype starts from the same numbers.
+        real, imaginary = torch.randn(2, *root.shape, generator=generator).bfloat16().float()
+        return (torch.complex(real, imaginary) if root.is_complex() else real).to(root.device, root.dtype)
+
+    gradients = torch.autograd.grad(roots, leaves, [cotangent(root) for root in roots], allow_unused=True)
+    # AOTAutograd gives zeros where eager gives None, for an input that is only used by another output.
+    return [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, gradients, strict=True)]
+
+
+def copy_arguments(tree: Any, device: torch.device, widen: bool = False) -> Any:
+    """Copy each tensor with its strides, offset and `requires_grad`. Tensors that share storage still do."""
+    storages: dict[tuple[int, torch.dtype], torch.UntypedStorage] = {}
+    copies: dict[int, torch.Tensor] = {}
+
+    def widened(dtype: torch.dtype) -> torch.dtype:
+        inexact = dtype.is_floating_point or dtype.is_complex
+        return torch.promote_types(dtype, torch.float64) if widen and inexact else dtype
+
+    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = widened(tensor.dtype)
+        # On an accelerator, host tensors among OpInfo's arguments are there on purpose.
+        home = tensor.device if tensor.device == HOST and already_placed else device
+        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+            return tensor.to(home, dtype, copy=True)
+        storage = tensor.untyped_storage()
+        key = (id(storage), dtype)
+        if key not in storages:
+            storages[key] = tensor.new_empty(0).set_(storage).to(home, dtype, copy=True).untyped_storage()
+        blank = torch.empty(0, dtype=dtype, device=home)
+        return blank.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, torch.dtype):
+            return widened(leaf)
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in copies:
+            tensor = copy_tensor(leaf.detach())
+            tensor = torch.nn.Parameter(tensor) if isinstance(leaf, torch.nn.Parameter) else tensor
+            copies[id(leaf)] = tensor.requires_grad_(leaf.requires_grad)
+        return copies[id(leaf)]
+
+    already_placed = any(isinstance(leaf, torch.Tensor) and leaf.device != HOST for leaf in tree_leaves(tree))
+    return tree_map(copy, tree, is_leaf=lambda node: isinstance(node, torch.Size))

@@ -1,0 +1,90 @@
+"""The suites drawn from OpInfo, PyTorch's own database of operators and sample inputs."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from refcompiler.conformance.records import Case, Program, Target, dtype_name
+from refcompiler.conformance.torch_testing import opinfo_entries, tree_map
+
+SUITES = (
+    "opinfo",  # the samples as they come
+    "gradients",  # with a backward pass
+    "strided",  # on non-contiguous inputs
+    "dynamic",  # with symbolic sizes
+    "inplace",  # the op's in-place variant
+    "invalid",  # the calls that the op must refuse
+)
+
+
+def cases(suite: str, target: Target) -> Iterator[Case]:
+    device = target.tensor_device.type
+    for name, entry in opinfo_entries().items():
+        if suite == "invalid":
+            if entry.error_inputs_func:
+                yield Case(suite, name)
+        elif suite != "inplace" or entry.inplace_variant:
+            dtypes = set(entry.supported_dtypes(device))
+            if suite == "gradients":
+                dtypes &= entry.supported_backward_dtypes(device)
+            yield from (Case(suite, name, dtype) for dtype in sorted(map(dtype_name, dtypes)))
+
+
+def programs(case: Case, target: Target) -> list[Program]:
+    entry, device = opinfo_entries()[case.op], str(target.tensor_device)
+    grad = case.suite == "gradients"
+    if case.suite == "invalid":
+        samples = [error.sample_input for error in entry.error_inputs_func(entry, device)]
+    else:
+        samples = list(entry.sample_inputs_func(entry, device, getattr(torch, case.dtype), grad))
+    if case.suite == "inplace":
+        samples = [sample for sample in samples if not sample.broadcasts_input]
+    chosen = []
+    for number in _spread(len(samples), target.samples):
+        sample = samples[number]
+        args, kwargs = (sample.input, *sample.args), sample.kwargs
+        if case.suite == "strided":
+            args, kwargs = _map_tensors(_non_contiguous, (args, kwargs))
+        program = Program(
+            entry.inplace_variant if case.suite == "inplace" else entry.op,
+            args,
+            kwargs,
+            label=f"sample {number}: {_describe(args, kwargs)}",
+            grad=grad,
+            dynamic=case.suite == "dynamic",
+            invalid=case.suite == "invalid",
+            uninitialized=entry.has_nondeterministic_output,
+        )
+        chosen.append(program)
+    return chosen
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """One index from each of `count` equal parts. A fixed step would fall in time with the loops that make samples."""
+    if not 0 < count < total:
+        return list(range(total))
+    return [random.randrange(part * total // count, (part + 1) * total // count) for part in range(count)]
+
+
+def _non_contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values at an offset, in reversed dimension order, with a gap after each that shows if it is read."""
+    if tensor.layout != torch.strided or not tensor.is_contiguous():
+        return tensor
+    filler = torch.nan if tensor.is_floating_point() or tensor.is_complex() else 1
+    padded = tensor.new_full((*reversed(tensor.shape), 2), filler)
+    return padded[..., 1].permute(tuple(reversed(range(tensor.ndim)))).copy_(tensor)
+
+
+def _map_tensors(fn: Any, tree: Any) -> Any:
+    return tree_map(
+        lambda leaf: fn(leaf) if isinstance(leaf, torch.Tensor) else leaf,
+        tree,
+        is_leaf=lambda node: isinstance(node, torch.Size),
+    )
+
+
+def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    args, kwargs = _map_tensors(lambda tensor: f"{dtype_name(tensor.dtype)}{list(tensor.shape)}", (args, kwargs))
+    return ", ".join([*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())])[:200]

@@ -1,0 +1,111 @@
+"""The values that the suite passes around: a `Case` expands to `Program`s, which run on a `Target` to a `Result`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    """The compiler and device under test, and how to draw their inputs."""
+
+    device: str = "cpu"
+    emulate: bool = False
+    backend: str | Callable[..., Any] = "refcompiler"  # or any back end of torch.compile, as a peer
+    mode: str | None = None
+    samples: int = 4  # of each OpInfo entry; 0 for all
+    seed: int = 0
+    keep_kernels: Path | None = None
+    imports: tuple[str, ...] = ()  # modules that register the device or the back end
+
+    @property
+    def tensor_device(self) -> torch.device:
+        """Where inputs live. An emulated device works on host tensors, and so does one that PyTorch does not know."""
+        try:
+            return HOST if self.emulate else torch.device(self.device)
+        except RuntimeError:
+            return HOST
+
+    def __str__(self) -> str:
+        backend = getattr(self.backend, "__name__", self.backend)
+        return f"{backend} on {'emulated ' if self.emulate else ''}{self.device}"
+
+
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One cell of the conformance table."""
+
+    suite: str
+    op: str
+    dtype: str = ""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.suite, self.op, self.dtype)))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function with its arguments. Every run gets its own copy of the arguments, on the device under test."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    label: str = ""
+    # For a sequence of calls: `script(fn, *args)` makes them, and returns what is to be compared.
+    script: Callable[..., Any] | None = None
+    grad: bool = False
+    dynamic: bool = False
+    autocast: torch.dtype | None = None  # entered by the caller, around the forward call
+    mode: str | None = None
+    invalid: bool = False  # eager raises, so the compiled program must
+    uninitialized: bool = False  # the outputs have metadata, but no defined values
+    judged: bool = True  # False where eager's rounding is itself the thing tested, so float64 has no say
+    eager_on_host: bool = False  # for faults that would kill an accelerator's context in eager mode
+
+
+class Outcome(StrEnum):
+    """How a case ended, from best to worst. A case takes the worst outcome among its programs."""
+
+    SKIPPED = "skipped"  # eager itself can run none of the programs
+    RAISES = "raises"  # an invalid call is refused, as in eager
+    GENERATED = "generated"  # right, with no library call
+    LIBRARY = "library"  # right, with library calls
+    UNCAPTURED = "uncaptured"  # right, but Dynamo left some or all of it to eager
+    UPSTREAM = "upstream"  # differs from eager, and so does aot_eager, in the same places
+    WRONG = "wrong"
+    CRASHED = "crashed"  # raised, died or hung
+
+    @property
+    def severity(self) -> int:
+        return list(Outcome).index(self)
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    target: str
+    outcome: Outcome
+    cause: str = ""
+    library_calls: dict[str, str] = field(default_factory=dict)  # op: reason
+    kernels: int = 0
+    programs: int = 0
+    seconds: float = 0.0
+    traceback: str = field(default="", repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome not in (Outcome.WRONG, Outcome.CRASHED)
+
+    def __str__(self) -> str:
+        return f"{self.outcome} {self.case}" + (f": {self.cause}" if self.cause else "")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

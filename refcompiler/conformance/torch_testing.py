@@ -1,0 +1,85 @@
+"""Every private PyTorch name that the conformance suite uses. The heavy modules load on first use."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["tree_leaves", "tree_map"]
+
+
+@functools.cache
+def _opinfo_module() -> ModuleType:
+    # The import freezes the flags of `torch.backends` for the whole process; this context thaws them again.
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+        from torch.testing._internal import common_methods_invocations
+
+    return common_methods_invocations
+
+
+@functools.cache
+def opinfo_entries() -> dict[str, Any]:
+    return {entry.full_name: entry for entry in _opinfo_module().op_db}
+
+
+@contextmanager
+def opinfo_without_reseeding() -> Iterator[None]:
+    """OpInfo wraps random ops in a reseeding that Dynamo cannot trace. We seed around the whole call instead."""
+    with mock.patch.object(_opinfo_module(), "wrapper_set_seed", _call):
+        yield
+
+
+def _call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+@contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Forget earlier compiles, and keep `.item()` and `nonzero` inside the graph so that they reach the back end."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        yield
+
+
+def backward_outside_autocast() -> AbstractContextManager[Any]:
+    """Trace the backward pass as it is run. By default AOTAutograd gives it the autocast state of the forward call."""
+    return torch._functorch.config.patch(backward_pass_autocast="off")
+
+
+def captured_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def graph_breaks() -> list[str]:
+    counters = torch._dynamo.utils.counters
+    return [reason.strip().partition("\n")[0] for reason in (*counters["graph_break"], *counters["unimplemented"])]
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    """Whether the compiler broke, as opposed to the program being refused."""
+    errors = torch._dynamo.exc
+    return isinstance(error, errors.BackendCompilerFailed | errors.InternalTorchDynamoError)
+
+
+@contextmanager
+def inductor_modules() -> Iterator[list[str]]:
+    """Collect the source of each module that Inductor generates or loads from its cache."""
+    from torch._inductor import config
+    from torch._inductor.graph import GraphLowering
+
+    sources: list[str] = []
+    # Inductor's own random numbers differ from eager's by design, which would leave nothing to compare.
+    settings = config.patch(fallback_random=True, compile_threads=1)
+    with settings, mock.patch.object(GraphLowering, "save_output_code", sources.append):
+        yield sources
+
+
+def inductor_library_calls(source: str) -> list[str]:
+    return re.findall(r"^ +(?:\w+ = )?(?:torch\.ops\.|(?=aten\.|extern_kernels\.))([\w.]+)\(", source, re.MULTILINE)
