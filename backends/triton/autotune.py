@@ -1,0 +1,62 @@
+"""Picks the fastest of a kernel's configurations by timing them on its first real arguments, and remembers it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from refcompiler.backends.triton.spec import Config
+
+_REPEATS = 15
+_CACHE_BYTES = 64 << 20  # more than the last-level cache of an A100 or an H100
+
+
+def recall(path: Path | None, configs: Sequence[Config]) -> Config | None:
+    try:
+        config = json.loads(path.read_text()) if path else None
+    except (OSError, ValueError):
+        return None
+    return config if config in configs else None
+
+
+def remember(path: Path | None, config: Config) -> None:
+    if path is None:
+        return
+    with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(config, file)
+        os.replace(file.name, path)
+
+
+def stand_in(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A copy of the memory behind a tensor, and the tensor's address in it. Trial runs write there."""
+    storage = tensor.untyped_storage()
+    copy = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage.clone())
+    return copy, copy.data_ptr() + tensor.data_ptr() - storage.data_ptr()
+
+
+def fastest(trials: Sequence[Callable[[], None]], runtime: Any, device: torch.device) -> int:
+    """The position of the quickest trial. `runtime` is torch.cuda or torch.xpu."""
+    # Clearing this before each run empties the cache, and keeps the device busy while the host queues the run.
+    filler = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device=device)
+    times = []
+    for trial in trials:
+        trial()
+        events = [(runtime.Event(enable_timing=True), runtime.Event(enable_timing=True)) for _ in range(_REPEATS)]
+        for start, end in events:
+            filler.zero_()
+            start.record()
+            trial()
+            end.record()
+        runtime.synchronize()
+        times.append(statistics.median(start.elapsed_time(end) for start, end in events))
+    return times.index(min(times))

@@ -1,0 +1,103 @@
+"""Every use of Triton's Python interface, so that a new release of Triton is this file's work.
+
+Importing it imports Triton. It is tested on Triton 3.6 and 3.7.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from refcompiler.backends.triton.spec import ALIGNMENT, Config, Entry, LaunchSpec, Variant
+
+__all__ = ["GPUTarget", "tl"]
+
+VERSION: str = triton.__version__
+
+# Eager's numerics. A back end ignores the options that it does not have.
+_OPTIONS = {
+    "enable_fp_fusion": False,  # a product and a sum round twice, unless the IR says fma
+    "enable_reflect_ftz": False,  # the math library keeps denormals
+    "sanitize_overflow": False,  # integers wrap
+    "num_stages": 1,  # there are no matrix products to feed
+}
+
+
+# Compiling and launching
+
+
+def execute(text: str, namespace: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Runs a kernel file, and returns its globals."""
+    module = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    # Triton asks `inspect` for a function's source, and so do tracebacks. Both look here before they look on disk.
+    linecache.cache[f"{module}.py"] = (len(text), None, text.splitlines(keepends=True), f"{module}.py")
+    namespace = {"__name__": module, **(namespace or {})}
+    exec(compile(text, f"{module}.py", "exec", dont_inherit=True), namespace)
+    return namespace
+
+
+def constants(entry: Entry, config: Config, wide: bool) -> dict[str, Any]:
+    """The compile-time arguments of a function, in order."""
+    return {**{block: config[block] for block in entry.blocks}, "INDEX": tl.int64 if wide else tl.int32}
+
+
+def compile_function(
+    namespace: Mapping[str, Any], spec: LaunchSpec, entry: Entry, config: Config, variant: Variant, target: GPUTarget
+) -> Any:
+    """Compiles for any target, with or without its hardware. Triton keeps the result in its own cache on disk."""
+    fixed = constants(entry, config, variant.wide)
+    signature = {**spec.signature(variant.wide), **dict.fromkeys(fixed, "constexpr")}
+    hints = {(k,): [["tt.divisibility", ALIGNMENT]] for k, name in enumerate(signature) if name in variant.divisible}
+    source = ASTSource(namespace[entry.function], signature, fixed, hints)
+    return triton.compile(source, target=target, options={**_OPTIONS, "num_warps": config["num_warps"]})
+
+
+def current_target() -> GPUTarget:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def stream_getter() -> Callable[[int], int]:
+    """A function from a device's index to the handle of PyTorch's current stream on it."""
+    return triton.runtime.driver.active.get_current_stream
+
+
+def load(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Loads a binary on the current device. Launch it with `run(programs, 1, 1, stream, *handles, *arguments)`.
+
+    The arguments include the compile-time ones, and a tensor may be given as its address.
+    """
+    run = binary.run
+    launch_metadata = enter_hook = exit_hook = None
+    return run, (binary.function, binary.packed_metadata, launch_metadata, enter_hook, exit_hook)
+
+
+def backend_names() -> set[str]:
+    """The back ends of the Triton that is installed, such as "nvidia" and "intel"."""
+    return set(triton.backends.backends)
+
+
+# Interpreting
+
+
+@dataclasses.dataclass(frozen=True)
+class InterpreterParts:
+    builder: Any  # the class that carries out each instruction on NumPy arrays
+    semantic: Any  # the class that checks types and broadcasts, for the compiler and the interpreter alike
+    handle: Any  # the class that holds an array and its dtype
+    is_builtin: Callable[[object], bool]  # whether a function of the language must be given `_semantic`
+
+
+def interpreter_parts() -> InterpreterParts:
+    # Imported here because only emulation needs them, and the Triton that builds SPIR-V without a GPU lacks some.
+    from triton.language.semantic import TritonSemantic
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    return InterpreterParts(InterpreterBuilder, TritonSemantic, TensorHandle, tl.core.is_builtin)

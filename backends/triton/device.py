@@ -1,0 +1,164 @@
+"""The Device that CUDA and XPU both are, and its emulator."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from refcompiler.backends.device import BuildOptions, Capabilities, Device, GraphDriver, KernelSource, Launcher
+from refcompiler.backends.triton.emit import emit
+from refcompiler.backends.triton.faults import FaultFlags
+from refcompiler.backends.triton.target import Target
+from refcompiler.ir.errors import DeviceError
+from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.ops import DTYPES, HALVES
+
+_ROWS_PER_PROCESSOR = 4
+
+
+@dataclass(frozen=True)
+class GpuFamily:
+    """All that tells one maker's GPUs from another's."""
+
+    name: str  # of the device type, and of its module under `torch`
+    triton_backend: str
+    triton_advice: str  # how to get a Triton that has that back end
+    typical: Target  # stands in when there is no hardware to ask
+    describe: Callable[[Target, Any], Target]  # fits `typical` to a GPU, given PyTorch's properties of it
+    missing: Callable[[], str | None]  # why PyTorch cannot use such a GPU here, if it cannot
+
+
+class _TritonDevice(Device):
+    def __init__(self, family: GpuFamily) -> None:
+        self.name, self.family = family.name, family
+
+    @functools.cached_property
+    def target(self) -> Target:
+        return self.family.typical
+
+    @functools.cached_property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        dtypes = DTYPES if self.target.fp64 else DTYPES - {torch.float64}
+        return Capabilities(dtypes, parallel_rows=_ROWS_PER_PROCESSOR * self.target.processors)
+
+    def emit(self, name: str, kernel: Kernel) -> KernelSource:
+        return emit(name, kernel, self.target)
+
+    def fingerprint(self) -> str:
+        atomics = sorted(map(str, self.target.atomic_add))
+        target = {**vars(self.target), "atomic_add": atomics}
+        return f"{self.name}{' emulated' if self.emulated else ''}, triton {_triton_version()}, {target}"
+
+    def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
+        # Matrix units take half-precision images with the channels innermost, and the libraries transpose otherwise.
+        return "convolution" in op and dtype in HALVES
+
+
+class GpuDevice(_TritonDevice):
+    def __init__(self, family: GpuFamily) -> None:
+        super().__init__(family)
+        self._faults: dict[int, FaultFlags] = collections.defaultdict(FaultFlags)
+        self._emulator = EmulatedDevice(family)
+
+    @property
+    def runtime(self) -> Any:
+        return getattr(torch, self.name)
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """What every GPU of this type in the machine can run, since a kernel is emitted for the type."""
+        if self.family.missing():
+            return self.family.typical
+        properties = map(self.runtime.get_device_properties, range(self.runtime.device_count()))
+        targets = [self.family.describe(self.family.typical, each) for each in properties]
+        return replace(min(targets, key=lambda each: each.max_warps), fp64=all(each.fp64 for each in targets))
+
+    def unavailable(self) -> str | None:
+        if reason := self.family.missing():
+            return reason
+        if importlib.util.find_spec("triton") is None:
+            return f"Triton is not installed: {self.family.triton_advice}"
+        from refcompiler.backends.triton import compat
+
+        if self.family.triton_backend not in compat.backend_names():
+            return f"Triton {compat.VERSION} has no {self.family.triton_backend} back end: {self.family.triton_advice}"
+        return _outdated(compat.VERSION)
+
+    def emulator(self) -> Device:
+        return self._emulator
+
+    def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
+        if reason := self.unavailable():
+            raise DeviceError(f"cannot build kernels for {self.name}: {reason}")
+        from refcompiler.backends.triton import compat, launch
+
+        index = self._resolve(options.index)
+        with self.runtime.device(index):
+            gpu = launch.Gpu(self.runtime, index, compat.current_target(), self.fingerprint(), self._faults[index])
+            return list(launch.build(sources, gpu, options))
+
+    def context(self, index: int | None) -> contextlib.AbstractContextManager[object] | None:
+        return None if index is None else self.runtime.device(index)
+
+    def synchronize(self, index: int | None) -> None:
+        self.runtime.synchronize(index)
+
+    def pending_faults(self, index: int | None) -> int:
+        """The `Fault` bits that kernels have reported and no launch has returned yet. It does not wait."""
+        return self._faults[self._resolve(index)].take()
+
+    def graph_driver(self, index: int | None) -> GraphDriver:
+        from refcompiler.backends.graph_drivers import StreamGraphDriver
+
+        return StreamGraphDriver(self.runtime, index)
+
+    def _resolve(self, index: int | None) -> int:
+        return self.runtime.current_device() if index is None else index
+
+
+class EmulatedDevice(_TritonDevice):
+    """Emits for a typical GPU of the family, whatever the machine has, so that results can be reproduced anywhere."""
+
+    emulated = True
+
+    def unavailable(self) -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return (
+                "emulation runs in Triton's interpreter, and Triton is not installed: pip install 'refcompiler[triton]'"
+            )
+        return _outdated(_triton_version())
+
+    def emulator(self) -> Device:
+        return self
+
+    def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
+        if reason := self.unavailable():
+            raise DeviceError(f"cannot emulate {self.name}: {reason}")
+        from refcompiler.backends.triton.emulate import EmulatedLauncher
+
+        return [EmulatedLauncher(source.text) for source in sources]
+
+    def graph_driver(self, index: int | None) -> GraphDriver:
+        from refcompiler.backends.graph_drivers import EmulatedGraphDriver
+
+        return EmulatedGraphDriver()
+
+
+def _triton_version() -> str:
+    if importlib.util.find_spec("triton") is None:
+        return "absent"
+    from refcompiler.backends.triton import compat
+
+    return compat.VERSION
+
+
+def _outdated(version: str) -> str | None:
+    release = tuple(int(part) for part in version.split(".")[:2])
+    return f"Triton {version} is installed, and 3.6 or later is needed" if release < (3, 6) else None

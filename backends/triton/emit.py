@@ -1,0 +1,135 @@
+"""Turns a kernel into a self-contained Python file of Triton.
+
+parallel for i0 < 64:                     x = tl.program_id(0).to(INDEX) * XBLOCK + tl.arange(0, XBLOCK)[:, None]...
+    for i1 < 8:                           r = tl.arange(0, 8)[None, :].to(INDEX)
+        v0 = in0[8*i0 + i1]               v0 = tl.load(in0 + (8*x + r), x_mask)
+        v1 = fold sum(v0)                 v1 = tl.sum(v0, 1, keep_dims=True)
+    out0[i0] = v1                         tl.store(out0 + x, v1, x_mask)
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import torch
+
+from refcompiler.backends.device import KernelSource
+from refcompiler.backends.triton import scatter, spelling
+from refcompiler.backends.triton.expressions import Code
+from refcompiler.backends.triton.function import FunctionWriter, size_of
+from refcompiler.backends.triton.spec import FAULTS, INT32_REACH, LaunchSpec, Size
+from refcompiler.backends.triton.target import Target
+from refcompiler.backends.triton.tiling import Tiler, Tiling
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir.errors import CompileError
+from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.ir.kernel import Kernel, Store, Update
+
+
+def emit(name: str, kernel: Kernel, target: Target) -> KernelSource:
+    arguments, floats = _arguments(kernel)
+    if not target.fp64 and _computes_in_float64(kernel, arguments):
+        raise CompileError(
+            f"kernel {name} computes in float64, which this GPU lacks. Use float32, or run it on the CPU."
+        )
+    functions = _functions(kernel, target, list(arguments), floats)
+    identifier = re.sub(r"\W|^(?=\d)", "_", name)
+    names = [identifier, f"{identifier}_ordered"]
+    texts, entries = zip(*map(FunctionWriter.finish, functions, names), strict=True)
+    spec = LaunchSpec(
+        arguments,
+        [buffer.name for buffer in kernel.buffers if buffer in kernel.written],
+        _reach(kernel),
+        {symbol.name: ix.estimate(symbol, kernel.hints) for symbol in kernel.scalars if symbol.is_integer},
+        *entries,
+    )
+    helpers = {helper: text for function in functions for helper, text in function.helpers.items()}
+    code = "\n".join([*helpers.values(), *texts])
+    imports = "import triton\nimport triton.language as tl\n"
+    if "libdevice." in code:
+        imports += "from triton.language.extra import libdevice\n"
+    return KernelSource(name, f"{imports}\n{code}\n{spec.to_text()}")
+
+
+def _functions(
+    kernel: Kernel, target: Target, parameters: list[str], floats: dict[ex.Expr, Code]
+) -> list[FunctionWriter]:
+    """The kernel's function, and then a deterministic one if that one is not."""
+
+    def start(tiling: Tiling, extents: Shape) -> FunctionWriter:
+        return FunctionWriter(kernel, tiling, extents, parameters, floats)
+
+    tiler, update = Tiler(kernel, target), next(kernel.statements, None)
+    if not isinstance(update, Update):
+        function = start(tiler.tile(), kernel.outer)
+        for phase in kernel.phases:
+            function.phase(phase)
+        return [function]
+    functions, inner = [], kernel.phases[0].inner
+    if scatter.can_run_in_parallel(update, target):
+        functions.append(start(tiler.tile_parallel_scatter(), kernel.outer + inner))
+        scatter.write_parallel(functions[-1], update)
+    order_shows = bool(inner) and (update.combiner is None or update.buffer.dtype.is_floating_point)
+    if order_shows or not functions:
+        functions.append(start(tiler.tile_ordered_scatter(), kernel.outer))
+        scatter.write_ordered(functions[-1], update, inner)
+    return functions
+
+
+def _arguments(kernel: Kernel) -> tuple[dict[str, str], dict[ex.Expr, Code]]:
+    """The type of each argument, and the expressions that the float arguments stand for."""
+    types = {buffer.name: spelling.POINTER_TYPES[buffer.dtype] for buffer in kernel.buffers}
+    floats: dict[ex.Expr, Code] = {}
+    for symbol in kernel.scalars:
+        if symbol.is_integer:
+            types[symbol.name] = "index"
+        elif _needs_float64(kernel, symbol):
+            types[symbol.name], floats[ex.Scalar(symbol)] = "fp64", Code(symbol.name)
+        else:  # the host rounds it, which spares a GPU that may have no float64
+            types[symbol.name], floats[ex.Cast(ex.Scalar(symbol), torch.float32)] = "fp32", Code(symbol.name)
+    if kernel.can_fault:
+        types[FAULTS] = "*i8"
+    return types, floats
+
+
+def _needs_float64(kernel: Kernel, symbol: Symbol) -> bool:
+    scalar = ex.Scalar(symbol)
+    users = [node for node in kernel.nodes if scalar in node.children]
+    is_used_bare = any(scalar in statement.exprs for statement in kernel.statements)
+    return is_used_bare or any(user is not ex.Cast(scalar, torch.float32) for user in users)
+
+
+def _computes_in_float64(kernel: Kernel, arguments: dict[str, str]) -> bool:
+    computed = any(node.dtype == torch.float64 and not isinstance(node, ex.Scalar) for node in kernel.nodes)
+    return computed or "fp64" in arguments.values()
+
+
+def _reach(kernel: Kernel) -> list[Size]:
+    """Bounds on the magnitude of every index that must not wrap, less those that are below another."""
+    kept: list[Index] = []
+    for bound in dict.fromkeys(_index_bounds(kernel)):
+        if not any(ix.proves_le(bound, other) for other in kept):
+            kept = [other for other in kept if not ix.proves_le(other, bound)] + [bound]
+    return [size_of(bound) for bound in kept]
+
+
+def _index_bounds(kernel: Kernel) -> Iterator[Index]:
+    # A sum or a product may wrap on its way to a result that fits, so only results count. An address is bounded by
+    # its buffer. What is compared, divided, or used as a number is bounded by the loops.
+    yield 0
+    yield from (buffer.numel for buffer in kernel.buffers)
+    for phase in kernel.phases:
+        extents = kernel.outer + phase.inner
+        is_flattened = any(isinstance(statement, Update) for statement in phase.statements)
+        yield from [ix.mul(*extents)] if is_flattened else [ix.mul(*kernel.outer), ix.mul(*phase.inner)]
+        nodes = list(ex.walk(expr for statement in phase.statements for expr in statement.exprs))
+        exact = [index for node in nodes if not isinstance(node, ex.Load) for index in node.indices]
+        addresses = [node.at[0] for node in nodes if isinstance(node, ex.Load)]
+        addresses += [statement.address for statement in phase.statements if isinstance(statement, Store | Update)]
+        for atom in {atom: None for index in exact + addresses for atom in ix.atoms(index)}:
+            exact += ix.operands(atom)
+        for index in dict.fromkeys(exact):
+            low, high = ix.bounds(index, extents)
+            yield from [INT32_REACH] if low is None or high is None else [high, ix.mul(low, -1)]

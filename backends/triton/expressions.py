@@ -1,0 +1,252 @@
+"""Writes the IR's expressions as Triton assignments, one op to a line.
+
+Each value is a block over just the lanes that it depends on, so a row's mean is a column and a weight is a row. Equal
+text is assigned once, which is how a persistent phase comes to reuse the work of the one before, and what does not
+depend on a loop's lane is written before that loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from refcompiler.backends.triton import spelling
+from refcompiler.backends.triton.spec import FAULTS
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir.expr import Expr, Var
+from refcompiler.ir.index import Atom, Index, Shape, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    name: str
+    dimension: int | None  # its place in a block's shape; None if it takes one value at a time
+    block: str
+    mask: str | None  # the variable that is false past its end, unless it fills its blocks exactly
+
+
+class Code(NamedTuple):
+    """A Triton expression, and the lanes along which its value changes."""
+
+    text: str
+    lanes: frozenset[Lane] = frozenset()
+
+
+# The conditions under which an expression is evaluated, from the outermost in.
+Guards = tuple[Code, ...]
+
+
+def lanes_of(codes: Iterable[Code]) -> frozenset[Lane]:
+    return frozenset().union(*(code.lanes for code in codes))
+
+
+class Body:
+    """The lines of one Triton function. Loops do not nest."""
+
+    def __init__(self, parameters: Iterable[str], rank: int) -> None:
+        self.lines: list[str] = []
+        self.helpers: set[str] = set()
+        self.rank = rank
+        self._names = {*parameters, "tl", "triton", "libdevice", "range", "float", *spelling.HELPERS}
+        self._assigned: dict[str, Code] = {}
+        self._temporaries = itertools.count()
+        self._loop_lane: Lane | None = None
+        self._loop_lines: list[str] = []
+
+    def fresh(self, stem: str | None = None) -> str:
+        name, suffixes = stem, itertools.count(1)
+        while name is None or name in self._names:
+            name = f"{stem}_{next(suffixes)}" if stem else f"t{next(self._temporaries)}"
+        self._names.add(name)
+        return name
+
+    def write(self, line: str, lanes: frozenset[Lane] = frozenset()) -> None:
+        (self._loop_lines if self._loop_lane in lanes else self.lines).append(line)
+
+    def assign(self, text: str, lanes: frozenset[Lane], stem: str | None = None) -> Code:
+        if text.isidentifier():
+            return Code(text, lanes)
+        if text not in self._assigned:
+            self._assigned[text] = Code(self.fresh(stem), lanes)
+            self.write(f"{self._assigned[text].text} = {text}", lanes)
+        return self._assigned[text]
+
+    def write_once(self, line: str, lanes: frozenset[Lane]) -> None:
+        if line not in self._assigned:
+            self._assigned[line] = Code(line, lanes)
+            self.write(line, lanes)
+
+    @contextlib.contextmanager
+    def loop(self, header: str, lane: Lane) -> Iterator[None]:
+        self._loop_lane, self._loop_lines = lane, []
+        yield
+        self.lines += [header, *(f"    {line}" for line in self._loop_lines)]
+        self._loop_lane = None
+
+    def shape(self, lanes: Iterable[Lane]) -> str:
+        blocks = {lane.dimension: lane.block for lane in lanes}
+        return f"[{', '.join(blocks.get(dimension, '1') for dimension in range(self.rank))}]"
+
+    def broadcast(self, code: Code, lanes: frozenset[Lane]) -> Code:
+        if all(lane.dimension is None for lane in lanes - code.lanes):
+            return Code(code.text, lanes | code.lanes)
+        return Code(f"tl.broadcast_to({code.text}, {self.shape(lanes | code.lanes)})", lanes | code.lanes)
+
+    def mask(self, lanes: frozenset[Lane], guards: Guards) -> Code | None:
+        """True where a value over `lanes` is wanted: inside each lane's extent, and where the guards hold."""
+        ordered = sorted(lanes | lanes_of(guards), key=lambda lane: lane.dimension or 0)
+        terms = [*(Code(lane.mask, frozenset({lane})) for lane in ordered if lane.mask), *guards]
+        return self.assign(" & ".join(term.text for term in terms), lanes_of(terms), "mask") if terms else None
+
+
+@dataclass
+class Space:
+    """How the axes of one phase follow from lanes. In `positions` and `extents`, axis k stands for lanes[k]."""
+
+    lanes: Sequence[Lane] = ()
+    extents: Shape = ()
+    positions: Mapping[Symbol, Index] = field(default_factory=dict)
+
+
+class ExpressionWriter:
+    """Writes the expressions of one phase. `bound` has the code of each variable, and of each scalar argument."""
+
+    def __init__(self, body: Body, space: Space, bound: dict[Expr, Code]) -> None:
+        self._body, self._space, self._bound = body, space, bound
+        self._written: dict[tuple[Expr, Guards], Code] = {}
+
+    def bind(self, var: Var, value: Expr, guards: Guards) -> None:
+        self.define(var, self.value(value, guards, var.name))
+
+    def define(self, var: Var, code: Code) -> None:
+        self._bound[var] = code
+
+    def value(self, node: Expr, guards: Guards = (), name: str | None = None) -> Code:
+        """A variable that holds the value of `node` wherever the guards hold."""
+        if node in self._bound:
+            return self._bound[node]
+        for depth in range(len(guards) + 1):
+            if known := self._written.get((node, guards[:depth])):
+                return known
+        text, lanes = self._spell(node, guards)
+        code = self._written[node, guards] = self._body.assign(text, lanes, name)
+        return code
+
+    def _operands(self, nodes: Sequence[Expr], guards: Sequence[Guards], literals: bool = True) -> list[Code]:
+        """Operands of one dtype. A constant is a bare number if another operand is there to give it its type."""
+        literals = literals and not all(isinstance(node, ex.Const) for node in nodes)
+        codes = []
+        for node, its_guards in zip(nodes, guards, strict=True):
+            number = spelling.literal(node) if literals and isinstance(node, ex.Const) else None
+            codes.append(Code(number) if number else self.value(node, its_guards))
+        return codes
+
+    def _select(self, condition: Code, choices: Sequence[Expr], guards: Sequence[Guards]) -> Code:
+        codes = [condition, *self._operands(choices, guards)]
+        return Code(f"tl.where({', '.join(code.text for code in codes)})", lanes_of(codes))
+
+    def _negation(self, condition: Code) -> Code:
+        return Code(f"~{condition.text}", condition.lanes)
+
+    def _spell(self, node: Expr, guards: Guards) -> Code:
+        match node:
+            case ex.Const():
+                return Code(spelling.typed_constant(node))
+            case ex.Op("where", (condition, *choices)):
+                return self._select(self.value(condition, guards), choices, [guards, guards])
+            case ex.Op(name, args):
+                dtype = args[0].dtype
+                codes = self._operands(args, [guards] * len(args), spelling.takes_literals(name, dtype))
+                return Code(spelling.operation(name, dtype, [code.text for code in codes]), lanes_of(codes))
+            case ex.Cast(operand, dtype):
+                code = self.value(operand, guards)
+                return Code(spelling.cast(code.text, operand.dtype, dtype), code.lanes)
+            case ex.Bitcast(operand, dtype):
+                code = self.value(operand, guards)
+                return Code(f"{code.text}.to({spelling.type_name(dtype)}, bitcast=True)", code.lanes)
+            case ex.IndexValue(index, dtype):
+                code = self.index(index, guards)
+                return Code(f"tl.cast({code.text}, {spelling.type_name(dtype)})", code.lanes)
+            case ex.NonNegative(index):
+                if type(position := self._on_lanes(index)) is int:
+                    return self.value(ex.TRUE if position >= 0 else ex.FALSE)
+                code = self._render(position, guards)
+                return Code(f"{code.text} >= 0", code.lanes)
+            case ex.Load(buffer, (address,)):
+                pointer, mask = self.access(buffer, address, guards)
+                return self.load(buffer, pointer, mask)
+            case ex.Guarded(condition, value, otherwise):
+                taken = self.value(condition, guards)
+                return self._select(taken, [value, otherwise], [(*guards, taken), (*guards, self._negation(taken))])
+            case ex.Checked(condition, value, fallback, fault):
+                holds = self.value(condition, guards)
+                failed = self._body.mask(frozenset(), (*guards, self._negation(holds)))
+                assert failed is not None
+                # Each fault has a byte of its own, so a plain store will do.
+                flag = self._body.broadcast(Code(f"{FAULTS} + {fault.bit_length() - 1}"), failed.lanes)
+                self._body.write_once(f"{call('tl.store', flag, '1', failed)}  # Fault.{fault.name}", failed.lanes)
+                return self._select(holds, [value, fallback], [guards, guards])
+        raise TypeError(f"a Triton kernel cannot hold {node!r} here")
+
+    # Memory
+
+    def access(
+        self, buffer: ex.Value, address: Index, guards: Guards, lanes: frozenset[Lane] = frozenset()
+    ) -> tuple[Code, Code | None]:
+        """The pointer and the mask for buffer[address]. The pointer spans `lanes` at least."""
+        offset = self.index(address, guards)
+        text = buffer.name if offset.text == "0" else f"{buffer.name} + {ix.parenthesize(offset.text)}"
+        pointer = self._body.broadcast(Code(text, offset.lanes), lanes | lanes_of(guards))
+        return pointer, self._body.mask(pointer.lanes, guards)
+
+    def load(self, buffer: ex.Value, pointer: Code, mask: Code | None) -> Code:
+        text = call("tl.load", pointer, mask)
+        return Code(f"{text} != 0" if buffer.dtype == torch.bool else text, pointer.lanes)
+
+    # Indices
+
+    def index(self, index: Index, guards: Guards = ()) -> Code:
+        return self._render(self._on_lanes(index), guards)
+
+    def _on_lanes(self, index: Index) -> Index:
+        return ix.substitute(index, self._space.positions, self._space.extents)
+
+    def _render(self, position: Index, guards: Guards) -> Code:
+        used: list[Code] = []
+
+        def spell(atom: Atom) -> str:
+            used.append(self._atom(atom, guards))
+            return used[-1].text
+
+        return Code(ix.render(position, spell), lanes_of(used))
+
+    def _atom(self, atom: Atom, guards: Guards) -> Code:
+        if isinstance(atom, ix.Indirect):
+            data = self.value(atom.expr, guards)
+            return self._body.assign(f"{data.text}.to(INDEX)", data.lanes, "index")
+        if ix.is_symbol(atom):
+            number = ix.axis_number(atom)
+            lane = None if number is None else self._space.lanes[number]
+            return Code(lane.name, frozenset({lane})) if lane else Code(atom.name)
+        first, second = ix.operands(atom)
+        a, b = self._render(first, guards), self._render(second, guards)
+        if isinstance(atom, ix.Min | ix.Max):
+            text = f"tl.{'minimum' if isinstance(atom, ix.Min) else 'maximum'}({a.text}, {b.text})"
+        elif ix.proves_le(0, first, self._space.extents):
+            text = f"{ix.parenthesize(a.text)} {'%' if isinstance(atom, ix.Mod) else '//'} {ix.parenthesize(b.text)}"
+        else:
+            helper = "floor_mod" if isinstance(atom, ix.Mod) else "floor_div"
+            self._body.helpers.add(helper)
+            text = f"{helper}({a.text}, {b.text})"
+        return self._body.assign(text, a.lanes | b.lanes, "i")
+
+
+def call(function: str, *args: Code | str | None) -> str:
+    """A call that leaves out the arguments that are None."""
+    return f"{function}({', '.join(arg if isinstance(arg, str) else arg.text for arg in args if arg is not None)})"

@@ -1,0 +1,255 @@
+"""Writes one Triton function: its lanes, its phases, and the reductions and scans in them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from refcompiler.backends.triton import spelling
+from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, Lane, Space, call, lanes_of
+from refcompiler.backends.triton.spec import INT32_REACH, Entry, Size
+from refcompiler.backends.triton.target import WORD_DTYPES
+from refcompiler.backends.triton.tiling import Tiling, power_of_two
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.expr import Expr, Var
+from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.kernel import Fold, Kernel, Let, Phase, Store
+from refcompiler.ir.ops import dtype_name
+
+
+def size_of(index: Index) -> Size:
+    return index if type(index) is int else ix.render(index)
+
+
+def define(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+
+
+class FunctionWriter:
+    """`extents` are those of the axes that the tiling's grid names. `arguments` has the code of each float argument."""
+
+    def __init__(
+        self, kernel: Kernel, tiling: Tiling, extents: Shape, parameters: Sequence[str], arguments: Mapping[Expr, Code]
+    ) -> None:
+        self._kernel, self._tiling, self._parameters = kernel, tiling, parameters
+        has_inner_lane = bool(tiling.persistent) or "RBLOCK" in tiling.configs[0]
+        self.body = Body(parameters, rank=len(tiling.grid) + has_inner_lane)
+        self.helpers: dict[str, str] = {}
+        self._bound = dict(arguments)
+        self._sizes = ExpressionWriter(self.body, Space(), {})
+        self._grid = {name: ix.mul(*(extents[axis] for axis in axes)) for name, axes in tiling.grid.items()}
+        self._looped: list[Index] = []
+        self._persistent_lanes: dict[Shape, Lane] = {}
+        self._loaded = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
+        self.rows = self._grid_space(extents)
+
+    def finish(self, name: str) -> tuple[str, Entry]:
+        """The function's text, and how to launch it."""
+        grid = {f"{lane.upper()}BLOCK": size_of(extent) for lane, extent in self._grid.items()}
+        longest = max(self._looped, key=lambda extent: ix.estimate(extent, self._kernel.hints), default=0)
+        loops = {"RBLOCK": size_of(longest)} if "RBLOCK" in self._tiling.configs[0] else {}
+        held = max((int(lane.block) for lane in self._persistent_lanes.values()), default=1)
+        entry = Entry(name, grid, loops, held, self._tiling.configs)
+        self.helpers.update({helper: spelling.HELPERS[helper] for helper in sorted(self.body.helpers)})
+        constants = [f"{constant}: tl.constexpr" for constant in [*entry.blocks, "INDEX"]]
+        return define(name, [*self._parameters, *constants], self.body.lines), entry
+
+    def expressions(self, space: Space) -> ExpressionWriter:
+        return ExpressionWriter(self.body, space, self._bound)
+
+    # Lanes
+
+    def _size(self, extent: Index) -> str:
+        if type(extent) is int and extent >= INT32_REACH:
+            return f"tl.full([], {extent}, INDEX)"  # a bare number might be read as unsigned
+        return self._sizes.index(extent).text
+
+    def _new_lane(self, stem: str, dimension: int, block: str, masked: bool) -> Lane:
+        name = self.body.fresh(stem)
+        return Lane(name, dimension, block, self.body.fresh(f"{name}_mask") if masked else None)
+
+    def _define_lane(self, lane: Lane, start: str | None, extent: Index) -> None:
+        steps = f"tl.arange(0, {lane.block})" + (
+            "" if self.body.rank == 1 else ["[:, None]", "[None, :]"][lane.dimension or 0]
+        )
+        here = frozenset({lane})
+        self.body.write(f"{lane.name} = {f'{start} + ' if start else ''}{steps}.to(INDEX)", here)
+        if lane.mask:
+            self.body.write(f"{lane.mask} = {lane.name} < {self._size(extent)}", here)
+
+    def _grid_space(self, extents: Shape) -> Space:
+        program = "tl.program_id(0).to(INDEX)"
+        numbers = {"x": program}
+        if "y" in self._grid:
+            across = self.body.fresh("tiles_across")
+            self.body.write(f"{across} = ({self._size(self._grid['x'])} + XBLOCK - 1) // XBLOCK")
+            numbers = {"y": f"{program} // {across}", "x": f"{program} % {across}"}
+        space = Space()
+        for dimension, (name, axes) in enumerate(self._tiling.grid.items()):
+            lane = self._new_lane(name, dimension, f"{name.upper()}BLOCK", masked=self._grid[name] != 1)
+            self._define_lane(lane, f"{numbers[name]} * {lane.block}", self._grid[name])
+            space = _with_lane(space, lane, axes, tuple(extents[axis] for axis in axes))
+        return space
+
+    def _inner_space(self, lane: Lane, inner: Shape) -> Space:
+        first = len(self._kernel.outer)
+        return _with_lane(self.rows, lane, range(first, first + len(inner)), inner)
+
+    @contextlib.contextmanager
+    def _phase_space(self, inner: Shape) -> Iterator[Space]:
+        extent = ix.mul(*inner)
+        if not inner:
+            yield self.rows
+        elif inner in self._tiling.persistent:
+            if inner not in self._persistent_lanes:
+                block = power_of_two(extent)
+                self._persistent_lanes[inner] = self._new_lane("r", 1, str(block), masked=block != extent)
+                self._define_lane(self._persistent_lanes[inner], None, extent)
+            yield self._inner_space(self._persistent_lanes[inner], inner)
+        else:
+            self._looped.append(extent)
+            lane, start = self._new_lane("r", 1, "RBLOCK", masked=True), self.body.fresh("start")
+            with self.body.loop(f"for {start} in range(0, {self._size(extent)}, RBLOCK):", lane):
+                self._define_lane(lane, start, extent)
+                yield self._inner_space(lane, inner)
+
+    @contextlib.contextmanager
+    def one_by_one(self, inner: Shape) -> Iterator[Space]:
+        """A loop that takes the inner iterations singly, in order."""
+        lane, step = Lane(self.body.fresh("r"), None, "1", None), self.body.fresh("step")
+        with self.body.loop(f"for {step} in range(0, {self._size(ix.mul(*inner))}):", lane):
+            self.body.write(f"{lane.name} = {step}.to(INDEX)", frozenset({lane}))
+            yield self._inner_space(lane, inner)
+
+    def unless_empty(self, inner: Shape) -> Guards:
+        """Guards for the work of a phase. What is moved out of its loop must not touch memory if the loop is empty."""
+        condition = ex.non_negative(ix.add(ix.mul(*inner), -1))
+        return () if condition is ex.TRUE else (self._sizes.value(condition, name="not_empty"),)
+
+    # Phases
+
+    def phase(self, phase: Phase) -> None:
+        folds = [statement for statement in phase.statements if isinstance(statement, Fold)]
+        if 0 in phase.inner:
+            for fold in folds:
+                self._bound.update(zip(fold.vars, map(self._sizes.value, fold.combiner.identity), strict=True))
+            return
+        guards = self.unless_empty(phase.inner)
+        looped = bool(phase.inner) and phase.inner not in self._tiling.persistent
+        partials: dict[Fold, list[Code]] = {}
+        stores: list[tuple[Store, Code]] = []
+        with self._phase_space(phase.inner) as space:
+            writer = self.expressions(space)
+            for statement in phase.statements:
+                if isinstance(statement, Let):
+                    writer.bind(statement.var, statement.value, guards)
+                elif isinstance(statement, Store):
+                    stores.append((statement, writer.value(statement.value, guards)))
+                elif isinstance(statement, Fold):
+                    state = [writer.value(part, guards) for part in statement.state]
+                    if not phase.inner:
+                        self._bound.update(zip(statement.vars, state, strict=True))
+                    elif statement.running:
+                        self._scan(statement, self._padded(statement, state, space), looped)
+                    else:
+                        state = self._padded(statement, state, space)
+                        partials[statement] = self._accumulate(statement, state) if looped else state
+                else:
+                    raise TypeError(f"a Triton kernel cannot hold {type(statement).__name__} beside other statements")
+            self._store(stores, writer, guards, frozenset(space.lanes))
+        for fold, state in partials.items():
+            totals = self._reduce(fold.combiner, state, [var.name for var in fold.vars])
+            self._bound.update(zip(fold.vars, totals, strict=True))
+
+    def _store(
+        self, stores: list[tuple[Store, Code]], writer: ExpressionWriter, guards: Guards, lanes: frozenset[Lane]
+    ) -> None:
+        """Stores come last, because a load means the value from before them."""
+        targets = [writer.access(store.buffer, store.address, guards, value.lanes) for store, value in stores]
+        if any(store.buffer in self._loaded for store, _ in stores):
+            # The thread that overwrites an element need not be the only one that reads it.
+            self.body.write("tl.debug_barrier()", lanes)
+        for (pointer, mask), (_, value) in zip(targets, stores, strict=True):
+            self.body.write(call("tl.store", pointer, value, mask), lanes)
+
+    # Reductions and scans
+
+    def _padded(self, fold: Fold, state: list[Code], space: Space) -> list[Code]:
+        """The state as whole blocks, with the identity past the end of the row."""
+        inner, blocks = space.lanes[-1], []
+        for part, identity in zip(state, fold.combiner.identity, strict=True):
+            if inner.mask:
+                assert isinstance(identity, ex.Const)
+                filler = spelling.literal(identity) or self._sizes.value(identity).text
+                part = Code(f"tl.where({inner.mask}, {part.text}, {filler})", part.lanes | {inner})
+            blocks.append(self.body.assign(*self.body.broadcast(part, frozenset(space.lanes))))
+        return blocks
+
+    def _carried(self, fold: Fold, lanes: frozenset[Lane], suffix: str) -> list[Code]:
+        """Variables that start as the identity before the loop."""
+        variables = [Code(self.body.fresh(f"{var.name}_{suffix}"), lanes) for var in fold.vars]
+        for variable, identity in zip(variables, fold.combiner.identity, strict=True):
+            self.body.write(f"{variable.text} = {self.body.broadcast(self._sizes.value(identity), lanes).text}")
+        return variables
+
+    def _combine(self, combiner: Combiner, into: Sequence[Code], a: Sequence[Code], b: Sequence[Code]) -> None:
+        if combiner.op:
+            combined = spelling.operation(combiner.op, combiner.dtypes[0], [a[0].text, b[0].text])
+        else:
+            combined = call(self._combiner_function(combiner), *a, *b)
+        self.body.write(f"{', '.join(code.text for code in into)} = {combined}", lanes_of([*into, *a, *b]))
+
+    def _accumulate(self, fold: Fold, state: list[Code]) -> list[Code]:
+        """Each lane keeps a partial result of its own, so that threads meet only once, after the loop."""
+        partial = self._carried(fold, state[0].lanes, "partial")
+        self._combine(fold.combiner, partial, partial, state)
+        return partial
+
+    def _across(self, text: str, names: Sequence[str], lanes: frozenset[Lane], place: frozenset[Lane]) -> list[Code]:
+        results = [Code(self.body.fresh(name), lanes) for name in names]
+        self.body.write(f"{', '.join(code.text for code in results)} = {text}", place)
+        return results
+
+    def _reduce(self, combiner: Combiner, state: list[Code], names: Sequence[str]) -> list[Code]:
+        if combiner.name == "sum" and combiner.dtypes[0] in WORD_DTYPES:
+            text = call("tl.sum", state[0], "1", "keep_dims=True")
+        else:  # tl.max would drop NaN, and tl.sum would widen a narrow integer
+            text = call("tl.reduce", _packed(state), "1", self._combiner_function(combiner), "keep_dims=True")
+        return self._across(text, names, frozenset(self.rows.lanes), state[0].lanes)
+
+    def _scan(self, fold: Fold, state: list[Code], looped: bool) -> None:
+        combiner, lanes, names = fold.combiner, state[0].lanes, [var.name for var in fold.vars]
+        text = call("tl.associative_scan", _packed(state), "1", self._combiner_function(combiner))
+        so_far = self._across(text, names, lanes, lanes)
+        if looped:
+            carry = self._carried(fold, frozenset(self.rows.lanes), "carry")
+            self._combine(combiner, so_far, carry, so_far)
+            totals = self._reduce(combiner, state, [f"{name}_block" for name in names])
+            self._combine(combiner, carry, carry, [Code(total.text, lanes) for total in totals])
+        self._bound.update(zip(fold.vars, so_far, strict=True))
+
+    def _combiner_function(self, combiner: Combiner) -> str:
+        name = "_".join(["combine", combiner.name, *map(dtype_name, combiner.dtypes)])
+        if name not in self.helpers:
+            a, b = ([Var(f"{side}{k}", dtype) for k, dtype in enumerate(combiner.dtypes)] for side in "ab")
+            parameters = [var.name for var in a + b]
+            body = Body(parameters, rank=0)
+            writer = ExpressionWriter(body, Space(), {var: Code(var.name) for var in a + b})
+            results = [writer.value(part).text for part in combiner.combine(a, b)]
+            self.helpers[name] = define(name, parameters, [*body.lines, f"return {', '.join(results)}"])
+        return name
+
+
+def _packed(state: Sequence[Code]) -> str:
+    return state[0].text if len(state) == 1 else call("", *state)
+
+
+def _with_lane(space: Space, lane: Lane, axes: Sequence[int], sizes: Shape) -> Space:
+    """Adds a lane that runs over the given axes, flattened."""
+    extents = (*space.extents, ix.mul(*sizes))
+    digits = (0,) * len(sizes) if 0 in sizes else ix.unflatten(ix.axis(len(space.lanes)), sizes, extents)
+    positions = dict(zip(map(ix.axis, axes), digits, strict=True))
+    return Space((*space.lanes, lane), extents, {**space.positions, **positions})

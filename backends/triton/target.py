@@ -1,0 +1,17 @@
+"""What the emitter knows of a GPU."""
+
+from dataclasses import dataclass
+
+import torch
+
+WORD_DTYPES = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
+
+
+@dataclass(frozen=True)
+class Target:
+    processors: int  # how many programs it takes to give each multiprocessor, or Xe core, one
+    warp_size: int = 32
+    max_warps: int = 16  # in one program
+    vector_bytes: int = 16  # the widest load of one thread
+    fp64: bool = True
+    atomic_add: frozenset[torch.dtype] = WORD_DTYPES

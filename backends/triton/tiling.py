@@ -1,0 +1,187 @@
+"""Chooses how a kernel's loops map onto the blocks of a Triton program, and how large those are.
+
+A *lane* is one dimension of a block. It runs over several of the kernel's axes, flattened:
+
+    pointwise                       x = all axes
+    pointwise, with a transpose     y = the axes up to the one that the transposed access walks, x = the rest
+    with inner axes                 x = the outer axes, r = a phase's inner axes
+
+A phase is *persistent* if all of its r fits in one block, so that its values stay in registers for later phases.
+Otherwise it is a loop over blocks. Sizes that are symbolic are judged by their hints, which affects only speed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refcompiler.backends.triton.spec import Config
+from refcompiler.backends.triton.target import Target
+from refcompiler.ir import index as ix
+from refcompiler.ir.expr import Load, Op, Value, walk
+from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.kernel import Fold, Kernel, Phase, Store, Update
+from refcompiler.ir.ops import OPS
+
+_NARROWEST_TILE = 8  # 32 bytes of float32, the unit in which a GPU fetches memory
+_LONGEST_PERSISTENT_COLUMN = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    grid: dict[str, tuple[int, ...]]  # for "x", and "y" before it if there is one, the numbers of its axes
+    persistent: frozenset[Shape]  # the inner extents of the persistent phases
+    configs: list[Config]
+
+
+class _Access(NamedTuple):
+    buffer: Value
+    address: Index
+
+    def is_contiguous(self, axis: int) -> bool:
+        return ix.stride_of(self.address, ix.axis(axis)) in (1, -1)
+
+    def moves(self, axis: int) -> bool:
+        return ix.axis(axis) in ix.symbols(self.address)
+
+
+def power_of_two(n: int) -> int:
+    """The least one that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _accesses(phase: Phase) -> Iterator[_Access]:
+    for node in walk(expr for statement in phase.statements for expr in statement.exprs):
+        if isinstance(node, Load):
+            yield _Access(node.value, node.at[0])
+    for statement in phase.statements:
+        if isinstance(statement, Store | Update):
+            yield _Access(statement.buffer, statement.address)
+
+
+class Tiler:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._kernel, self._target = kernel, target
+        self._accesses = [access for phase in kernel.phases for access in _accesses(phase)]
+        self._per_thread = self._elements_per_thread()
+
+    def tile(self) -> Tiling:
+        if any(phase.inner for phase in self._kernel.phases):
+            return self._reduction()
+        outer = self._kernel.outer
+        axes = tuple(range(len(outer)))
+        if split := self._transposed_split():
+            configs = self._tile_configs(self._count(outer[:split]), self._count(outer[split:]))
+            return Tiling({"y": axes[:split], "x": axes[split:]}, frozenset(), configs)
+        return Tiling({"x": axes}, frozenset(), self._flat_configs(self._count(outer)))
+
+    def tile_parallel_scatter(self) -> Tiling:
+        """One lane over outer and inner axes alike, with the axis that most accesses walk innermost."""
+        extents = self._kernel.outer + self._kernel.phases[0].inner
+        axes = sorted(range(len(extents)), key=lambda axis: sum(a.is_contiguous(axis) for a in self._accesses))
+        return Tiling({"x": tuple(axes)}, frozenset(), self._flat_configs(self._count(extents)))
+
+    def tile_ordered_scatter(self) -> Tiling:
+        """One warp for each program, since every step ends in a barrier."""
+        block = min(power_of_two(self._count(self._kernel.outer)), self._target.warp_size)
+        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(), [{"XBLOCK": block, "num_warps": 1}])
+
+    def _count(self, extents: Shape) -> int:
+        return max(ix.estimate(ix.mul(*extents), self._kernel.hints), 1)
+
+    def _elements_per_thread(self) -> int:
+        """Two full-width loads of float32, or fewer elements where registers would run out."""
+        kernel = self._kernel
+        words = sum(max(access.buffer.dtype.itemsize // 4, 1) for access in set(self._accesses))
+        folds = [statement for statement in kernel.statements if isinstance(statement, Fold)]
+        words += sum(max(var.dtype.itemsize // 4, 1) for fold in folds for var in fold.vars)
+        calls = [node for node in kernel.nodes if isinstance(node, Op) and OPS[node.name].cost >= 20]
+        words += sum(node.dtype.itemsize // 4 for node in calls)
+        full = 2 * self._target.vector_bytes // 4
+        return full if words <= 12 else full // 2 if words <= 32 else full // 4 if words <= 64 else 1
+
+    def _warps(self, elements: int, per_thread: int | None = None) -> int:
+        warps = elements // (self._target.warp_size * (per_thread or self._per_thread))
+        return min(max(warps, 1), self._target.max_warps)
+
+    def _elements(self, warps: int) -> int:
+        return warps * self._target.warp_size * self._per_thread
+
+    def _spread(self, block: int, extent: int, least: int) -> int:
+        """Shrinks a block, down to `least`, until every processor has a program."""
+        while block > least and extent < block * self._target.processors:
+            block //= 2
+        return min(block, power_of_two(extent))
+
+    # Pointwise kernels
+
+    def _transposed_split(self) -> int | None:
+        """How many axes go to y, if some access is contiguous along an axis other than the last."""
+        outer = self._kernel.outer
+        last = len(outer) - 1
+        for access in self._accesses:
+            if last < 1 or not access.moves(last) or access.is_contiguous(last):
+                continue
+            for axis in filter(access.is_contiguous, range(last)):
+                if min(self._count(outer[axis : axis + 1]), self._count(outer[axis + 1 :])) >= _NARROWEST_TILE:
+                    return axis + 1
+        return None
+
+    def _flat_configs(self, count: int) -> list[Config]:
+        block = self._spread(self._elements(4), count, least=self._elements(1))
+        choices = [(block, self._per_thread)]
+        for warps, per_thread in (4, 4), (4, 8), (8, 4), (8, 8), (4, 16), (4, 2):
+            choices.append((min(warps * self._target.warp_size * per_thread, power_of_two(count)), per_thread))
+        return _distinct([{"XBLOCK": size, "num_warps": self._warps(size, each)} for size, each in choices])
+
+    def _tile_configs(self, height: int, width: int) -> list[Config]:
+        configs = []
+        for elements, widest in [(self._elements(warps), w) for warps, w in [(4, 32), (8, 64), (4, 128), (4, 16)]]:
+            x = min(widest, power_of_two(width), elements // _NARROWEST_TILE)
+            y = min(elements // x, power_of_two(height))
+            x = min(elements // y, power_of_two(width))
+            configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": self._warps(x * y)})
+        return _distinct(configs)
+
+    # Kernels with inner axes
+
+    def _walks_columns(self, phases: Sequence[Phase]) -> bool:
+        """Whether neighbours in memory are mostly in neighbouring rows, so that a block must span several."""
+        rank, votes = len(self._kernel.outer), 0
+        for phase in phases:
+            inner = range(rank, rank + len(phase.inner))
+            for access in _accesses(phase):
+                if any(map(access.moves, inner)) and any(map(access.moves, range(rank))):
+                    along_row = any(map(access.is_contiguous, inner))
+                    votes += -1 if along_row else any(map(access.is_contiguous, range(rank)))
+        return votes > 0
+
+    def _reduction(self) -> Tiling:
+        phases = [phase for phase in self._kernel.phases if phase.inner]
+        rows, columns = self._count(self._kernel.outer), self._walks_columns(phases)
+        limit = _LONGEST_PERSISTENT_COLUMN if columns else self._elements(self._target.max_warps)
+        lengths = {phase.inner: power_of_two(self._count(phase.inner)) for phase in phases}
+        persistent = {inner for inner, n in lengths.items() if n <= limit and type(ix.mul(*inner)) is int}
+        held = max((lengths[inner] for inner in persistent), default=1)
+        looped = max((n for inner, n in lengths.items() if inner not in persistent), default=0)
+
+        def config(warps: int, x: int | None = None) -> Config:
+            elements = self._elements(warps)
+            if x is None and columns:
+                x = self._spread(max(elements // max(held, min(looped, 32)), 1), rows, least=_NARROWEST_TILE)
+            elif x is None:
+                length = max(held, min(looped, elements))
+                x = self._spread(max(elements // length, 1), rows, least=max(self._elements(1) // length, 1))
+            x = min(x, power_of_two(rows), max(self._elements(self._target.max_warps) // held, 1))
+            r = min(looped, max(elements // x, 2))
+            return {"XBLOCK": x, **({"RBLOCK": max(r, 2)} if r else {}), "num_warps": self._warps(x * max(r, held))}
+
+        usual = 8 if looped or columns else 4
+        others = [config(8, x) for x in ((16, 64, 128) if columns else (1, 2, 8))]
+        configs = _distinct([config(usual), config(usual // 2), config(usual * 2), *others])
+        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(persistent), configs)
+
+
+def _distinct(configs: list[Config]) -> list[Config]:
+    return [config for k, config in enumerate(configs) if config not in configs[:k]]

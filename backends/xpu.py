@@ -1,0 +1,41 @@
+"""Intel GPUs, through `torch.xpu` and Intel's Triton."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from refcompiler.backends.device import Device
+from refcompiler.backends.triton.device import GpuDevice, GpuFamily
+from refcompiler.backends.triton.target import WORD_DTYPES, Target
+
+
+def _missing() -> str | None:
+    if torch.xpu.is_available():
+        return None
+    if torch.version.xpu is None:
+        return f"PyTorch {torch.__version__} was built without XPU support"
+    return "PyTorch finds no Intel GPU: check the driver, and ZE_AFFINITY_MASK"
+
+
+def _describe(typical: Target, properties: Any) -> Target:
+    return replace(
+        typical,
+        processors=properties.gpu_subslice_count,
+        max_warps=min(typical.max_warps, properties.max_work_group_size // typical.warp_size),
+        fp64=bool(properties.has_fp64),
+    )
+
+
+XPU = GpuFamily(
+    name="xpu",
+    triton_backend="intel",
+    triton_advice="use the one that comes with PyTorch's XPU build, and do not install `triton` over it",
+    typical=Target(processors=64, atomic_add=WORD_DTYPES | {torch.float16}),  # one stack of a Data Center GPU Max 1550
+    describe=_describe,
+    missing=_missing,
+)
+
+
+def device() -> Device:
+    return GpuDevice(XPU)
