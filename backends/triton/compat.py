@@ -84,6 +84,10 @@ def backend_names() -> set[str]:
     return set(triton.backends.backends)
 
 
+def ptxas_path() -> str:
+    return triton.knobs.nvidia.ptxas.path
+
+
 # Interpreting
 
 

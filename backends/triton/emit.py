@@ -90,7 +90,7 @@ def _arguments(kernel: Kernel) -> tuple[dict[str, str], dict[ex.Expr, Code]]:
         else:  # the host rounds it, which spares a GPU that may have no float64
             types[symbol.name], floats[ex.Cast(ex.Scalar(symbol), torch.float32)] = "fp32", Code(symbol.name)
     if kernel.can_fault:
-        types[FAULTS] = "*i8"
+        types[FAULTS] = "i64"  # not a pointer, because some of Intel's launchers refuse pointers to host memory
     return types, floats
 
 

@@ -189,7 +189,8 @@ class ExpressionWriter:
                 failed = self._body.mask(frozenset(), (*guards, self._negation(holds)))
                 assert failed is not None
                 # Each fault has a byte of its own, so a plain store will do.
-                flag = self._body.broadcast(Code(f"{FAULTS} + {fault.bit_length() - 1}"), failed.lanes)
+                flags = self._body.assign(f"{FAULTS}.to(tl.pointer_type(tl.int8))", frozenset(), "flags")
+                flag = self._body.broadcast(Code(f"{flags.text} + {fault.bit_length() - 1}"), failed.lanes)
                 self._body.write_once(f"{call('tl.store', flag, '1', failed)}  # Fault.{fault.name}", failed.lanes)
                 return self._select(holds, [value, fallback], [guards, guards])
         raise TypeError(f"a Triton kernel cannot hold {node!r} here")

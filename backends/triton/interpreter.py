@@ -90,6 +90,13 @@ class _Builder(_PARTS.builder):  # type: ignore[name-defined]
     def create_ashr(self, value: Any, count: Any) -> Any:
         return _Handle(value.data >> count.data, value.dtype)
 
+    def create_int_to_ptr(self, address: Any, pointer_type: Any) -> Any:
+        return _Handle(address.data.view(_ADDRESS), pointer_type)
+
+    def create_select(self, condition: Any, a: Any, b: Any) -> Any:
+        # Inside tl.atomic_min the two sides differ in signedness, and NumPy would widen them.
+        return _Handle(np.where(condition.data, a.data, b.data.view(a.data.dtype)), a.dtype)
+
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         return _Handle(numerics.fma(x.data, y.data, z.data), z.dtype.scalar)
 

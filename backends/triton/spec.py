@@ -56,7 +56,7 @@ class LaunchSpec:
 
     @functools.cached_property
     def tensors(self) -> list[str]:
-        return [name for name, kind in self.arguments.items() if kind.startswith("*") and name != FAULTS]
+        return [name for name, kind in self.arguments.items() if kind.startswith("*")]
 
     @functools.cached_property
     def integers(self) -> dict[str, int]:

@@ -24,9 +24,9 @@ POINTER_TYPES = {
 
 # Triton's `//` and `%` truncate, as idiv and irem do.
 INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "idiv": "//", "irem": "%"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<="},
-    **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
+    "add": "+", "sub": "-", "mul": "*", "idiv": "//", "irem": "%",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
+    "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
 }
 _CALLS = {"where": "tl.where", "abs": "tl.abs", "fma": "tl.fma", "floor": "tl.floor", "ceil": "tl.ceil"}
 

@@ -19,9 +19,9 @@ from tests.triton.kernels import CASES, i0
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 1e-40, 1e30, -7.0, math.inf, -math.inf, math.nan]
 TORCH_NAMES = {
-    **{"min": "minimum", "max": "maximum", "irem": "fmod"},
+    "min": "minimum", "max": "maximum", "irem": "fmod",
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
-    **{"shl": "bitwise_left_shift", "shr": "bitwise_right_shift"},
+    "shl": "bitwise_left_shift", "shr": "bitwise_right_shift",
 }
 
 
