@@ -1,0 +1,7 @@
+"""The entry point of `python -m benchmarks`."""
+
+import sys
+
+from benchmarks.cli import main
+
+sys.exit(main())

@@ -1,0 +1,115 @@
+"""Decides whether a contender's results agree with eager's."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from benchmarks.workload import GRADIENT, Function, Results, Workload
+
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+# Two equally good roundings of one computation do not land equally far from the exact result, so "as close to fp64 as
+# eager" needs a margin.
+FLOAT64_MARGIN = 3.0
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """|actual - expected| / |expected| in the 2-norm. Infinite if they differ in a NaN or an infinity."""
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    distance = (actual - expected).masked_fill_(same, 0.0).norm().item()
+    if distance == 0.0:
+        return 0.0
+    scale = expected.nan_to_num(0.0, 0.0, 0.0).norm().item()
+    return distance / scale if scale > 0.0 and math.isfinite(distance) else math.inf
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`errors` has each result's relative error against eager.
+
+    `excused` has the results that are past their tolerance but as close to fp64 as eager is, each with its distance
+    from fp64 as a multiple of eager's.
+    """
+
+    errors: dict[str, float]
+    excused: dict[str, float]
+    faults: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __str__(self) -> str:
+        if self.faults:
+            return self.faults[0] + (f" (and {len(self.faults) - 1} more)" if len(self.faults) > 1 else "")
+        close = [error for name, error in self.errors.items() if name not in self.excused]
+        text = f"relative error at most {max(close, default=0.0):.1e} in {len(close)} tensors"
+        if self.excused:
+            text += (
+                f"; {len(self.excused)} more are at most {max(self.excused.values()):.2f}x as far from fp64 as eager"
+            )
+        return text
+
+
+class Reference:
+    """Eager's results for a workload in its present state, which it must be in again at each `check`."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.eager = workload.results(workload.function)
+
+    @cached_property
+    def exact(self) -> Results:
+        wide = self.workload.in_float64()
+        return wide.results(wide.function)
+
+    @cached_property
+    def noise(self) -> dict[str, float]:
+        """How far eager is from fp64 in each result.
+
+        A gradient is allowed at least the median over all gradients. In a deep ReLU network the error comes from the
+        few units that rounding tips across zero, so which tensors it spares is luck: in ResNet-50, eager and Inductor
+        are equally far from fp64 overall, and 30x apart in single tensors.
+        """
+        noise = {name: relative_error(tensor, self.exact[name]) for name, tensor in self.eager.items()}
+        gradients = {name: error for name, error in noise.items() if name.startswith(GRADIENT)}
+        typical = statistics.median_low(gradients.values() or [0.0])
+        return noise | {name: max(error, typical) for name, error in gradients.items()}
+
+    def check(self, function: Function) -> Verdict:
+        return self.judge(self.workload.results(function))
+
+    def judge(self, results: Results) -> Verdict:
+        if results.keys() != self.eager.keys():
+            return Verdict({}, {}, [f"missing or extra: {', '.join(sorted(results.keys() ^ self.eager.keys()))}"])
+        errors, excused, faults = {}, {}, []
+        for name, expected in self.eager.items():
+            actual = results[name]
+            if _signature(actual) != _signature(expected):
+                faults.append(f"{name} is {_signature(actual)}, not {_signature(expected)}")
+            elif not expected.is_floating_point():
+                errors[name] = relative_error(actual, expected)
+                if not torch.equal(actual, expected):
+                    faults.append(f"{name} differs in {int((actual != expected).sum())} elements")
+            else:
+                errors[name] = relative_error(actual, expected)
+                if errors[name] < TOLERANCES[expected.dtype]:
+                    continue
+                theirs, eagers = relative_error(actual, self.exact[name]), self.noise[name]
+                if 0.0 < eagers < math.inf and theirs <= FLOAT64_MARGIN * eagers:
+                    excused[name] = theirs / eagers
+                else:
+                    faults.append(
+                        f"{name} has relative error {errors[name]:.1e}, "
+                        f"and is {theirs:.1e} from fp64 where eager is {eagers:.1e}"
+                    )
+        return Verdict(errors, excused, faults)
+
+
+def _signature(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"

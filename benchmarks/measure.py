@@ -1,0 +1,86 @@
+"""Takes every contender through one workload: compile, check, time, and check again."""
+
+import statistics
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from benchmarks.accuracy import Reference, Verdict
+from benchmarks.contenders import Contender
+from benchmarks.timing import interleave, seconds_per_call
+from benchmarks.workload import Function, Workload
+
+
+@dataclass
+class Measurement:
+    """One contender on one workload. Times are in seconds, and only a correct contender keeps its samples."""
+
+    status: Literal["ok", "wrong", "crashed"] = "ok"
+    detail: str = ""
+    first_call: float | None = None
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float | None:
+        return statistics.median(self.samples) if self.samples else None
+
+    def record_verdict(self, verdict: Verdict) -> None:
+        self.detail = str(verdict)
+        if not verdict.ok:
+            self.status, self.samples = "wrong", []
+
+    def record_crash(self, error: Exception) -> None:
+        traceback.print_exception(error)
+        first_line = str(error).strip().partition("\n")[0]
+        self.status, self.detail, self.samples = "crashed", f"{type(error).__name__}: {first_line}", []
+
+
+def measure(workload: Workload, contenders: Sequence[Contender], budget: float) -> dict[str, Measurement]:
+    """`budget` is the seconds of timing that each contender adds."""
+    # Workloads share code objects, and Dynamo would take a second one for a reason to make shapes dynamic.
+    torch.compiler.reset()
+    reference = Reference(workload)
+    initial = workload.save()
+    measurements = {contender.name: Measurement() for contender in contenders}
+    functions: dict[str, Function] = {}
+
+    def check(name: str) -> None:
+        workload.restore(initial)
+        try:
+            measurements[name].record_verdict(reference.check(functions[name]))
+        except Exception as error:
+            measurements[name].record_crash(error)
+
+    for contender in contenders:
+        try:
+            functions[contender.name], measurements[contender.name].first_call = first_call(workload, contender)
+        except Exception as error:
+            measurements[contender.name].record_crash(error)
+        else:
+            check(contender.name)
+
+    workload.restore(initial)
+    steps = {name: workload.step(function) for name, function in functions.items() if measurements[name].status == "ok"}
+    with workload.grad_mode():
+        samples, errors = interleave(steps, workload.device, budget * len(steps))
+    for name, error in errors.items():
+        measurements[name].record_crash(error)
+    for name, taken in samples.items():
+        measurements[name].samples = taken
+        # A stale buffer or a bad graph replay shows only in the steady state, which is what was timed.
+        check(name)
+    workload.restore(initial)
+    return measurements
+
+
+def first_call(workload: Workload, contender: Contender) -> tuple[Function, float]:
+    """The compiled function, and the seconds until its first step is done, the backward pass included."""
+    start = time.perf_counter()
+    function = contender.compile(workload.function)
+    wrapping = time.perf_counter() - start
+    with workload.grad_mode():
+        return function, wrapping + seconds_per_call(workload.step(function), workload.device)
