@@ -37,8 +37,8 @@ class EagerTraits:
 
     # Whether float32 scans and variances accumulate in float64.
     wide_accumulation: bool = False
-    # Whether adding a Python number to an fp16 or bf16 tensor first rounds the number to that dtype.
-    rounds_addends: bool = False
+    # Whether a number that is added to an fp16 or bf16 tensor, or multiplies it from the left, is first rounded.
+    rounds_scalars: bool = False
     # Whether dropout is one op with its own way of drawing, and not a Bernoulli draw and a product.
     fused_dropout: bool = True
 
@@ -110,3 +110,7 @@ class Device(abc.ABC):
 
     def graph_driver(self, index: int | None) -> GraphDriver | None:
         return None
+
+
+# The device that runs kernels for the tensors on a torch device, or None if they are left to the library.
+Targets = Callable[[torch.device], Device | None]

@@ -1,5 +1,8 @@
 """The errors that refcompiler raises."""
 
+import enum
+from typing import NoReturn
+
 
 class RefcompilerError(RuntimeError):
     """The base of all our errors."""
@@ -27,3 +30,23 @@ class IndexFault(RefcompilerError, IndexError):
 
 class DivisionFault(RefcompilerError, ZeroDivisionError):
     """An integer was divided by zero."""
+
+
+class Fault(enum.IntFlag):
+    """What can go wrong inside a kernel. A launch reports the union of these."""
+
+    INDEX = 1
+    ZERO_DIVISION = 2
+    OUT_OF_MEMORY = 4
+    DOMAIN = 8  # a value that the op is not defined for, such as a probability above 1
+
+
+def raise_fault(fault: int, place: str) -> NoReturn:
+    place = f"\n  in {place}" if place else ""
+    if fault & Fault.INDEX:
+        raise IndexFault(f"index out of range{place}")
+    if fault & Fault.ZERO_DIVISION:
+        raise DivisionFault(f"ZeroDivisionError: integer division by zero{place}")
+    if fault & Fault.DOMAIN:
+        raise RefcompilerError(f"a value is outside the range that the op is defined for{place}")
+    raise RefcompilerError(f"out of memory for a kernel's scratch arrays{place}")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import enum
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.errors import Fault
 from refcompiler.ir.index import Index, Indirect, Shape, Symbol
 from refcompiler.ir.ops import OPS
 
@@ -48,14 +49,6 @@ class Value(Interned):
     @cached_property
     def numel(self) -> Index:
         return ix.mul(*self.shape)
-
-
-class Fault(enum.IntFlag):
-    """What can go wrong inside a kernel. A launch reports the union of these."""
-
-    INDEX = 1
-    ZERO_DIVISION = 2
-    OUT_OF_MEMORY = 4
 
 
 class Expr(Interned):
@@ -271,8 +264,7 @@ def const(value: bool | int | float, dtype: torch.dtype) -> Const:
 
 
 def _round_float(value: float, dtype: torch.dtype) -> float:
-    import numpy  # torch's own conversions would be traced if a fake tensor mode is active
-
+    # With numpy, because torch's own conversions would be traced if a fake tensor mode is active.
     if dtype == torch.float64 or value != value:
         return value
     with numpy.errstate(over="ignore"):

@@ -90,12 +90,15 @@ def axes(count: int, start: int = 0) -> tuple[Symbol, ...]:
     return tuple(axis(k) for k in range(start, start + count))
 
 
+@_memoized
 def axis_number(atom: Atom) -> int | None:
-    return int(atom.name[1:]) if type(atom) is sympy.Symbol and atom.name[0] == "i" else None
+    return (
+        int(atom.name[1:]) if type(atom) is sympy.Symbol and atom.name[0] == "i" and atom.name[1:].isdigit() else None
+    )
 
 
 def size_symbol(name: str, minimum: int | None = None) -> Symbol:
-    """An integer known at run time. Names that start with "i" belong to axes."""
+    """An integer known at run time. The names i0, i1, ... belong to axes."""
     if minimum is None or minimum < 0:
         return sympy.Symbol(name, integer=True)
     return sympy.Symbol(name, integer=True, **{"positive" if minimum else "nonnegative": True})
@@ -325,7 +328,12 @@ def maximum(a: Index, b: Index, extents: Shape = ()) -> Index:
     return b if proves_le(a, b, extents) else Max(sympy.sympify(a), sympy.sympify(b))
 
 
-_REBUILD: dict[type, Callable[[Index, Index, Shape], Index]] = {FloorDiv: floordiv, Mod: mod, Min: minimum, Max: maximum}
+_REBUILD: dict[type, Callable[[Index, Index, Shape], Index]] = {
+    FloorDiv: floordiv,
+    Mod: mod,
+    Min: minimum,
+    Max: maximum,
+}
 
 
 def substitute(x: Index, mapping: Mapping[Atom, Index], extents: Shape = ()) -> Index:
@@ -384,7 +392,9 @@ def flatten(indices: Sequence[Index], strides: Sequence[Index], extents: Shape =
 def unflatten(position: Index, shape: Shape, extents: Shape = ()) -> Shape:
     """The index in each dimension of the element at a row-major position."""
     digits = [floordiv(position, stride, extents) for stride in dense_strides(shape)]
-    return tuple(mod(digit, size, extents) if k else digit for k, (digit, size) in enumerate(zip(digits, shape, strict=True)))
+    return tuple(
+        mod(digit, size, extents) if k else digit for k, (digit, size) in enumerate(zip(digits, shape, strict=True))
+    )
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

@@ -130,6 +130,7 @@ class Kernel:
     outer: Shape
     phases: tuple[Phase, ...]
     hints: Mapping[Symbol, int] = field(compare=False, default_factory=dict)
+    columnar: bool = False  # whether it is rows, and not the iterations of a phase, that are neighbours in memory
 
     @property
     def statements(self) -> Iterator[Statement]:

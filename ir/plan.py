@@ -60,7 +60,12 @@ class Call:
     devices: tuple[torch.device, ...]  # of every tensor that goes in or comes out
     origins: tuple[Origin, ...]
     aliases: bool = False
-    effectful: bool = False
+    mutates: bool = False
+
+    @property
+    def bodies(self) -> list[Plan]:
+        """The compiled bodies, if this is control flow."""
+        return [leaf for leaf in flat([self.args, dict(self.kwargs)]) if isinstance(leaf, Plan)]
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,24 @@ class Plan:
 
     def with_bodies(self) -> list[Plan]:
         """This plan, after those of the higher-order ops in it."""
-        calls = [instruction for instruction in self.instructions if isinstance(instruction, Call)]
-        bodies = [leaf for call in calls for leaf in flat([call.args, dict(call.kwargs)]) if isinstance(leaf, Plan)]
+        bodies = [body for call in self.instructions if isinstance(call, Call) for body in call.bodies]
         return [*(plan for body in bodies for plan in body.with_bodies()), self]
+
+
+def tensors_in(tree: Any) -> list[str]:
+    return [leaf.tensor for leaf in flat(tree) if isinstance(leaf, View)]
+
+
+def tensors_of(instruction: Instruction) -> list[str]:
+    """Every tensor that an instruction reads, writes or defines."""
+    match instruction:
+        case Allocate():
+            return [instruction.tensor, *([instruction.reuses] if instruction.reuses else [])]
+        case Conform():
+            return [instruction.tensor]
+        case Launch() | Free():
+            return list(instruction.tensors)
+        case Call():
+            results = [leaf for leaf in flat(instruction.results) if isinstance(leaf, str)]
+            return tensors_in([instruction.args, dict(instruction.kwargs)]) + results
+    return tensors_in(instruction.operands)

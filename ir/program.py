@@ -268,7 +268,7 @@ class Scatter(Loop):
 
 @dataclass(frozen=True, eq=False)
 class Host(Step):
-    """A step that runs in Python. Host steps keep their order among themselves."""
+    """A step that runs in Python. Host steps keep their order among themselves, so random draws do too."""
 
     @property
     def arguments(self) -> Any:
@@ -301,7 +301,7 @@ class Extern(Host):
     # Symbols that only the results can tell, as (symbol, result, how to read it): (u0, nonzero, "size(0)").
     reveals: tuple[tuple[Symbol, Value, str], ...] = ()
     aliases: bool = False  # whether a result may share storage with an argument, or the library may keep one
-    effectful: bool = False  # whether it must run even if nothing reads the results
+    mutates: bool = False  # whether it writes to an argument, so that no step may cross it
 
     @property
     def arguments(self) -> Any:

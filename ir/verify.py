@@ -90,7 +90,9 @@ def _kernel_problems(kernel: kn.Kernel) -> Iterator[str]:
         for statement in phase.statements:
             nodes = list(ex.walk(statement.exprs))
             yield from _expr_problems(nodes, rank)
-            used = {node.value if isinstance(node, ex.Load) else node for node in nodes if type(node) in (ex.Load, ex.Var)}
+            used = {
+                node.value if isinstance(node, ex.Load) else node for node in nodes if type(node) in (ex.Load, ex.Var)
+            }
             for name in used.union(*(expr.symbols for expr in statement.exprs)) - known:
                 yield f"{name} is not in scope"
             if isinstance(statement, kn.Store) and statement.buffer.dtype != statement.value.dtype:

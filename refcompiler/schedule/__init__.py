@@ -1,0 +1,52 @@
+"""Scheduling: a Program becomes a Plan. It sees the whole graph, and decides what is stored, where, and by which kernel.
+
+t[i0, i1] = x[i0, i1] * 2                     y = allocate([64])
+y[i0]     = sum over i1 < 8 of t[i0, i1]      launch kernel0(x, y)    # y[i0] = fold sum(x[8*i0 + i1] * 2)
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from refcompiler.backends.device import Targets
+from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.plan import Plan
+from refcompiler.ir.program import Program
+from refcompiler.ir.verify import verify_program
+from refcompiler.options import Options
+from refcompiler.schedule.fuse import Refusal, fuse
+from refcompiler.schedule.host_plan import make_plan
+from refcompiler.schedule.in_place import update_in_place
+from refcompiler.schedule.inline import inline
+from refcompiler.schedule.layout import choose_layouts
+from refcompiler.schedule.memory import plan_memory
+from refcompiler.schedule.reductions import split_long_reductions, unroll_windows
+from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
+
+
+@dataclass
+class Schedule:
+    """What scheduling a graph gave, beside its plan. The bodies of higher-order ops add to it too."""
+
+    programs: list[Program] = field(default_factory=list)  # as they were when fusion began
+    refusals: list[Refusal] = field(default_factory=list)
+    kernel_names: dict[tuple[str, Kernel], str] = field(default_factory=dict)  # by device type and structure
+
+
+def schedule(program: Program, targets: Targets, options: Options, record: Schedule | None = None) -> Plan:
+    record = Schedule() if record is None else record
+
+    def run(program: Program, is_body: bool = True) -> Plan:
+        program = unroll_windows(program)
+        program = remove_dead_steps(share_common_steps(program))
+        program = update_in_place(program)
+        program = inline(program, keep_wide=options.numerics == "fast")
+        program = choose_layouts(program, targets)
+        program = split_long_reductions(program, targets)
+        verify_program(program, "schedule")
+        groups, refusals = fuse(program, targets)
+        record.programs.append(program)
+        record.refusals += refusals
+        return plan_memory(make_plan(program, groups, record.kernel_names, run, is_body))
+
+    return run(program, is_body=False)

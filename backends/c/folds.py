@@ -1,0 +1,145 @@
+"""Writes the state of reductions: accumulators within a row, and per-thread partial results across rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from refcompiler.backends.c import spelling
+from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.index import Index
+from refcompiler.ir.kernel import Accumulate
+
+# A float sum moves into a second accumulator after this many terms, which keeps its error near that of a pairwise sum.
+RUN_LENGTH = 128
+
+
+def drifts(combiner: Combiner) -> bool:
+    return combiner.name == "sum" and combiner.dtypes[0].is_floating_point
+
+
+def combine(w: ExpressionWriter, combiner: Combiner, a: Sequence[Code], b: Sequence[Code], block: Block) -> list[Code]:
+    variables = [[ex.Var(w.fresh("state"), dtype) for dtype in combiner.dtypes] for _ in range(2)]
+    for var, code in zip(variables[0] + variables[1], [*a, *b], strict=True):
+        block.known[var] = code._replace(block=block)
+    return [w.write(expr, block) for expr in combiner.combine(*variables)]
+
+
+class Accumulator:
+    """Variables that hold a running state: scalars, or `copies` vectors whose additions do not wait for each other."""
+
+    def __init__(
+        self, w: ExpressionWriter, combiner: Combiner, block: Block, is_vector: bool, copies: int = 1, terms: Index = 0
+    ) -> None:
+        self.w, self.combiner, self.is_vector, self.copies = w, combiner, is_vector, copies
+        self.identity = [w.write(value, block) for value in combiner.identity]
+        self.names = [w.fresh("acc") for _ in combiner.dtypes]
+        self.has_total = drifts(combiner) and not ix.proves_le(terms, 2 * RUN_LENGTH * copies)
+        for name, dtype, start in zip(self.names, combiner.dtypes, self.identity, strict=True):
+            text = ", ".join([w.as_vector(start, dtype) if is_vector else start.text] * copies)
+            block.lines.append(f"{w.spell(is_vector).type(dtype)} {name}[{copies}] = {{{text}}};")
+            if self.has_total:
+                block.lines.append(f"{w.spell(is_vector).type(dtype)} {name}_total = {{0}}; i32 {name}_terms = 0;")
+
+    def state(self, copy: str | int = 0) -> list[Code]:
+        return [Code(f"{name}[{copy}]", self.is_vector, None) for name in self.names]
+
+    def _assign(self, copy: str | int, codes: Sequence[Code], block: Block) -> None:
+        block.lines += [f"{old.text} = {new.text};" for old, new in zip(self.state(copy), codes, strict=True)]
+
+    def add(self, codes: Sequence[Code], block: Block, copy: str = "0", idle_lanes: bool = False) -> None:
+        w = self.w
+        if idle_lanes:
+            mask = f"mask_x{w.width}({block.on})"
+            texts = [
+                w.vector.op("where", dtype, [mask, w.as_vector(code, dtype), w.as_vector(idle, dtype)])
+                for dtype, code, idle in zip(self.combiner.dtypes, codes, self.identity, strict=True)
+            ]
+            codes = [
+                w.declare(block, dtype, True, text) for dtype, text in zip(self.combiner.dtypes, texts, strict=True)
+            ]
+        self._assign(copy, combine(w, self.combiner, self.state(copy), codes, block), block)
+
+    def after_iteration(self, block: Block) -> None:
+        if self.has_total:
+            (name,) = self.names
+            moves = " ".join(
+                f"{name}_total += {name}[{k}]; {name}[{k}] = (__typeof__({name}_total)){{0}};"
+                for k in range(self.copies)
+            )
+            block.lines.append(f"if (++{name}_terms == {RUN_LENGTH}) {{ {moves} {name}_terms = 0; }}")
+
+    def result(self, block: Block, across_lanes: bool) -> list[Code]:
+        w, dtypes = self.w, self.combiner.dtypes
+        for copy in range(1, self.copies):
+            self._assign(0, combine(w, self.combiner, self.state(), self.state(copy), block), block)
+        if self.has_total:
+            block.lines.append(f"{self.names[0]}[0] += {self.names[0]}_total;")
+        if not across_lanes:
+            return self.state()
+        halving = block.child(conditional=True)
+        others = [
+            w.declare(halving, dtype, True, f"swap_{w.vector.type(dtype)}({code.text}, distance)")
+            for dtype, code in zip(dtypes, self.state(), strict=True)
+        ]
+        self._assign(0, combine(w, self.combiner, self.state(), others, halving), halving)
+        halving.close(f"UNROLL for (int distance = {w.width // 2}; distance; distance /= 2)")
+        return [
+            Code(w.lane_of(code, dtype).replace("[l]", "[0]"), False, None)
+            for dtype, code in zip(dtypes, self.state(), strict=True)
+        ]
+
+
+class Partials:
+    """One thread's share of a reduction across rows: arrays shaped like the results, in the thread's own memory."""
+
+    def __init__(self, w: ExpressionWriter, statement: Accumulate) -> None:
+        self.w, self.statement, self.combiner = w, statement, statement.combiner
+        self.recent = [self._like(buffer, "recent") for buffer in statement.buffers]
+        self.totals = (
+            [self._like(buffer, "total") for buffer in statement.buffers] if drifts(self.combiner) else self.recent
+        )
+        self.arrays = list(dict.fromkeys(self.recent + self.totals))
+
+    @staticmethod
+    def _like(buffer: ex.Value, role: str) -> ex.Value:
+        return ex.Value(f"{buffer.name}_{role}", buffer.dtype, buffer.shape, buffer.device)
+
+    def _read(self, arrays: Sequence[ex.Value], address: Index, block: Block) -> list[Code]:
+        return [self.w.write(ex.Load(array, (address,)), block) for array in arrays]
+
+    def add(self, arrays: Sequence[ex.Value], address: Index, codes: Sequence[Code], block: Block) -> None:
+        inside = block.child(conditional=True)
+        sums = combine(self.w, self.combiner, self._read(arrays, address, inside), codes, inside)
+        for array, code in zip(arrays, sums, strict=True):
+            self.w.store(array, address, code, inside)
+        inside.close("")
+
+    def sweep(
+        self, block: Block, into: Sequence[ex.Value], source: Sequence[ex.Value] = (), reset: Sequence[ex.Value] = ()
+    ) -> None:
+        """For every element: combines `source` into `into`, and sets `reset` to the identity."""
+        w, axis = self.w, ix.axis(0)
+        size = w.index(self.recent[0].shape[0], block)
+        loop = block.child([axis], axis, "on", conditional=True)
+        loop.lines.append(f"lanes on = first_x{w.width}({size} - i0);")
+        if source:
+            self.add(into, axis, self._read(source, axis, loop), loop)
+        for array, identity in zip(reset, self.combiner.identity, strict=False):
+            w.store(array, axis, w.write(identity, loop), loop)
+        loop.close(f"for (i64 i0 = 0; i0 < {size}; i0 += {w.width})")
+
+    def start(self, block: Block) -> None:
+        self.sweep(block, (), reset=self.recent)
+        if self.totals is not self.recent:
+            self.sweep(block, (), reset=self.totals)
+
+    def flush(self, block: Block) -> None:
+        if self.totals is not self.recent:
+            self.sweep(block, self.totals, self.recent, self.recent)
+
+
+def pointer_to(array: ex.Value, qualifier: str = "") -> str:
+    return f"{qualifier}{spelling.memory_type(array.dtype)} *restrict {array.name}"

@@ -1,0 +1,171 @@
+/* Vectors of W lanes. The builder pastes this in once for each width in use, with the number in place of W.
+
+   Arithmetic happens in four types: f32, f64, i32 and i64. A bool is an i32 lane of all ones or all zeros.
+   Inline assembly stands in for intrinsics, whose headers take longer to compile than our kernels do. */
+
+typedef f32 f32xW __attribute__((vector_size(4 * W), aligned(4), may_alias));
+typedef f64 f64xW __attribute__((vector_size(8 * W), aligned(8), may_alias));
+typedef i32 i32xW __attribute__((vector_size(4 * W), aligned(4), may_alias));
+typedef i64 i64xW __attribute__((vector_size(8 * W), aligned(8), may_alias));
+typedef u32 u32xW __attribute__((vector_size(4 * W), aligned(4), may_alias));
+
+
+#define ALL_xW ((lanes)((1ull << W) - 1))
+
+INLINE lanes first_xW(i64 count) { return count >= W ? ALL_xW : (1u << count) - 1; }
+INLINE i32xW lane_xW(void) { return *(const i32xW *)(const i32[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+INLINE i32xW mask_xW(lanes on) { return ((i32xW){0} + (i32)on & 1 << lane_xW()) != 0; }
+
+INLINE lanes lanes_xW(i32xW mask) {
+    lanes on = 0;
+#if HAS_AVX512
+    __asm__("vpmovd2m %1, %0" : "=k"(on) : "v"(mask));
+#elif HAS_AVX2
+    __asm__("vmovmskps %1, %0" : "=r"(on) : "x"(mask));
+#else
+    UNROLL for (int l = 0; l < W; l++) on |= (mask[l] & 1) << l;
+#endif
+    return on;
+}
+
+/* Lanes of `a` and then `b`, picked by number. */
+#ifdef __clang__
+#define SHUFFLE_xW(V, a, b, picks) ({ V r_; UNROLL for (int l = 0; l < W; l++) r_[l] = (picks)[l] < W ? a[(picks)[l] % W] : b[(picks)[l] % W]; r_; })
+#else
+#define SHUFFLE_xW(V, a, b, picks) __builtin_shuffle(a, b, picks)
+#endif
+
+#define BASICS_xW(T, V, I)                                                                                  \
+    INLINE V splat_##V(T x) { return x - (V){0}; }                                                          \
+    INLINE V select_##V(i32xW mask, V a, V b) {                                                             \
+        I wide = __builtin_convertvector(mask, I);                                                          \
+        return (V)((wide & (I)a) | (~wide & (I)b));                                                         \
+    }                                                                                                       \
+    /* Each lane trades places with the one whose number differs in the bit `distance`. */                  \
+    INLINE V swap_##V(V a, int distance) { return SHUFFLE_xW(V, a, a, __builtin_convertvector(lane_xW() ^ distance, I)); } \
+    INLINE void transpose_##V(V *rows) {                                                                    \
+        UNROLL for (int bit = 1; bit < W; bit *= 2) {                                                       \
+            i32xW upper = (lane_xW() & bit) != 0;                                                           \
+            I low = __builtin_convertvector(lane_xW() + (upper & (W - bit)), I), high = low + bit;          \
+            UNROLL for (int k = 0; k < W; k++) if (!(k & bit)) {                                            \
+                V a = rows[k], b = rows[k + bit];                                                           \
+                rows[k] = SHUFFLE_xW(V, a, b, low), rows[k + bit] = SHUFFLE_xW(V, a, b, high);              \
+            }                                                                                               \
+        }                                                                                                   \
+    }
+BASICS_xW(f32, f32xW, i32xW)
+BASICS_xW(i32, i32xW, i32xW)
+BASICS_xW(f64, f64xW, i64xW)
+BASICS_xW(i64, i64xW, i64xW)
+
+/* Whether `start + step * lane` is not negative. Far from zero only the sign of `start` matters. */
+INLINE i32xW non_negative_xW(i64 start, i32 step) {
+    return lane_xW() * step + (i32)max_index(min_index(start, 1 << 30), -(1 << 30)) >= 0;
+}
+
+/* Loads and stores, named for the type in memory. Lanes that are not `on` touch no memory, and load as zero. */
+
+#define KNOWN_ALL_xW(on) (__builtin_constant_p(on) && (on) == ALL_xW)
+#define SOME_LANES_xW(name, T, V, get, put)                                                                 \
+    OUTLINE V load_some_##name(const T *p, lanes on) { V r = {0}; EACH_LANE(l, on) r[l] = get(p[l]); return r; } \
+    OUTLINE void store_some_##name(T *p, V x, lanes on) { EACH_LANE(l, on) p[l] = put(x[l]); }
+#define AT_xW(T, p) (*(T(*)[W])(p))
+
+#if HAS_AVX512
+#define MASKED_xW(name, T, V, load, store)                                                                  \
+    INLINE V load_some_##name(const T *p, lanes on) {                                                       \
+        V r;                                                                                                \
+        __asm__(load " %1, %0%{%2%}%{z%}" : "=v"(r) : "m"(AT_xW(const T, p)), "Yk"(on));                    \
+        return r;                                                                                           \
+    }                                                                                                       \
+    INLINE void store_some_##name(T *p, V x, lanes on) {                                                    \
+        __asm__(store " %1, %0%{%2%}" : "+m"(AT_xW(T, p)) : "v"(x), "Yk"(on));                              \
+    }
+#else
+#define MASKED_xW(name, T, V, load, store) SOME_LANES_xW(name, T, V, , )
+#endif
+
+#if HAS_AVX2 && !HAS_AVX512
+#define WORDS_xW(name, T, V)                                                                                \
+    INLINE V load_some_##name(const T *p, lanes on) {                                                       \
+        V r;                                                                                                \
+        __asm__("vmaskmovps %1, %2, %0" : "=x"(r) : "m"(AT_xW(const T, p)), "x"(mask_xW(on)));              \
+        return r;                                                                                           \
+    }                                                                                                       \
+    INLINE void store_some_##name(T *p, V x, lanes on) {                                                    \
+        __asm__("vmaskmovps %1, %2, %0" : "+m"(AT_xW(T, p)) : "x"(x), "x"(mask_xW(on)));                    \
+    }
+#else
+#define WORDS_xW(name, T, V) MASKED_xW(name, T, V, "vmovups", "vmovups")
+#endif
+WORDS_xW(f32xW, f32, f32xW)
+WORDS_xW(i32xW, i32, i32xW)
+MASKED_xW(f64xW, f64, f64xW, "vmovupd", "vmovupd")
+MASKED_xW(i64xW, i64, i64xW, "vmovupd", "vmovupd")
+
+#define FULL_WIDTH_xW(T, V)                                                                                 \
+    INLINE V load_##V(const T *p, lanes on) { return KNOWN_ALL_xW(on) ? *(const V *)p : load_some_##V(p, on); } \
+    INLINE void store_##V(T *p, V x, lanes on) { if (KNOWN_ALL_xW(on)) *(V *)p = x; else store_some_##V(p, x, on); }
+FULL_WIDTH_xW(f32, f32xW)
+FULL_WIDTH_xW(i32, i32xW)
+FULL_WIDTH_xW(f64, f64xW)
+FULL_WIDTH_xW(i64, i64xW)
+
+#if HAS_AVX2
+#define WIDEN_xW(name, T, widen, p) ({ i32xW r_; __asm__(widen " %1, %0" : "=v"(r_) : "m"(AT_xW(const T, p))); r_; })
+#else
+#define WIDEN_xW(name, T, widen, p) __builtin_convertvector(*(const name *)(p), i32xW)
+#endif
+#if HAS_AVX512
+#define SHRINK_xW(name, T, shrink, p, x) __asm__(shrink " %1, %0" : "=m"(AT_xW(T, p)) : "v"(x))
+#else
+#define SHRINK_xW(name, T, shrink, p, x) *(name *)(p) = __builtin_convertvector(__builtin_convertvector(x, i16xW), name)
+#endif
+#define NARROW_xW(name, T, widen, shrink)                                                                   \
+    typedef T name __attribute__((vector_size(sizeof(T) * W), aligned(sizeof(T)), may_alias));              \
+    MASKED_xW(name, T, i32xW, widen, shrink)                                                                \
+    INLINE i32xW load_##name(const T *p, lanes on) { return on == ALL_xW ? WIDEN_xW(name, T, widen, p) : load_some_##name(p, on); } \
+    INLINE void store_##name(T *p, i32xW x, lanes on) { if (on == ALL_xW) SHRINK_xW(name, T, shrink, p, x); else store_some_##name(p, x, on); }
+NARROW_xW(i16xW, i16, "vpmovsxwd", "vpmovdw")
+NARROW_xW(u16xW, u16, "vpmovzxwd", "vpmovdw")
+NARROW_xW(i8xW, i8, "vpmovsxbd", "vpmovdb")
+NARROW_xW(u8xW, u8, "vpmovzxbd", "vpmovdb")
+
+INLINE i32xW load_boolxW(const u8 *p, lanes on) { return load_u8xW(p, on) != 0; }
+INLINE void store_boolxW(u8 *p, i32xW x, lanes on) { store_u8xW(p, x & 1, on); }
+
+INLINE f32xW load_bf16xW(const u16 *p, lanes on) { return (f32xW)((u32xW)load_u16xW(p, on) << 16); }
+INLINE void store_bf16xW(u16 *p, f32xW x, lanes on) { store_u16xW(p, (i32xW)((u32xW)x >> 16), on); }
+INLINE f32xW round_bf16xW(f32xW x) {
+    u32xW bits = (u32xW)x;
+    return (f32xW)((bits + 0x7fff + (bits >> 16 & 1) | (u32xW)(x != x)) & 0xffff0000);
+}
+
+#if HAS_AVX2
+typedef u16 halvesxW __attribute__((vector_size(W < 8 ? 16 : 2 * W)));
+INLINE f32xW from_halvesxW(halvesxW x) { f32xW r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(x)); return r; }
+INLINE halvesxW to_halvesxW(f32xW x) { halvesxW r; __asm__("vcvtps2ph $0, %1, %0" : "=v"(r) : "v"(x)); return r; }
+SOME_LANES_xW(f16xW, u16, f32xW, get_f16, put_f16)
+INLINE f32xW round_f16xW(f32xW x) { return from_halvesxW(to_halvesxW(x)); }
+INLINE f32xW load_f16xW(const u16 *p, lanes on) {
+    f32xW r;
+    if (on != ALL_xW) return load_some_f16xW(p, on);
+    __asm__("vcvtph2ps %1, %0" : "=v"(r) : "m"(AT_xW(const u16, p)));
+    return r;
+}
+INLINE void store_f16xW(u16 *p, f32xW x, lanes on) {
+    if (on == ALL_xW) __asm__("vcvtps2ph $0, %1, %0" : "=m"(AT_xW(u16, p)) : "v"(x));
+    else store_some_f16xW(p, x, on);
+}
+#else
+SOME_LANES_xW(f16xW, u16, f32xW, get_f16, put_f16)
+OUTLINE f32xW round_f16xW(f32xW x) { for (int l = 0; l < W; l++) x[l] = round_f16(x[l]); return x; }
+INLINE f32xW load_f16xW(const u16 *p, lanes on) { return load_some_f16xW(p, on); }
+INLINE void store_f16xW(u16 *p, f32xW x, lanes on) { store_some_f16xW(p, x, on); }
+#endif
+
+/* Every second element, as in interleaved pairs. It stops at the last element that it needs. */
+INLINE f32xW load_even_f32xW(const f32 *p) {
+    f32xW a = *(const f32xW *)p, b = *(const f32xW *)(p + W - 1);
+    return SHUFFLE_xW(f32xW, a, b, lane_xW() * 2 - (lane_xW() * 2 >= W));
+}

@@ -1,0 +1,37 @@
+"""The CPU: vectorized, threaded C."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from refcompiler.backends.c import emit, library, toolchain
+from refcompiler.backends.device import BuildOptions, Capabilities, Device, EagerTraits, KernelSource, Launcher
+from refcompiler.ir.errors import DeviceError
+from refcompiler.ir.kernel import Kernel
+
+
+class Cpu(Device):
+    name = "cpu"
+    capabilities = Capabilities(scratch=True, cross_row_reductions=True, parallel_rows=os.cpu_count() or 1)
+    eager = EagerTraits(wide_accumulation=True, rounds_scalars=True, fused_dropout=False)
+
+    def unavailable(self) -> str | None:
+        try:
+            toolchain.find()
+        except DeviceError as error:
+            return str(error)
+        return None
+
+    def fingerprint(self) -> str:
+        return toolchain.find().fingerprint
+
+    def emit(self, name: str, kernel: Kernel) -> KernelSource:
+        return emit.emit(name, kernel, toolchain.find().vector_bytes)
+
+    def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
+        return library.load(sources, toolchain.find(), options.cache)
+
+
+def device() -> Device:
+    return Cpu()

@@ -1,0 +1,295 @@
+"""The evaluator: runs the IR as it stands, a whole loop at a time, with PyTorch's own arithmetic.
+
+It is the oracle between stages. If a program evaluates wrongly the fault is in lowering; if only its kernels do, it
+is in scheduling; and if they are right here and wrong on the device, it is in the emitter.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import kernel as kn
+from refcompiler.ir import program as pg
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.errors import RefcompilerError, raise_fault
+
+Tensor = torch.Tensor
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "idiv": functools.partial(torch.div, rounding_mode="trunc"),
+    "irem": torch.fmod,
+    "fma": lambda a, b, c: (a.double() * b.double() + c.double()).to(a.dtype),
+}
+
+
+class _Grid:
+    """Evaluates expressions at every point of some loops at once. Only `active` points load or report faults."""
+
+    def __init__(self, shape: Sequence[int], known: dict[Any, Any], faults: list[int], active: Any = True) -> None:
+        self.shape, self.known, self.faults = tuple(shape), known, faults
+        self.active = torch.as_tensor(active)
+        self._done: dict[ex.Expr, Tensor] = {}
+
+    def index(self, index: ix.Index) -> Tensor:
+        def value_of(atom: ix.Atom) -> Any:
+            if isinstance(atom, ix.Indirect):
+                return self(atom.expr)
+            if (number := ix.axis_number(atom)) is None:
+                return self.known[atom]
+            return torch.arange(self.shape[number]).reshape(-1, *[1] * (len(self.shape) - number - 1))
+
+        return torch.as_tensor(ix.evaluate(index, value_of), dtype=torch.int64).expand(self.shape)
+
+    def __call__(self, node: ex.Expr) -> Tensor:
+        if node not in self._done:
+            self._done[node] = self._evaluate(node).expand(self.shape)
+        return self._done[node]
+
+    def where(self, condition: Tensor) -> _Grid:
+        return _Grid(self.shape, self.known, self.faults, self.active & condition)
+
+    def _evaluate(self, node: ex.Expr) -> Tensor:
+        match node:
+            case ex.Const(value, dtype):
+                return torch.tensor(value, dtype=dtype)
+            case ex.Scalar(symbol):
+                return torch.tensor(self.known[symbol], dtype=torch.float64)
+            case ex.Var():
+                found = self.known[node]
+                return found.reshape(*found.shape, *[1] * (len(self.shape) - found.dim()))
+            case ex.IndexValue(index, dtype):
+                return self.index(index).to(dtype)
+            case ex.NonNegative(index):
+                return self.index(index) >= 0
+            case ex.Load(value, at):
+                return self._load(value, at)
+            case ex.Op(name, args):
+                return (_FUNCTIONS.get(name) or getattr(torch, name))(*map(self, args))
+            case ex.Cast(operand, dtype):
+                return self(operand).to(dtype)
+            case ex.Bitcast(operand, dtype):
+                return self(operand).contiguous().view(dtype)
+            case ex.Guarded(condition, value, otherwise):
+                holds = self(condition)
+                return torch.where(holds, self.where(holds)(value), self.where(~holds)(otherwise))
+            case ex.Checked(condition, value, fallback, fault):
+                if (self.active & ~self(condition)).any():
+                    self.faults.append(fault)
+                return torch.where(self(condition), self(value), self(fallback))
+        raise TypeError(f"unknown expression {type(node).__name__}")
+
+    def positions(self, value: ex.Value, at: ix.Shape) -> tuple[Tensor, ...]:
+        """The active points' positions in a tensor. A scratch array has the row's position in front."""
+        tensor, active = self.known[value], self.active.expand(self.shape)
+        found = tuple(self.index(index)[active] for index in (*ix.axes(tensor.dim() - len(at)), *at))
+        if any(((position < 0) | (position >= size)).any() for position, size in zip(found, tensor.shape, strict=True)):
+            raise RefcompilerError(f"the IR reaches outside {value.name}, at {list(at)}")
+        return found
+
+    def _load(self, value: ex.Value, at: ix.Shape) -> Tensor:
+        result = torch.zeros(self.shape, dtype=value.dtype)
+        result[self.active.expand(self.shape)] = self.known[value][self.positions(value, at)]
+        return result
+
+    def store(self, target: ex.Value, at: ix.Shape, values: Tensor, combiner: Combiner | None = None) -> None:
+        tensor, positions = self.known[target], self.positions(target, at)
+        values = values.expand(self.shape)[self.active.expand(self.shape)]
+        place = sum(
+            map(operator.mul, positions, ix.dense_strides(tuple(tensor.shape))),
+            torch.zeros_like(values, dtype=torch.int64),
+        )
+        result = tensor.flatten().clone()
+        # Points that meet at a position take turns, in order.
+        while len(place):
+            first = torch.full(result.shape, len(place)).scatter_reduce(0, place, torch.arange(len(place)), "amin")
+            now = first[place] == torch.arange(len(place))
+            old = [result[place[now]].to(values.dtype)]
+            result[place[now]] = (_combine(combiner, old, [values[now]])[0] if combiner else values[now]).to(
+                result.dtype
+            )
+            place, values = place[~now], values[~now]
+        tensor.copy_(result.view(tensor.shape))
+
+
+def _combine(combiner: Combiner, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
+    names = [[ex.Var(f"{side}{k}", dtype) for k, dtype in enumerate(combiner.dtypes)] for side in "ab"]
+    grid = _Grid(a[0].shape, dict(zip(names[0] + names[1], [*a, *b], strict=True)), [])
+    return [grid(expr) for expr in combiner.combine(*names)]
+
+
+def _reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tensor]:
+    """Folds all dimensions from number `kept` on, pairwise."""
+    shape = state[0].shape[:kept]
+    state = [x.reshape(*shape, math.prod(x.shape[kept:])) for x in state]
+    idle = [_Grid((*shape, 1), {}, [])(value) for value in combiner.identity]
+    while (length := state[0].shape[-1]) != 1:
+        if length % 2 or not length:
+            state = [torch.cat(pair, -1) for pair in zip(state, idle, strict=True)]
+        else:
+            state = _combine(combiner, [x[..., ::2] for x in state], [x[..., 1::2] for x in state])
+    return [x[..., 0] for x in state]
+
+
+def _scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
+    state, reach = [x.movedim(dim, -1) for x in state], 1
+    while reach < state[0].shape[-1]:
+        later = _combine(combiner, [x[..., :-reach] for x in state], [x[..., reach:] for x in state])
+        state, reach = [torch.cat([x[..., :reach], y], -1) for x, y in zip(state, later, strict=True)], 2 * reach
+    return [x.movedim(-1, dim) for x in state]
+
+
+def _sizes(shape: ix.Shape, known: dict[Any, Any]) -> list[int]:
+    return [ix.evaluate(size, known.__getitem__) for size in shape]
+
+
+def evaluate_kernel(kernel: kn.Kernel, *args: Any) -> int:
+    """Runs a kernel as its launcher would, and returns its faults."""
+    known: dict[Any, Any] = dict(zip(kernel.scalars, args[len(kernel.buffers) :], strict=True))
+    memory = {
+        buffer: tensor.detach().as_strided(_sizes(buffer.shape, known) if tensor.numel() else [0], [1])
+        for buffer, tensor in zip(kernel.buffers, args, strict=False)
+    }
+    known |= {buffer: tensor.cpu() for buffer, tensor in memory.items()}
+    outer, faults = _sizes(kernel.outer, known), list[int]()
+    known |= {array: torch.zeros(outer + _sizes(array.shape, known), dtype=array.dtype) for array in kernel.scratch}
+    for phase in kernel.phases:
+        grid = _Grid(outer + _sizes(phase.inner, known), known, faults)
+        for statement in phase.statements:
+            _execute(statement, grid, len(outer))
+    for buffer in kernel.written & memory.keys():
+        memory[buffer].copy_(known[buffer])
+    return functools.reduce(operator.or_, faults, 0)
+
+
+def _execute(statement: kn.Statement, grid: _Grid, outer: int) -> None:
+    match statement:
+        case kn.Let(var, value):
+            grid.known[var] = grid(value)
+        case kn.Store(buffer, address, value):
+            grid.store(buffer, (address,), grid(value))
+        case kn.Fold(variables, combiner, state, running):
+            grid.known.update(
+                zip(variables, (_scan if running else _reduce)(combiner, list(map(grid, state)), outer), strict=True)
+            )
+        case kn.Update(buffer, address, value, condition, how):
+            chosen = grid.where(grid(condition))
+            chosen.store(buffer, (address,), chosen(value), how)
+        case kn.Accumulate(buffers, address, combiner, state):
+            kept = [k for k in range(outer, len(grid.shape)) if ix.axis(k) in ix.symbols(address)]
+            order = [*kept, *(k for k in range(len(grid.shape)) if k not in kept)]
+            totals = _reduce(combiner, [grid(expr).permute(order) for expr in state], len(kept))
+            results = _Grid(totals[0].shape, grid.known, grid.faults)
+            renumbered = ix.substitute(address, dict(zip(map(ix.axis, kept), ix.axes(len(kept)), strict=True)))
+            for buffer, total in zip(buffers, totals, strict=True):
+                results.store(buffer, (renumbered,), total)
+
+
+def find_operator(path: str) -> Callable[..., Any]:
+    return functools.reduce(getattr, path.split("."), torch.ops)  # type: ignore[return-value]
+
+
+def evaluate_program(
+    program: pg.Program, inputs: Sequence[Any], resolve: Callable[[str], Callable[..., Any]] = find_operator
+) -> list[Any]:
+    """Runs a program and updates its mutated inputs. `resolve` finds library ops; bodies reach them as functions."""
+    machine = _Machine(program, resolve)
+    machine.known.update(zip(program.inputs, inputs, strict=True))
+    with torch.no_grad():
+        for step in program.steps:
+            machine.run(step)
+        for version, root in program.storage.items():
+            if root in program.inputs and version in machine.known:
+                machine.known[root].copy_(machine.known[version])
+                machine.known[version] = machine.known[root]
+        return list(pg.map_tree(machine.argument, program.outputs))
+
+
+class _Machine:
+    def __init__(self, program: pg.Program, resolve: Callable[[str], Callable[..., Any]]) -> None:
+        self.program, self.resolve = program, resolve
+        self.known: dict[Any, Any] = {}
+        for name, constant in program.constants.items():
+            self.known.update((value, constant) for value in program.strides if value.name == name)
+
+    def _new(self, value: ex.Value) -> Tensor:
+        shape, strides = _sizes(value.shape, self.known), _sizes(self.program.strides[value], self.known)
+        self.known[value] = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+        return self.known[value]
+
+    def argument(self, x: Any) -> Any:
+        match x:
+            case pg.Ref(value, shape, at, strides):
+                base = self.known[value]
+                if strides is None or value not in self.program.strides:
+                    return base
+                first = [ix.evaluate(index, lambda atom: self.known.get(atom, 0)) for index in at]
+                offset = base.storage_offset() + sum(map(operator.mul, first, base.stride()))
+                return base.as_strided(_sizes(shape, self.known), _sizes(strides, self.known), offset)
+            case pg.Into(value):
+                return self._new(value)
+            case pg.Constant(name):
+                return self.program.constants[name]
+            case pg.Operator(path):
+                return self.resolve(path)
+            case pg.Program():
+                return functools.partial(evaluate_program, x, resolve=self.resolve)
+        if ix.is_symbolic(x):
+            return self.known[x] if ix.is_symbol(x) else ix.evaluate(x, self.known.__getitem__)
+        return x
+
+    def _formula(self, formula: str, operands: Sequence[Any]) -> Any:
+        scope = {f"x{k}": pg.map_tree(self.argument, operand) for k, operand in enumerate(operands)}
+        return eval(formula.format(*scope), {"math": math, "operator": operator, "torch": torch, **scope})
+
+    def run(self, step: pg.Step) -> None:
+        if isinstance(step, pg.Loop):
+            self._loop(step)
+        elif isinstance(step, pg.Bind):
+            self.known[step.symbol] = self._formula(step.formula, step.operands)
+        elif isinstance(step, pg.Check) and not self._formula(step.formula, step.operands):
+            raise RefcompilerError(step.message)
+        elif isinstance(step, pg.Extern):
+            args, kwargs = pg.map_tree(self.argument, step.arguments)
+            results = self.resolve(step.op.path)(*args, **kwargs)
+            if step.results is not None:
+                self.known.update(zip(pg.flat(step.results), pg.flat(results), strict=True))
+            self.known.update(
+                (symbol, self._formula(f"{{0}}.{how}", [self.known[v]])) for symbol, v, how in step.reveals
+            )
+            for value in (value for value in step.writes if value in self.program.strides):
+                found = self.known[value]
+                if found is not None and list(found.stride()) != _sizes(self.program.strides[value], self.known):
+                    self._new(value).copy_(found)
+
+    def _loop(self, step: pg.Loop) -> None:
+        known = {symbol: self.known[symbol] for symbol in step.symbols} | {v: self.known[v].cpu() for v in step.reads}
+        faults: list[int] = []
+        grid = _Grid(_sizes(step.extents, self.known), known, faults)
+        if isinstance(step, pg.Scatter):
+            known[step.output] = known[step.base].clone()
+            chosen = grid.where(grid(step.condition))
+            chosen.store(step.output, step.at, chosen(step.update), step.combiner)
+            results = [known[step.output]]
+        else:
+            results = list(map(grid, step.exprs))
+        if isinstance(step, pg.Reduce):
+            results = _reduce(step.combiner, results, len(step.outputs[0].shape))
+        elif isinstance(step, pg.Scan):
+            results = _scan(step.combiner, results, step.dim)
+        if faults:
+            raise_fault(functools.reduce(operator.or_, faults), str(step.origins[-1]) if step.origins else "")
+        for value, result in zip(step.writes, results, strict=True):
+            self._new(value).copy_(result)

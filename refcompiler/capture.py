@@ -1,0 +1,77 @@
+"""Capture: Dynamo turns Python into FX graphs, and hands each to a Backend.
+
+def f(x): return x.relu() + 1      ->      %relu = x.relu(); %add = relu + 1
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from refcompiler import torch_internals as internals
+from refcompiler.backends import registry
+from refcompiler.ir.expr import Value
+from refcompiler.options import Options
+from refcompiler.pipeline import CompiledGraph, compile_captured
+
+log = logging.getLogger("refcompiler")
+
+
+class Backend:
+    """Dynamo reuses what one backend compiled for any that equals it."""
+
+    __name__ = "refcompiler"
+
+    def __init__(self, options: Options, observe: Callable[[CompiledGraph], None] | None = None) -> None:
+        self.options, self._observer = options, observe
+        self._devices_seen: set[torch.device] = set()
+        self._checked_device = options.device is None
+        if options.device not in (None, registry.HOST):
+            # Dynamo enters this around each call. One graph cannot tell: the next may be the one that uses the device.
+            self.backend_ctx_ctor = self._around_call
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and (self.options, self._observer) == (other.options, other._observer)
+
+    def __hash__(self) -> int:
+        return hash(self.options)
+
+    def __call__(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compile_captured(captured, inputs, self.options, self._observe)
+        if not hasattr(self, "backend_ctx_ctor"):
+            self.warn_if_device_unused()
+        return compiled
+
+    def _observe(self, graph: CompiledGraph) -> None:
+        values = [*graph.program.inputs, *(value for step in graph.program.steps for value in step.writes)]
+        self._devices_seen.update(value.device for value in values if isinstance(value, Value))
+        if self._observer:
+            self._observer(graph)
+
+    @contextlib.contextmanager
+    def _around_call(self) -> Iterator[None]:
+        yield
+        if not self._checked_device:
+            self.warn_if_device_unused()
+
+    def warn_if_device_unused(self) -> None:
+        options, seen = self.options, self._devices_seen
+        if self._checked_device or not seen:
+            return
+        self._checked_device = True
+        name, index = (registry.HOST, None) if options.emulate else (options.device, options.device_index)
+        if not any(where.type == name and index in (None, where.index or 0) for where in seen):
+            log.warning(
+                "this call was compiled for %s but never touches it: its tensors are on %s, and tensors are never moved",
+                name if index is None else f"{name}:{index}",
+                ", ".join(sorted(map(str, seen))),
+            )
+
+
+def capture(fn: Any, backend: Backend, dynamic: bool | None, fullgraph: bool) -> Any:
+    return internals.optimize(backend, fn, dynamic=dynamic, fullgraph=fullgraph)

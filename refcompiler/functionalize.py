@@ -1,0 +1,31 @@
+"""Functionalize: AOTAutograd turns a captured graph into ATen ops with no mutation, and adds the backward.
+
+x.add_(1); return x.sum()      ->      %add = aten.add(%x, 1); %sum = aten.sum(%add); aten.copy_(%x, %add)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from refcompiler import decompositions, origins
+from refcompiler import torch_internals as internals
+from refcompiler.torch_internals import Boxed
+
+
+def functionalize(
+    captured: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
+    compile_graph: Callable[[fx.GraphModule, str], Boxed],
+) -> Callable[..., Any]:
+    """Gives `compile_graph` one "inference" graph, or a "forward" one now and a "backward" one when first needed."""
+    names = origins.user_names(captured)
+
+    def compile_named(graph: fx.GraphModule, role: str) -> Boxed:
+        origins.name_inputs(graph, names)
+        return compile_graph(graph, role)
+
+    return internals.trace_to_aten(captured, inputs, compile_named, partition, decompositions.table())

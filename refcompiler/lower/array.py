@@ -1,0 +1,208 @@
+"""Arrays: the tensor-like handles in which lowerings are written.
+
+An array is a shape and an expression for its element [i0, i1, ...]. Arithmetic broadcasts and builds a larger
+expression; it emits no step. It never promotes either, except that a number takes the dtype of the array beside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.ops import compute_dtype
+from refcompiler.ir.program import own_indices
+
+Operand = Any  # an Array, a Python number, an index, or a float symbol
+
+
+def _binary(name: str, swap: bool = False) -> Callable[[Array, Operand], Array]:
+    return lambda a, b: apply(name, b, a) if swap else apply(name, a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    shape: Shape
+    expr: ex.Expr
+
+    @classmethod
+    def of(cls, value: ex.Value) -> Array:
+        return cls(value.shape, ex.Load(value, own_indices(value.shape)))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.expr.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Index:
+        return ix.mul(*self.shape)
+
+    def dim(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def to(self, dtype: torch.dtype) -> Array:
+        return Array(self.shape, ex.cast(self.expr, dtype))
+
+    def widen(self) -> Array:
+        """fp16 and bf16 as float32, ready for arithmetic."""
+        return self.to(compute_dtype(self.dtype))
+
+    def reindex(self, shape: Sequence[Index], indices: Iterable[Index]) -> Array:
+        """The array of that shape whose element [i0, i1, ...] is self[indices]."""
+        shape = tuple(shape)
+        mapping = {axis: i for axis, i in ex.at_indices(indices).items() if axis != i}
+        return Array(shape, ex.Rewriter(mapping, shape)(self.expr) if mapping else self.expr)
+
+    def along(self, dim: int, size: Index, index: Index) -> Array:
+        """`reindex` in one dimension."""
+        shape = replaced(self.shape, dim, size)
+        return self.reindex(shape, replaced(own_indices(shape), dim, index))
+
+    def expand(self, shape: Sequence[Index]) -> Array:
+        if tuple(shape) == self.shape:
+            return self
+        own = own_indices(tuple(shape))[len(shape) - self.rank :]
+        return self.reindex(shape, (0 if size == 1 else i for size, i in zip(self.shape, own, strict=True)))
+
+    def permute(self, order: Sequence[int]) -> Array:
+        shape = tuple(self.shape[dim] for dim in order)
+        return self.reindex(shape, (own_indices(shape)[order.index(dim)] for dim in range(self.rank)))
+
+    def placed(self, dims: Sequence[int], rank: int) -> Array:
+        """With its dimensions at `dims` of a higher rank, and size 1 in the others."""
+        shape = tuple(self.shape[dims.index(dim)] if dim in dims else 1 for dim in range(rank))
+        return self.reindex(shape, (own_indices(shape)[dim] for dim in dims))
+
+    def reshape(self, shape: Sequence[Index]) -> Array:
+        """Each run of dimensions that holds the same elements on both sides is mapped on its own."""
+        shape = tuple(shape)
+        indices: list[Index] = [0] * self.rank
+        old = [dim for dim, size in enumerate(self.shape) if size != 1]
+        new = [dim for dim, size in enumerate(shape) if size != 1]
+        while old and new and 0 not in shape:
+            runs = ((m, n) for m in range(1, len(old) + 1) for n in range(1, len(new) + 1))
+            m, n = next(
+                (run for run in runs if _size(self.shape, old[: run[0]]) == _size(shape, new[: run[1]])),
+                (len(old), len(new)),
+            )
+            position = ix.flatten(list(map(ix.axis, new[:n])), ix.dense_strides(tuple(shape[d] for d in new[:n])))
+            digits = ix.unflatten(position, tuple(self.shape[d] for d in old[:m]), shape)
+            for dim, digit in zip(old, digits, strict=False):
+                indices[dim] = digit
+            old, new = old[m:], new[n:]
+        return self.reindex(shape, indices)
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul")
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swap=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swap=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+    eq, ne, min, max = _binary("eq"), _binary("ne"), _binary("min"), _binary("max")
+
+    def __neg__(self) -> Array:
+        return apply("neg", self)
+
+    def __abs__(self) -> Array:
+        return apply("abs", self)
+
+    def __invert__(self) -> Array:
+        return apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an array has no truth value while lowering")
+
+
+def _size(shape: Shape, dims: Iterable[int]) -> Index:
+    return ix.mul(*(shape[dim] for dim in dims))
+
+
+def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
+    return *items[:position], item, *items[position + 1 :]
+
+
+def as_array(x: Operand, dtype: torch.dtype) -> Array:
+    if isinstance(x, Array):
+        return x.to(dtype)
+    if ix.is_symbolic(x):
+        return Array((), ex.index_value(x) if x.is_integer or not ix.is_symbol(x) else ex.Scalar(x)).to(dtype)
+    return Array((), ex.const(x, dtype))
+
+
+def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
+    result: Shape = ()
+    for shape in shapes:
+        rank = max(len(result), len(shape))
+        pairs = zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True)
+        result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def zipped(build: Callable[..., ex.Expr], *arrays: Array) -> Array:
+    """Builds one expression from those of several arrays, broadcast together."""
+    shape = broadcast_shapes(array.shape for array in arrays)
+    return Array(shape, build(*(array.expand(shape).expr for array in arrays)))
+
+
+def _alike(operands: Sequence[Operand]) -> list[Array]:
+    dtype = next(x.dtype for x in operands if isinstance(x, Array))
+    return [x if isinstance(x, Array) else as_array(x, dtype) for x in operands]
+
+
+def apply(name: str, *operands: Operand) -> Array:
+    """One of the IR's ops, element by element."""
+    return zipped(lambda *exprs: ex.op(name, *exprs), *_alike(operands))
+
+
+def where(condition: Array, a: Operand, b: Operand) -> Array:
+    return zipped(lambda *exprs: ex.op("where", *exprs), condition, *_alike([a, b]))
+
+
+def guarded(condition: Array, a: Operand, b: Operand) -> Array:
+    """Like `where`, but only the chosen side is evaluated."""
+    return zipped(ex.guarded, condition, *_alike([a, b]))
+
+
+def checked(condition: Array, value: Array, fallback: Operand, fault: ex.Fault) -> Array:
+    if condition.expr is ex.TRUE:
+        return value
+    return zipped(lambda *exprs: ex.Checked(*exprs, fault), condition, *_alike([value, fallback]))  # type: ignore[call-arg]
+
+
+def index_array(shape: Shape, index: Index, dtype: torch.dtype = torch.int64) -> Array:
+    return Array(shape, ex.index_value(index, dtype))
+
+
+def non_negative(shape: Shape, index: Index) -> Array:
+    return Array(shape, ex.non_negative(index, shape))
+
+
+def in_range(shape: Shape, index: Index, size: Index) -> Array:
+    return Array(shape, ex.in_range(index, size, shape))
+
+
+def position_dtype(size: Index) -> torch.dtype:
+    """The narrowest dtype for positions in range(size). Narrow lanes make wide vectors."""
+    return torch.int32 if type(size) is int and size < 2**31 - 1 else torch.int64
+
+
+ALWAYS = Array((), ex.TRUE)
+
+
+def _unary(name: str) -> Callable[[Array], Array]:
+    return lambda x: apply(name, x)
+
+
+exp, expm1, log, log1p, sqrt = map(_unary, ("exp", "expm1", "log", "log1p", "sqrt"))
+tanh, erf, floor, trunc = map(_unary, ("tanh", "erf", "floor", "trunc"))

@@ -1,0 +1,145 @@
+"""The builder: collects a program's steps, and tells a lowering what was traced for the op at hand."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from refcompiler.backends.device import Device
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.lower.array import ALWAYS, Array
+from refcompiler.lower.sizes import Sizes
+from refcompiler.options import Options
+
+# Names end up in a Python module, beside those that its printer uses.
+_RESERVED = re.compile(
+    r"i\d+|(kernel\d+|op_|run_|empty_).*|torch|math|operator|host|args|constants|fault|view|int|float|complex|min|max|abs|round"
+)
+
+
+class Builder:
+    # About the op being lowered:
+    origin: pg.Origin
+    traced: list[Any]  # its results as fake tensors
+    device: torch.device
+    target: Device  # what runs its kernels
+    updates_input: bool  # whether its result goes back into the input that it is a changed copy of
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.steps: list[pg.Step] = []
+        self.strides: dict[ex.Value, Shape] = {}
+        self.storage: dict[ex.Value, ex.Value] = {}
+        self.constants: dict[str, Any] = {}
+        self.sizes = Sizes(self.emit, self.fresh_name)
+        self.origin = pg.Origin("input", "input")
+        self.seeds: dict[torch.device, Array] = {}
+        self.draws = 0
+        self._names: dict[str, int] = {}
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the op's first result."""
+        return self.sizes.shape(self.traced[0].shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.traced[0].dtype
+
+    @property
+    def result_strides(self) -> Shape:
+        return self.sizes.shape(self.traced[0].stride())
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """What eager accumulates long float32 sums in, where it matters."""
+        wide = self.target.eager.wide_accumulation and torch.float64 in self.target.capabilities.dtypes
+        return torch.float64 if wide else torch.float32
+
+    def fresh_name(self, stem: str) -> str:
+        name = stem = f"my_{stem}" if keyword.iskeyword(stem) or _RESERVED.fullmatch(stem) else stem
+        while name in self._names:
+            self._names[stem] = self._names.get(stem, 0) + 1
+            name = f"{stem}_{self._names[stem]}"
+        self._names[name] = 0
+        return name
+
+    def emit(self, step: pg.Step) -> None:
+        self.steps.append(replace(step, origins=(self.origin,)))
+
+    def new_value(self, dtype: torch.dtype, shape: Shape, strides: Shape | None = None) -> ex.Value:
+        value = ex.Value(self.fresh_name(self.origin.node), dtype, shape, self.device)
+        self.strides[value] = ix.dense_strides(shape) if strides is None else strides
+        return value
+
+    def store(self, x: Array, strides: Shape | None = None) -> Array:
+        """Gives an array a step of its own, so that the scheduler may compute it once for several readers."""
+        value = self.new_value(x.dtype, x.shape, strides or self._layout_for(x.shape))
+        self.emit(pg.Map(value, x.expr))
+        return Array.of(value)
+
+    def _layout_for(self, shape: Shape) -> Shape | None:
+        """An intermediate that is shaped like the result is laid out like it."""
+        first = self.traced[0]
+        return self.result_strides if isinstance(first, torch.Tensor) and shape == self.shape else None
+
+    def reduce_state(self, combiner: str, state: Sequence[Array], dims: Sequence[int]) -> list[Array]:
+        """Folds arrays of one shape over some dimensions, which stay with size 1."""
+        shape = state[0].shape
+        kept = [dim for dim in range(len(shape)) if dim not in dims]
+        outputs = tuple(self.new_value(x.dtype, tuple(shape[dim] for dim in kept)) for x in state)
+        body = tuple(x.permute([*kept, *dims]).expr for x in state)
+        how = Combiner(combiner, tuple(x.dtype for x in state))
+        self.emit(pg.Reduce(outputs, how, body, tuple(shape[dim] for dim in dims)))
+        return [Array.of(output).placed(kept, len(shape)) for output in outputs]
+
+    def reduce(self, combiner: str, x: Array, dims: Sequence[int]) -> Array:
+        return self.reduce_state(combiner, [x], dims)[0]
+
+    def scan(self, combiner: str, state: Sequence[Array], dim: int) -> list[Array]:
+        outputs = tuple(self.new_value(x.dtype, x.shape, self._layout_for(x.shape)) for x in state)
+        self.emit(
+            pg.Scan(outputs, Combiner(combiner, tuple(x.dtype for x in state)), tuple(x.expr for x in state), dim)
+        )
+        return list(map(Array.of, outputs))
+
+    def scatter(
+        self, base: Array, at: Sequence[Index], update: Array, combiner: str | None = None, condition: Array = ALWAYS
+    ) -> Array:
+        """A copy of `base`, with result[at] = update at each position of `update`."""
+        (old,) = ex.loads([self.store(base).expr])
+        new = self.new_version(old.value)
+        update = update.widen() if combiner else update
+        how = Combiner(combiner, (update.dtype,)) if combiner else None
+        self.emit(
+            pg.Scatter(new, old.value, update.shape, tuple(at), update.expr, condition.expand(update.shape).expr, how)
+        )
+        return Array.of(new)
+
+    def new_version(self, old: ex.Value) -> ex.Value:
+        new = ex.Value(self.fresh_name(old.name), old.dtype, old.shape, old.device)
+        self.strides[new], self.storage[new] = self.strides[old], self.storage.get(old, old)
+        return new
+
+    def draw(self, op: str, dtype: torch.dtype, shape: Shape, strides: Shape | None, *args: Any) -> Array:
+        """A new tensor, filled by one of PyTorch's in-place random ops."""
+        value = self.new_value(dtype, shape, strides)
+        self.emit(pg.Extern(pg.Operator(op), (pg.Into(value), *args), {}, value, "a draw from PyTorch's generator"))
+        return Array.of(value)
+
+    def bind(self, stem: str, integer: bool, formula: str, *operands: Any) -> Symbol:
+        symbol = (ix.size_symbol if integer else ix.host_symbol)(self.fresh_name(stem))
+        self.emit(pg.Bind(formula, operands, symbol))
+        return symbol
+
+    def check(self, formula: str, *operands: Any, message: str) -> None:
+        self.emit(pg.Check(formula, operands, message))

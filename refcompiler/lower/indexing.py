@@ -1,0 +1,199 @@
+"""Lowerings for gathers and scatters: ops whose positions are read from a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.ir import index as ix
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.expr import Const, Fault
+from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.program import own_indices
+from refcompiler.lower.array import (
+    ALWAYS,
+    Array,
+    Operand,
+    as_array,
+    broadcast_shapes,
+    checked,
+    guarded,
+    replaced,
+    where,
+)
+from refcompiler.lower.builder import Builder
+from refcompiler.lower.registry import Unsupported, aten, lowers
+
+_COMBINERS = {"add": "sum", "multiply": "prod", "sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
+
+
+def position(
+    b: Builder, data: Array, size: Index, wraps: bool = False, ignored: Array = ~ALWAYS
+) -> tuple[Index, Array]:
+    """An index read from `data`, and where it is valid. An invalid one is a fault unless `ignored`, and becomes 0."""
+    if data.dtype.is_floating_point or data.dtype == torch.bool:
+        raise Unsupported(f"its indices are {data.dtype}")
+    if not ix.proves_le(1, size):
+        b.check("{0} > 0 or {1} == 0", size, data.numel, message="index out of range: the dimension is empty")
+    data = data.to(torch.int64)
+    if wraps:
+        data = where(data < 0, data + size, data)
+    valid = (data >= 0) & (data < size)
+    safe = where(ignored, 0, checked(valid | ignored, data, 0, Fault.INDEX)).expr
+    return (safe.value if isinstance(safe, Const) else ix.Indirect(safe, size)), valid & ~ignored
+
+
+def _at_least_1d(x: Array) -> Array:
+    return x if x.rank else x.reshape([1])
+
+
+def _corner(x: Operand, shape: Shape, dtype: torch.dtype) -> Array:
+    """The leading corner of a tensor, or a number, in that shape."""
+    x = as_array(x, dtype)
+    return x.reindex(shape, own_indices(shape)) if x.rank else x.expand(shape)
+
+
+@lowers(aten.gather)
+def gather(b: Builder, x: Array, dim: int, indices: Array, *, sparse_grad: bool = False) -> Array:
+    x, indices = _at_least_1d(x), _at_least_1d(indices)
+    at = replaced(own_indices(indices.shape), x.dim(dim), position(b, indices, x.shape[dim])[0])
+    return x.reindex(indices.shape, at)
+
+
+def _slices_at(b: Builder, x: Array, dim: int, indices: Array, wraps: bool = False) -> tuple[Shape, Shape, Array]:
+    """Picks whole slices along one dimension. Returns their shape, their positions in x, and which are valid."""
+    dim, indices = x.dim(dim), indices.reshape([indices.numel])
+    shape = replaced(x.shape, dim, indices.numel)
+    at, valid = position(b, indices.placed([dim], x.rank).expand(shape), x.shape[dim], wraps)
+    return shape, replaced(own_indices(shape), dim, at), valid
+
+
+@lowers(aten.index_select)
+def index_select(b: Builder, x: Array, dim: int, indices: Array) -> Array:
+    x = _at_least_1d(x)
+    return x.reindex(*_slices_at(b, x, dim, indices)[:2])
+
+
+@lowers(aten.embedding)
+def embedding(b: Builder, table: Array, indices: Array, *_: Any) -> Array:
+    row, _valid = position(b, indices.placed(range(indices.rank), indices.rank + 1).expand(b.shape), table.shape[0])
+    return table.reindex(b.shape, [row, own_indices(b.shape)[-1]])
+
+
+@lowers(aten.take)
+def take(b: Builder, x: Array, indices: Array) -> Array:
+    return x.reshape([x.numel]).reindex(indices.shape, [position(b, indices, x.numel, wraps=True)[0]])
+
+
+def _advanced(b: Builder, x: Array, indices: Sequence[Array | None]) -> tuple[Shape, list[Index], Array]:
+    """x[indices] as its shape, the position in x of each element, and which are valid."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        raise Unsupported("it selects with a mask, so its size depends on data")
+    block = broadcast_shapes(index.shape for index in given.values())
+    others = [dim for dim in range(x.rank) if dim not in given]
+    # Indexed dimensions that are neighbours stay where they are. Scattered ones go first.
+    start = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    shape = (*(x.shape[dim] for dim in others[:start]), *block, *(x.shape[dim] for dim in others[start:]))
+    own = own_indices(shape)
+    at, valid = dict(zip(others, own[:start] + own[start + len(block) :], strict=True)), ALWAYS
+    for dim, index in given.items():
+        spread = index.expand(block).reindex(shape, own[start : start + len(block)])
+        at[dim], inside = position(b, spread, x.shape[dim], wraps=True)
+        valid = valid & inside
+    return shape, [at[dim] for dim in range(x.rank)], valid
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index)
+def index(b: Builder, x: Array, indices: Sequence[Array | None]) -> Array:
+    return x.reindex(*_advanced(b, x, indices)[:2])
+
+
+@lowers(aten._unsafe_masked_index)
+def masked_index(b: Builder, x: Array, mask: Array, indices: Sequence[Array | None], fill: Operand) -> Array:
+    return guarded(mask, index(b, x, indices), fill)
+
+
+@lowers(aten.index_put, aten._unsafe_index_put)
+def index_put(b: Builder, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False) -> Array:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    values = values.to(x.dtype)
+    if len(given) == 1 and given[0][1].dtype == torch.bool and values.numel == 1 and not accumulate:
+        dim, mask = given[0]
+        return where(mask.placed(range(dim, dim + mask.rank), x.rank), values.reshape([]), x)
+    shape, at, valid = _advanced(b, x, indices)
+    values = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+    return b.scatter(x, at, values, "sum" if accumulate else None, valid)
+
+
+def _scatter_reduce(
+    b: Builder, x: Array, at: Sequence[Index], valid: Array, update: Array, how: str | None, include_self: bool = True
+) -> Array:
+    combiner = "sum" if how == "mean" else _COMBINERS[how] if how else None
+    if combiner and not include_self:
+        identity = Array((), Combiner(combiner, (x.widen().dtype,)).identity[0]).to(x.dtype)
+        x = b.scatter(x, at, identity.expand(update.shape), None, valid)
+    result = b.scatter(x, at, update, combiner, valid)
+    if how != "mean":
+        return result
+    if not x.dtype.is_floating_point:
+        raise Unsupported("a mean of integers")
+    start, one = as_array(int(include_self), torch.int32), as_array(1, torch.int32)
+    counts = b.scatter(start.expand(x.shape), at, one.expand(update.shape), "sum", valid)
+    return result.widen() / counts.max(1).to(result.widen().dtype)
+
+
+@lowers(aten.scatter, aten.scatter_reduce)
+def scatter(
+    b: Builder,
+    x: Array,
+    dim: int,
+    indices: Array,
+    source: Operand,
+    reduce: str | None = None,
+    *,
+    include_self: bool = True,
+) -> Array:
+    x, indices = _at_least_1d(x), _at_least_1d(indices)
+    at, valid = position(b, indices, x.shape[dim])
+    update = _corner(source, indices.shape, x.dtype)
+    return _scatter_reduce(
+        b, x, replaced(own_indices(indices.shape), x.dim(dim), at), valid, update, reduce, include_self
+    )
+
+
+lowers(aten.scatter_add)(lambda *args: scatter(*args, reduce="sum"))  # type: ignore[misc]
+
+
+@lowers(aten.index_copy, aten.index_reduce)
+def index_reduce(
+    b: Builder, x: Array, dim: int, indices: Array, source: Array, how: str | None = None, *, include_self: bool = True
+) -> Array:
+    x = _at_least_1d(x)
+    shape, at, valid = _slices_at(b, x, dim, indices)
+    return _scatter_reduce(b, x, at, valid, source.reshape(shape), how, include_self)
+
+
+@lowers(aten.index_add)
+def index_add(b: Builder, x: Array, dim: int, indices: Array, source: Array, *, alpha: Operand = 1) -> Array:
+    if alpha != 1 and x.dtype == torch.bool:
+        raise Unsupported("it scales booleans")
+    return index_reduce(b, x, dim, indices, source if alpha == 1 else source.widen() * alpha, "sum")
+
+
+@lowers(aten.index_fill)
+def index_fill(b: Builder, x: Array, dim: int, indices: Array, value: Operand) -> Array:
+    x = _at_least_1d(x)
+    shape, at, valid = _slices_at(b, x, dim, indices, wraps=True)
+    return b.scatter(x, at, as_array(value, x.dtype).expand(shape), None, valid)
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(b: Builder, g: Array, indices: Array, rows: Index, padding: Index, by_frequency: bool) -> Array:
+    if by_frequency:
+        raise Unsupported("it scales by frequency")
+    indices = indices.placed(range(indices.rank), g.rank).expand(g.shape).to(torch.int64)
+    row, valid = position(b, indices, rows, ignored=indices.eq(padding))
+    return b.scatter(as_array(0, g.dtype).expand(b.shape), [row, own_indices(g.shape)[-1]], g, "sum", valid)

@@ -1,0 +1,95 @@
+"""Turns an op that has no lowering into a library call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from refcompiler import torch_internals as internals
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.expr import Value
+from refcompiler.lower.array import Array
+from refcompiler.lower.builder import Builder
+
+# These write into a buffer of ours, which the memory planner can then reuse.
+_OUT_VARIANTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
+
+_BY_DESIGN = {
+    "matmul is a library call": ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"),
+    "convolution is a library call": ("convolution", "convolution_backward"),
+}
+
+
+def reason_without_lowering(op: Any) -> str:
+    path = internals.op_path(op)
+    namespace, name = path.split(".")[:2]
+    if namespace == "higher_order":
+        return "a higher-order op"
+    if namespace not in ("aten", "prims"):
+        return "an op from outside ATen"
+    if "attention" in name:
+        return "attention is a library call"
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return "a draw from PyTorch's generator"
+    if torch.Tag.dynamic_output_shape in op.tags:
+        return "the size of its result depends on data"
+    return next((reason for reason, names in _BY_DESIGN.items() if name in names), "it has no lowering")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's elements are just what its memory holds at its strides."""
+    strided = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return strided and not tensor.is_conj() and not tensor.is_neg() and tensor.device.type != "meta"
+
+
+def describe(b: Builder, tensor: torch.Tensor, name: str) -> tuple[Value, list[tuple[ix.Symbol, Value, str]]]:
+    """The value for a tensor that we did not make, and the new symbols in its layout, with how to read each."""
+    plain = is_plain(tensor)
+    found = []
+    for method in ("size", "stride") if plain else () if tensor.is_nested else ("size",):
+        for dim, size in enumerate(getattr(tensor, method)()):
+            if learned := b.sizes.learn(size):
+                found.append((learned[0], f"{method}({dim}){learned[1]}"))
+    value = Value(b.fresh_name(name), tensor.dtype, b.sizes.shape(tensor.shape) if plain else (), tensor.device)
+    if plain:
+        b.strides[value] = b.sizes.shape(tensor.stride())
+    return value, [(symbol, value, how) for symbol, how in found]
+
+
+def call(
+    b: Builder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], given: list[Any], traced: Any, reason: str
+) -> Any:
+    """Emits the call, whose tensor arguments were `given` when traced. Returns its results, with Arrays for tensors."""
+    reveals: list[tuple[ix.Symbol, Value, str]] = []
+    position = len(b.steps)
+
+    def result(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            value, symbols = describe(b, x, b.origin.node)
+            reveals.extend(symbols)
+            return value
+        if isinstance(x, torch.SymInt) and (learned := b.sizes.learn(x)):
+            return learned[0]
+        if x is None:
+            return None
+        integer = isinstance(x, int | torch.SymInt | torch.SymBool)
+        return (ix.size_symbol if integer else ix.host_symbol)(b.fresh_name(b.origin.node))
+
+    results = pg.map_tree(result, traced)
+    path = internals.op_path(op)
+    if path in _OUT_VARIANTS and all(map(is_plain, [traced, *given])):
+        path, kwargs = _OUT_VARIANTS[path], {**kwargs, "out": pg.Into(results)}
+    mutates = internals.mutates_arguments(op)
+    made = [x for x in pg.flat(traced) if isinstance(x, torch.Tensor)]
+    aliases = mutates or not path.startswith("aten.") or not all(map(is_plain, made))
+    aliases = aliases or any(internals.share_storage(x, y) for x in made for y in given if is_plain(y))
+    step = pg.Extern(
+        pg.Operator(path), args, kwargs, results, reason, tuple(reveals), aliases, mutates, origins=(b.origin,)
+    )
+    # Describing the results may have bound sizes that are computed from the revealed ones.
+    later = b.steps[position:]
+    b.steps.insert(position if reveals else position + len(later), step)
+    return pg.map_tree(lambda x: Array.of(x) if isinstance(x, Value) else x, results)

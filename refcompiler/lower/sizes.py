@@ -1,0 +1,86 @@
+"""Translates PyTorch's symbolic sizes into indices. It only reads them, so lowering never adds a guard."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from refcompiler import torch_internals as internals
+from refcompiler.ir import index as ix
+from refcompiler.ir.index import Index, Symbol
+from refcompiler.ir.program import Bind
+
+
+class UnboundSize(Exception):
+    """A size mentions a symbol to which no input or earlier step gives a value."""
+
+
+class Sizes:
+    def __init__(self, emit: Callable[[Bind], None], fresh_name: Callable[[str], str]) -> None:
+        self.hints: dict[Symbol, int] = {}
+        self._emit, self._fresh_name = emit, fresh_name
+        self._known: dict[sympy.Expr, Index] = {}
+
+    def __call__(self, x: Any) -> Index:
+        """The index for an int or a SymInt."""
+        return x if isinstance(x, int) else self._translate(internals.sympy_of(x), x)
+
+    def shape(self, sizes: Any) -> ix.Shape:
+        return tuple(map(self, sizes))
+
+    def learn(self, x: Any) -> tuple[Symbol, str] | None:
+        """Given that the value of x will be at hand, defines its one unknown symbol, if it has one.
+
+        Returns the symbol, and what to append to the text for x to compute it.
+        """
+        expr = sympy.S.Zero if isinstance(x, int) else internals.sympy_of(x)
+        unknown = [symbol for symbol in expr.free_symbols if symbol not in self._known]
+        if len(unknown) != 1:
+            return None
+        factor, rest = expr.as_coeff_Mul()
+        if rest != unknown[0] or not factor.is_Integer:
+            return None
+        symbol = self._known[rest] = self._new_symbol(rest.name, rest, x)
+        return symbol, "" if factor == 1 else f" // {factor}"
+
+    def _new_symbol(self, name: str, expr: sympy.Expr, source: Any) -> Symbol:
+        symbol = ix.size_symbol(self._fresh_name(name), internals.lower_bound(expr, source))
+        if (hint := internals.traced_value(expr, source)) is not None:
+            self.hints[symbol] = hint
+        return symbol
+
+    def _translate(self, expr: sympy.Expr, source: Any) -> Index:
+        if expr.is_Integer:
+            return int(expr)
+        if expr not in self._known:
+            if missing := [symbol for symbol in expr.free_symbols if symbol not in self._known]:
+                raise UnboundSize(f"nothing in the graph gives a value to the size {missing[0]}")
+            found = self._by_algebra(expr, source)
+            self._known[expr] = self._on_host(expr, source) if found is None else found
+        return self._known[expr]
+
+    def _by_algebra(self, expr: sympy.Expr, source: Any) -> Index | None:
+        kind = type(expr).__name__
+        if not expr.args or not all(argument.is_integer for argument in expr.args):
+            return None
+        args = [self._translate(argument, source) for argument in expr.args]
+        if kind in ("Add", "Mul"):
+            return (ix.add if kind == "Add" else ix.mul)(*args)
+        if kind in ("Pow", "PowByNatural") and type(args[1]) is int and args[1] >= 0:
+            return ix.mul(*[args[0]] * args[1])
+        if kind in ("Min", "Max"):
+            return functools.reduce(ix.minimum if kind == "Min" else ix.maximum, args)
+        if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and ix.proves_le(1, args[1]):
+            return (ix.mod if "Mod" in kind else ix.floordiv)(*args)
+        return None
+
+    def _on_host(self, expr: sympy.Expr, source: Any) -> Symbol:
+        """Whatever is not integer arithmetic, such as int(1.5 * s0), is computed in Python and gets a name."""
+        symbols = sorted(expr.free_symbols, key=str)
+        fields = {s: sympy.Symbol(f"{{{k}}}", **s.assumptions0) for k, s in enumerate(symbols)}
+        symbol = self._new_symbol("n", expr, source)
+        self._emit(Bind(internals.python_text(expr.xreplace(fields)), tuple(self._known[s] for s in symbols), symbol))
+        return symbol

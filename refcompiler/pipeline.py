@@ -1,0 +1,102 @@
+"""The whole pipeline, top to bottom. Each stage is a function from one value to the next.
+
+capture -> functionalize -> partition -> lower -> schedule -> emit -> run
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from refcompiler import partition
+from refcompiler.backends.device import KernelSource
+from refcompiler.functionalize import functionalize
+from refcompiler.ir.errors import CompileError, RefcompilerError
+from refcompiler.ir.plan import Launch, Plan
+from refcompiler.ir.program import Program
+from refcompiler.ir.verify import verify_program
+from refcompiler.lower import lower
+from refcompiler.options import Options
+from refcompiler.runtime.executable import Executable
+from refcompiler.schedule import Schedule, schedule
+from refcompiler.torch_internals import Boxed
+
+log = logging.getLogger("refcompiler")
+
+
+@dataclass(frozen=True)
+class CompiledGraph:
+    """What each stage made of one graph."""
+
+    role: str  # "inference", "forward" or "backward"
+    aten: fx.GraphModule
+    program: Program
+    schedule: Schedule
+    plan: Plan
+    executable: Executable
+    seconds: dict[str, float]
+
+
+def compile_captured(
+    captured: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Callable[[CompiledGraph], None]
+) -> Callable[..., Any]:
+    def compile_one(aten: fx.GraphModule, role: str) -> Boxed:
+        compiled = compile_aten(aten, role, options)
+        observe(compiled)
+        return compiled.executable.entry_point()
+
+    return functionalize(captured, inputs, partition.forward_and_backward, compile_one)
+
+
+def compile_aten(aten: fx.GraphModule, role: str, options: Options) -> CompiledGraph:
+    seconds: dict[str, float] = {}
+    with _stage("lower", seconds):
+        program = lower(aten, role, options.target, options)
+        verify_program(program)
+    with _stage("schedule", seconds):
+        record = Schedule()
+        plan = schedule(program, options.target, options, record)
+    with _stage("emit", seconds):
+        sources = emit(plan, options)
+    with _stage("build", seconds):
+        executable = Executable(plan, sources, options)
+    log.info(
+        "compiled a %s graph to %d kernels in %.2f s", role, sum(map(len, sources.values())), sum(seconds.values())
+    )
+    return CompiledGraph(role, aten, program, record, plan, executable, seconds)
+
+
+def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]:
+    sources: dict[torch.device, list[KernelSource]] = {}
+    for where, kernels in partition.kernels_by_device(plan).items():
+        device = options.target(where)
+        assert device is not None, "ops on a device with no back end are library calls"
+        for name, kernel in kernels.items():
+            try:
+                sources.setdefault(where, []).append(device.emit(name, kernel))
+            except RefcompilerError:
+                raise
+            except Exception as error:
+                launches = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, Launch))
+                places = "".join(f"\n  in {origin}" for origin in next(i for i in launches if i.kernel == name).origins)
+                raise CompileError(f"stage 'emit' failed on {name}: {type(error).__name__}: {error}{places}") from error
+    return sources
+
+
+@contextlib.contextmanager
+def _stage(name: str, seconds: dict[str, float]) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    except RefcompilerError:
+        raise
+    except Exception as error:
+        raise CompileError(f"stage '{name}' failed: {type(error).__name__}: {error}") from error
+    seconds[name] = time.perf_counter() - start

@@ -1,0 +1,75 @@
+"""Links a plan to its built kernels, and sets up what must hold around each call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler import torch_internals as internals
+from refcompiler.backends.device import Device, KernelSource, Launcher
+from refcompiler.ir.plan import Allocate, Call, Launch, Plan
+from refcompiler.options import Options
+from refcompiler.runtime import host, printer
+from refcompiler.torch_internals import Boxed
+
+
+class Executable:
+    def __init__(self, plan: Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> None:
+        self.plan, self.sources, self.options = plan, sources, options
+        used = (i.device for part in plan.with_bodies() for i in part.instructions if isinstance(i, Allocate | Launch))
+        self.devices: dict[torch.device, Device] = {
+            where: target for where in used if (target := options.target(where))
+        }
+        self.launchers: dict[str, Launcher] = {}
+        for where, kernels in sources.items():
+            names = (printer.kernel_name(kernel.name, where) for kernel in kernels)
+            self.launchers.update(zip(names, host.build(options, str(where), kernels), strict=True))
+
+    @property
+    def python(self) -> str:
+        """The plan and its kernels as a Python module that runs."""
+        return printer.module(self.plan, self.sources, self.options)
+
+    def link(self, plan: Plan, fake: bool = False) -> Boxed:
+        """A bare function for this plan, or for any other that launches its kernels. A `fake` one launches nothing."""
+        scope: dict[str, Any] = {"math": math, "operator": operator, "torch": torch, "host": host}
+        scope["view"] = host.tracked_view if fake else host.view
+        scope["constants"] = {part.name: part.constants for part in plan.with_bodies()}
+        scope |= dict.fromkeys(self.launchers, lambda *_: 0) if fake else self.launchers
+        scope |= {printer.op_name(op): host.operator(op.path) for op in printer.operators(plan)}
+        # The fast allocators use whichever device of their type is current.
+        types = [where.type for where in self.devices]
+        for where in printer.allocating_devices(plan):
+            direct = not fake and types.count(where.type) == 1
+            scope[printer.identifier("empty", where)] = (
+                internals.fast_allocator(where) if direct else functools.partial(internals.allocate, where)
+            )
+        exec(compile(printer.functions(plan), f"<refcompiler {plan.name}>", "exec"), scope)
+        return scope[printer.identifier("run", plan.name)]
+
+    def entry_point(self) -> Boxed:
+        run, plan = self.link(self.plan), self.plan
+        contexts = [
+            functools.partial(d.context, where.index) for where, d in self.devices.items() if d.context(where.index)
+        ]
+        calls_library = any(isinstance(instruction, Call) for instruction in plan.instructions)
+        modes_active, autocast_enabled = internals.dispatch_modes_active, internals.any_autocast_enabled
+
+        def call(args: list[Any]) -> Sequence[Any]:
+            if not (contexts or modes_active() or (calls_library and autocast_enabled())):
+                return run(args)
+            # Tracing has baked autocast in already.
+            with internals.autocast_disabled(), contextlib.ExitStack() as stack:
+                if internals.fake_mode_active():
+                    return self.link(plan, fake=True)(args)
+                for context in contexts:
+                    stack.enter_context(context())  # type: ignore[arg-type]
+                return run(args)
+
+        return call

@@ -1,0 +1,94 @@
+"""What the printed host code calls, beside kernels and PyTorch's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler import cache
+from refcompiler import torch_internals as internals
+from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
+from refcompiler.ir.errors import RefcompilerError, raise_fault
+from refcompiler.ir.evaluate import find_operator
+from refcompiler.options import Options
+from refcompiler.torch_internals import Boxed
+
+__all__ = ["KernelSource", "Options"]
+
+view, fail = internals.reinterpret, raise_fault
+
+
+def allocator(device: str) -> Callable[..., torch.Tensor]:
+    return internals.fast_allocator(torch.device(device))
+
+
+def build(options: Options, device: str, sources: Sequence[KernelSource]) -> list[Launcher]:
+    where = torch.device(device)
+    target = options.target(where)
+    assert target is not None
+    return target.build(sources, BuildOptions(cache.directory(), where.index, options.autotune))
+
+
+def tracked_view(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    """A view that shares its base's version counter, so that autograd sees when a saved input is changed."""
+    return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+
+def conform(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if x.stride() == strides and x.shape == shape and x.dtype is dtype:
+        return x
+    if x.shape != shape or x.dtype != dtype:
+        raise RefcompilerError(
+            f"a library call returned {x.dtype}{list(x.shape)} where it was traced as {dtype}{list(shape)}: "
+            "a size check failed, or the op's fake implementation is wrong"
+        )
+    if not x.numel() or all(size == 1 or a == b for size, a, b in zip(shape, x.stride(), strides, strict=True)):
+        return x
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=x.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct] = x[distinct]
+    return copy
+
+
+def reject(message: str) -> None:
+    raise RefcompilerError(message)
+
+
+# Higher-order ops, over compiled bodies
+
+
+def _cond(predicate: Any, if_true: Boxed, if_false: Boxed, operands: Sequence[Any]) -> Sequence[Any]:
+    return (if_true if predicate else if_false)(list(operands))
+
+
+def _states(
+    test: Boxed, body: Boxed, state: Sequence[Any], extra: Sequence[Any], keep_all: bool
+) -> list[Sequence[Any]]:
+    """The state after each iteration, or after the last only. With no iteration, it is a copy of the first."""
+    states: list[Sequence[Any]] = []
+    while test([*state, *extra])[0]:
+        state = body([*state, *extra])
+        states[len(states) if keep_all else 0 :] = [state]
+    return states or [[x.clone() if isinstance(x, torch.Tensor) else x for x in state]]
+
+
+def _while_loop(test: Boxed, body: Boxed, state: Sequence[Any], extra: Sequence[Any], **_: Any) -> Sequence[Any]:
+    return _states(test, body, state, extra, keep_all=False)[0]
+
+
+def _stacked_loop(test: Boxed, body: Boxed, state: Sequence[Any], extra: Sequence[Any], **_: Any) -> Sequence[Any]:
+    return [torch.stack(history) for history in zip(*_states(test, body, state, extra, keep_all=True), strict=True)]
+
+
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "higher_order.cond": _cond,
+    "higher_order.while_loop": _while_loop,
+    "higher_order.while_loop_stack_output": _stacked_loop,
+    "higher_order.invoke_subgraph": lambda body, _name, *operands: body(list(operands)),
+}
+
+
+def operator(path: str) -> Callable[..., Any]:
+    return _HIGHER_ORDER.get(path) or find_operator(path)

@@ -1,0 +1,165 @@
+"""Prints a plan as Python.
+
+def forward(args):
+    x, = args
+    args.clear()
+    softmax = empty_cpu((64, 8), (8, 1), torch.float32)
+    kernel0_softmax(x, softmax)
+    del x
+    return (softmax,)
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.backends.device import KernelSource
+from refcompiler.ir import index as ix
+from refcompiler.ir import plan as pl
+from refcompiler.ir import program as pg
+from refcompiler.options import Options
+
+IMPORTS = "import math\nimport operator\n\nimport torch\n\nfrom refcompiler.runtime import host\n"
+
+
+def identifier(*parts: object) -> str:
+    return re.sub(r"\W", "_", "_".join(map(str, parts)))
+
+
+def op_name(op: pg.Operator) -> str:
+    return identifier("op", op.path.removeprefix("aten.").removesuffix(".default"))
+
+
+def kernel_name(name: str, device: torch.device) -> str:
+    return identifier(name, device.index) if device.index else name
+
+
+def operators(plan: pl.Plan) -> list[pg.Operator]:
+    calls = [i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Call)]
+    leaves = pg.flat([(call.op, call.args, dict(call.kwargs)) for call in calls])
+    return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, pg.Operator)))
+
+
+def allocating_devices(plan: pl.Plan) -> list[torch.device]:
+    allocations = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Allocate))
+    return list(dict.fromkeys(allocation.device for allocation in allocations))
+
+
+class _FunctionPrinter:
+    def __init__(self, plan: pl.Plan) -> None:
+        self.plan = plan
+        self.layouts: dict[str, tuple[ix.Shape, ix.Shape]] = {}
+
+    def value(self, x: Any, viewer: str = "view") -> str:
+        match x:
+            case pl.View(name, None):
+                return name
+            case pl.View(name, shape, strides, offset):
+                return f"{viewer}({name}, {self.value(shape)}, {self.value(strides)}, {self.value(offset)})"
+            case pg.Constant(name):
+                return name
+            case pl.Plan():
+                return identifier("run", x.name)
+            case pg.Operator():
+                return op_name(x)
+            case list():
+                return f"[{', '.join(map(self.value, x))}]"
+            case tuple():
+                return f"({', '.join(map(self.value, x))}{',' * (len(x) == 1)})"
+            case dict():
+                return f"{{{', '.join(f'{key!r}: {self.value(item)}' for key, item in x.items())}}}"
+            case torch.device():
+                return f"torch.device({str(x)!r})"
+            case float() if not math.isfinite(x):
+                return f"float('{x}')"
+            case complex():
+                return f"complex({self.value(x.real)}, {self.value(x.imag)})"
+        return ix.render(x) if ix.is_symbolic(x) else repr(x)
+
+    def target(self, x: Any) -> str:
+        if isinstance(x, list | tuple):
+            return f"[{', '.join(map(self.target, x))}]"
+        return "_" if x is None else str(x)
+
+    def formula(self, formula: str, operands: Sequence[Any]) -> str:
+        return formula.format(
+            *(
+                text if text.endswith(")") and isinstance(x, pl.View) else ix.parenthesize(text)
+                for x in operands
+                for text in [self.value(x)]
+            )
+        )
+
+    def instruction(self, i: pl.Instruction) -> Iterator[str]:
+        match i:
+            case pl.Allocate():
+                layout = self.layouts[i.tensor] = i.shape, i.strides
+                shape, strides = map(self.value, layout)
+                if i.reuses is None:
+                    yield f"{i.tensor} = {identifier('empty', i.device)}({shape}, {strides}, {i.dtype})"
+                else:
+                    same = self.layouts.get(i.reuses) == layout
+                    yield f"{i.tensor} = {i.reuses if same else f'view({i.reuses}, {shape}, {strides}, 0)'}; del {i.reuses}"
+            case pl.Launch():
+                call = f"{kernel_name(i.kernel, i.device)}({', '.join([*i.tensors, *map(str, i.scalars)])})"
+                kernel = self.plan.kernels[i.kernel]
+                # Scratch may fail to be allocated, and an accelerator reports an earlier kernel's fault at any launch.
+                place = "\n  in ".join(dict.fromkeys(map(str, i.origins))) if kernel.can_fault else ""
+                yield f"if fault := {call}: host.fail(fault, {place!r})"
+            case pl.Call():
+                arguments = [*map(self.value, i.args), *(f"{key}={self.value(x)}" for key, x in i.kwargs.items())]
+                if not all(key.isidentifier() and key != "from" for key in i.kwargs):
+                    arguments[len(i.args) :] = [f"**{self.value(dict(i.kwargs))}"]
+                assignment = "" if i.results is None else f"{self.target(i.results)} = "
+                yield f"{assignment}{op_name(i.op)}({', '.join(arguments)})"
+                if i.results is not None and None in pg.flat(i.results):
+                    yield "del _"
+            case pl.Conform():
+                yield f"{i.tensor} = host.conform({i.tensor}, {self.value(i.shape)}, {self.value(i.strides)}, {i.dtype})"
+            case pl.Compute():
+                yield f"{i.symbol} = {self.formula(i.formula, i.operands)}"
+            case pl.Require():
+                yield f"if not ({self.formula(i.formula, i.operands)}): host.reject({i.message!r})"
+            case pl.Free():
+                yield f"del {', '.join(i.tensors)}"
+
+    def function(self) -> str:
+        plan = self.plan
+        lines = [f"{self.target(list(plan.inputs))} = args", "args.clear()"]
+        lines += [f"{name} = constants[{plan.name!r}][{name!r}]" for name in plan.constants]
+        lines += [line for instruction in plan.instructions for line in self.instruction(instruction)]
+        outputs = (
+            self.value(x, "host.tracked_view" if getattr(x, "tensor", None) in set(plan.inputs) - {None} else "view")
+            for x in plan.outputs
+        )
+        lines.append(f"return [{', '.join(outputs)}]")
+        return "\n    ".join([f"def {self.value(plan)}(args):", *lines]) + "\n"
+
+
+def functions(plan: pl.Plan) -> str:
+    """`run_<name>` for the plan and for each body in it. They take a list of inputs, and empty it."""
+    return "\n\n".join(_FunctionPrinter(part).function() for part in plan.with_bodies())
+
+
+def module(plan: pl.Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> str:
+    """A module that runs by itself, once its `constants` are filled in if the plan has any."""
+    lines = [IMPORTS, f"options = host.{options!r}", "view = host.view"]
+    lines.append(
+        f"constants = { ({part.name: dict.fromkeys(part.constants) for part in plan.with_bodies() if part.constants}) }"
+    )
+    lines += [f"{identifier('empty', device)} = host.allocator({str(device)!r})" for device in allocating_devices(plan)]
+    lines += [f"{op_name(op)} = host.operator({op.path!r})" for op in operators(plan)]
+    for device, kernels in sources.items():
+        lines.append(
+            f"[{', '.join(kernel_name(k.name, device) for k in kernels)}] = host.build(options, {str(device)!r}, ["
+        )
+        for kernel in kernels:
+            text = kernel.text.replace("\\", "\\\\").replace("'", "\\'")
+            lines.append(f"    host.KernelSource({kernel.name!r}, '''\\\n{text}''', {dict(kernel.settings)!r}),")
+        lines.append("])")
+    return "\n".join([*lines, "", "", functions(plan)])

@@ -1,0 +1,175 @@
+"""Fusion: goes through the steps in order, and merges each with its neighbours wherever the group rule allows.
+
+Every unit of work holds a position in one valid order. Two may merge if some position lies after all that they need
+and before all that needs them. That never makes a cycle, and costs no search of the graph.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from refcompiler.backends.device import Targets
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.expr import Value
+from refcompiler.ir.index import Index
+from refcompiler.schedule.group import Dependency, Group, Refused
+from refcompiler.schedule.in_place import shared_storage
+from refcompiler.schedule.nest import Nest, make_nest
+
+_SIBLINGS_TRIED = 3
+
+
+class Refusal(NamedTuple):
+    first: pg.Origin
+    second: pg.Origin
+    reason: str
+
+
+@dataclass(eq=False)
+class _Unit:
+    position: float
+    work: Group | pg.Step  # a step stands alone if it runs on the host or has nothing to do
+    needs: set[_Unit] = field(default_factory=set)
+    needed_by: set[_Unit] = field(default_factory=set)
+
+
+def fuse(program: pg.Program, targets: Targets) -> tuple[list[Group | pg.Step], list[Refusal]]:
+    fuser = _Fuser(program, targets)
+    for position, step in enumerate(program.steps):
+        fuser.add(position, step)
+    units = sorted(dict.fromkeys(fuser.unit_of.values()), key=lambda unit: unit.position)
+    return [unit.work for unit in units], fuser.refusals
+
+
+class _Fuser:
+    def __init__(self, program: pg.Program, targets: Targets) -> None:
+        self.program, self.targets = program, targets
+        self.unit_of: dict[pg.Step, _Unit] = {}
+        self.refusals: list[Refusal] = []
+        self.nests: dict[pg.Step, Nest] = {}
+        self.dependencies: defaultdict[Nest, list[Dependency]] = defaultdict(list)
+        self.definer: dict[object, pg.Step] = {}
+        self.readers: defaultdict[Value, list[pg.Step]] = defaultdict(list)  # of each storage's current version
+        self.views = shared_storage(program)
+        self.barrier: pg.Step | None = None
+
+    def add(self, position: int, step: pg.Step) -> None:
+        work: Group | pg.Step = step
+        if isinstance(step, pg.Loop) and 0 not in step.extents:
+            device = self.targets(step.device)
+            assert device is not None
+            self.nests[step] = make_nest(step, self.program)
+            work = Group.of(self.nests[step], device.capabilities, self.program.hints)
+        unit = _Unit(position, work)
+        unit.needs = {self.unit_of[earlier] for earlier in self._predecessors(step)}
+        for earlier in unit.needs:
+            earlier.needed_by.add(unit)
+        self.unit_of[step] = unit
+        if step in self.nests:
+            refused: dict[_Unit, Refusal] = {}
+            for here, there in list(self._links(self.nests[step])):
+                other = self.unit_of[there[0].step]
+                try:
+                    self._merge(here, there)
+                except Refused as why:
+                    refused[other] = Refusal(there[0].step.origins[-1], step.origins[-1], str(why))
+            self.refusals += [why for other, why in refused.items() if other is not self.unit_of[step]]
+        self._record(step)
+
+    def _predecessors(self, step: pg.Step) -> Iterator[pg.Step]:
+        """The steps that must come first. Those that both touch a tensor as loops also become dependencies."""
+        program, nest = self.program, self.nests.get(step)
+        if isinstance(step, pg.Extern) and step.mutates:
+            yield from self.unit_of
+        if self.barrier is not None:
+            yield self.barrier
+        layouts = [[value.shape, program.strides.get(value, ())] for value in (*step.reads, *step.writes)]
+        needed = (*step.reads, *step.symbols, *pg.symbols_in(layouts))
+        yield from (self.definer[x] for x in needed if x in self.definer)
+        for value, address in nest.reads if nest else ():
+            if (writer := self.nests.get(self.definer.get(value))) and nest:  # type: ignore[arg-type]
+                self._depend(Dependency(writer, writer.address_of(value), nest, address, value))
+        for value in step.writes:
+            root = program.root(value)
+            for reader in self.readers.pop(root, ()):
+                yield reader
+                if nest and (earlier := self.nests.get(reader)):
+                    for read, address in earlier.reads:
+                        if program.root(read) is root or root in self.views.get(read, ()):
+                            known = address if program.root(read) is root else None
+                            self._depend(Dependency(earlier, known, nest, nest.address_of(value), None))
+
+    def _depend(self, dependency: Dependency) -> None:
+        self.dependencies[dependency.earlier].append(dependency)
+        self.dependencies[dependency.later].append(dependency)
+
+    def _record(self, step: pg.Step) -> None:
+        for value in step.reads:
+            for root in (self.program.root(value), *self.views.get(value, ())):
+                self.readers[root].append(step)
+        self.definer.update(dict.fromkeys((*step.writes, *step.binds), step))
+        if isinstance(step, pg.Check) or (isinstance(step, pg.Extern) and step.mutates):
+            self.barrier = step
+
+    def _links(self, nest: Nest) -> Iterator[tuple[tuple[Nest, Index], tuple[Nest, Index]]]:
+        """Pairs of accesses through which to try a merge: producers, largest first, and then fellow readers."""
+
+        def size(value: Value) -> int:
+            return ix.estimate(value.numel, self.program.hints) * value.dtype.itemsize
+
+        flows = [dependency for dependency in self.dependencies[nest] if dependency.value]
+        for flow in sorted(flows, key=lambda flow: -size(flow.value)):  # type: ignore[arg-type]
+            yield (nest, flow.later_address), (flow.earlier, flow.earlier_address)
+        for value, address in nest.reads:
+            if all(ix.stride_of(address, axis) not in (0, None) for axis in ix.axes(len(nest.extents))):
+                for reader in self.readers[self.program.root(value)][: -_SIBLINGS_TRIED - 1 : -1]:
+                    sibling = self.nests.get(reader)
+                    if sibling and ix.mul(*sibling.extents) == ix.mul(*nest.extents):
+                        yield from (((nest, address), (sibling, at)) for read, at in sibling.reads if read is value)
+
+    def _merge(self, here: tuple[Nest, Index], there: tuple[Nest, Index]) -> None:
+        late, early = self.unit_of[here[0].step], self.unit_of[there[0].step]
+        if late is early:
+            return
+        assert isinstance(late.work, Group) and isinstance(early.work, Group)
+        if isinstance(here[0].step, pg.Scatter) or isinstance(there[0].step, pg.Scatter):
+            raise Refused("a scatter must finish before anything else touches its result")
+        needs, needed_by = (
+            (early.needs | late.needs) - {early, late},
+            (early.needed_by | late.needed_by) - {early, late},
+        )
+        after = max((unit.position for unit in needs), default=-math.inf)
+        before = min((unit.position for unit in needed_by), default=math.inf)
+        choices = (*sorted([early.position, late.position]), (after + before) / 2)
+        position = next((choice for choice in choices if after < choice < before), None)
+        if position is None:
+            raise Refused("other work has to run between them")
+        members = early.work.members
+        between = [
+            d
+            for nest in late.work.members
+            for d in self.dependencies[nest]
+            if d.earlier in members or d.later in members
+        ]
+        try:
+            group = early.work.joined(late.work, there, here, between)
+        except Refused as first_reason:
+            try:
+                group = late.work.joined(early.work, here, there, between)
+            except Refused as second_reason:
+                raise (second_reason if late.work.folds and not early.work.folds else first_reason) from None
+        for unit in late.needs:
+            unit.needed_by.discard(late)
+        for unit in late.needed_by:
+            unit.needs.discard(late)
+        for unit in needs:
+            unit.needed_by.add(early)
+        for unit in needed_by:
+            unit.needs.add(early)
+        self.unit_of.update((nest.step, early) for nest in late.work.members)
+        early.position, early.work, early.needs, early.needed_by = position, group, needs, needed_by

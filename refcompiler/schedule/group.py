@@ -1,0 +1,181 @@
+"""Groups: the nests that share a kernel, and the one rule that says whether they may.
+
+A group shares its outer axes, and every dependency inside it stays within one outer iteration. The rest of `check`
+refuses kernels that would be right but slow, or that the device could not express.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refcompiler.backends.device import Capabilities
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.expr import Value
+from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.schedule import rows
+from refcompiler.schedule.nest import Nest
+from refcompiler.schedule.rows import Pieces
+
+_MOST_NESTS, _MOST_TENSORS = 48, 40
+_WIDEST_CROSS_ROW_RESULT, _FEWEST_CROSSED_ROWS, _SHORTEST_SHARED_TOTAL = 1 << 15, 32, 1 << 14
+
+
+class Refused(Exception):
+    """Why two groups stay apart."""
+
+
+class Dependency(NamedTuple):
+    """`later` must follow `earlier` because they touch one tensor. An address is None if it is not known."""
+
+    earlier: Nest
+    earlier_address: Index | None
+    later: Nest
+    later_address: Index | None
+    value: Value | None  # what flows from one to the other, or None if `later` overwrites what `earlier` reads
+
+
+def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> bool:
+    """Whether a reduction should stream through memory, with its reduced axes as the rows."""
+    if not isinstance(nest.step, pg.Reduce) or not capabilities.cross_row_reductions:
+        return False
+    kept = len(nest.extents) - nest.folded
+    width, length = (ix.estimate(ix.mul(*part), hints) for part in (nest.extents[:kept], nest.extents[kept:]))
+    if not kept:
+        return length >= _SHORTEST_SHARED_TOTAL
+    reduces_slow_axes = all(axis >= kept for axis in nest.by_speed[: nest.folded])
+    return reduces_slow_axes and width <= _WIDEST_CROSS_ROW_RESULT and length >= _FEWEST_CROSSED_ROWS
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    members: Mapping[Nest, Pieces]  # with the pieces that number each nest's rows
+    crossing: frozenset[Nest]  # the reductions that run across rows
+    dependencies: tuple[Dependency, ...]  # among the members
+    capabilities: Capabilities
+    hints: Mapping[Symbol, int]
+
+    @classmethod
+    def of(cls, nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> Group:
+        kept, crosses = len(nest.extents) - nest.folded, crosses_rows(nest, capabilities, hints)
+        pieces = rows.whole(nest.extents, range(kept, len(nest.extents)) if crosses else range(kept))
+        return cls({nest: pieces}, frozenset([nest] if crosses else []), (), capabilities, hints)
+
+    def inner(self, nest: Nest) -> Pieces:
+        return rows.others(self.members[nest], nest.extents) or ()
+
+    @functools.cached_property
+    def outer(self) -> Shape:
+        return _refine([rows.extents_of(pieces) for pieces in self.members.values()])
+
+    @functools.cached_property
+    def inner_extents(self) -> dict[Nest, Shape]:
+        """Members with equally many inner iterations get the same loops, so that they can share a phase."""
+        shapes: dict[Index, list[Shape]] = {}
+        for nest in self.members:
+            shapes.setdefault(rows.count(self.inner(nest)), []).append(rows.extents_of(self.inner(nest)))
+        refined = {size: _refine(alike) for size, alike in shapes.items()}
+        return {nest: refined[rows.count(self.inner(nest))] for nest in self.members}
+
+    @functools.cached_property
+    def folds(self) -> list[Nest]:
+        return [nest for nest in self.members if isinstance(nest.step, pg.Folding)]
+
+    @functools.cached_property
+    def columnar(self) -> bool:
+        return any(self.inner(nest) and not self._streams_inside(nest) for nest in self.members)
+
+    def _streams_inside(self, nest: Nest) -> bool:
+        return any(piece.axis == nest.by_speed[-1] and piece.step == 1 for piece in self.inner(nest))
+
+    def same_row(self, dependency: Dependency) -> bool:
+        return self._meet(dependency, self.members[dependency.earlier], self.members[dependency.later])
+
+    def same_iteration(self, dependency: Dependency) -> bool:
+        a, b = dependency.earlier, dependency.later
+        return self._meet(dependency, self.members[a] + self.inner(a), self.members[b] + self.inner(b))
+
+    @staticmethod
+    def _meet(dependency: Dependency, earlier_pieces: Pieces, later_pieces: Pieces) -> bool:
+        earlier = dependency.earlier_address, earlier_pieces, dependency.earlier.extents
+        later = dependency.later_address, later_pieces, dependency.later.extents
+        writer, reader = (earlier, later) if dependency.value else (later, earlier)
+        return writer[0] is not None and reader[0] is not None and rows.meet(*writer, *reader)
+
+    def joined(
+        self, other: Group, here: tuple[Nest, Index], there: tuple[Nest, Index], between: list[Dependency]
+    ) -> Group:
+        """One group with this one's rows. `here` and `there` are an access of each to a tensor that they share."""
+        digits = rows.digits_of(here[1], self.members[here[0]])
+        pieces = None if digits is None else rows.pieces_at(there[1], digits, there[0].extents)
+        regrouping = None if pieces is None else rows.digits_within(other.members[there[0]], pieces)
+        if regrouping is None:
+            raise Refused("they have no outer axes in common")
+        members = dict(self.members)
+        for nest, old in other.members.items():
+            new = rows.pieces_at(rows.number_of_pieces(old, nest.extents), regrouping, nest.extents)
+            if new is None:
+                raise Refused("they have no outer axes in common")
+            if (
+                nest.folded
+                and rows.count(new) != rows.count(old)
+                and not (nest in other.crossing and not other.inner(nest))
+            ):
+                raise Refused("they reduce over different axes")
+            members[nest] = new
+        dependencies = (*self.dependencies, *other.dependencies, *between)
+        group = Group(members, self.crossing | other.crossing, dependencies, self.capabilities, self.hints)
+        for dependency in between:
+            if dependency.value and dependency.earlier in group.crossing:
+                raise Refused(f"{dependency.value} is complete only after all rows")
+            if not group.same_row(dependency):
+                raise Refused(f"a row would touch another row's part of {dependency.value or 'an updated input'}")
+        for reason in group._objections():
+            raise Refused(reason)
+        return group
+
+    def _objections(self) -> Iterator[str]:
+        looped = [nest for nest in self.members if self.inner(nest)]
+        tensors = {value for nest in self.members for value in (*nest.step.reads, *nest.step.writes)}
+        if len(self.members) > _MOST_NESTS or len(tensors) > _MOST_TENSORS + len(self.members):
+            yield "the kernel would be too large"
+        if looped and not any(nest in self.folds for nest in looped):
+            yield "a broadcast would cost the larger one its parallelism"
+        if any(isinstance(nest.step, pg.Scan) and len(self.inner_extents[nest]) > 1 for nest in self.members):
+            yield "the scanned axis would be split"
+        if self.columnar and (self.crossing or any(map(self._streams_inside, looped))):
+            yield "one walks memory along rows and the other across them"
+        if self.columnar or not looped:
+            for nest, pieces in self.members.items():
+                if pieces and (pieces[-1].axis != nest.by_speed[-1] or pieces[-1].step != 1):
+                    yield "they walk memory in different orders"
+        if looped and ix.estimate(ix.mul(*self.outer), self.hints) < self.capabilities.parallel_rows:
+            sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
+            if max(sizes.values()) > max(_SHORTEST_SHARED_TOTAL, *(2 * sizes[nest] for nest in self.folds)):
+                yield "there would be too few rows to keep the device busy"
+        if self.inner_extents and looped and not self.capabilities.scratch:
+            yield from self._needs_scratch(looped)
+
+    def _needs_scratch(self, looped: list[Nest]) -> Iterator[str]:
+        """Without scratch, a later phase recomputes what it needs from an earlier one."""
+        scans = any(isinstance(nest.step, pg.Scan) for nest in self.members)
+        if scans and (len(looped) < len(self.members) or any(isinstance(nest.step, pg.Reduce) for nest in looped)):
+            yield "a scan cannot be recomputed in a later phase"
+        for dependency in self.dependencies:
+            if dependency.value is None:
+                yield "an input would be overwritten before it is read again"
+            elif dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce):
+                if not self.same_iteration(dependency):
+                    yield f"{dependency.value} would need scratch memory, which the device lacks"
+
+
+def _refine(shapes: list[Shape]) -> Shape:
+    refined: Shape | None = shapes[0]
+    for shape in shapes[1:]:
+        if (refined := rows.refine(refined, shape)) is None:
+            raise Refused("their axes have no common refinement")
+    assert refined is not None
+    return refined

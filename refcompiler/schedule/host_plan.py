@@ -1,0 +1,145 @@
+"""Writes the host's instructions for a program whose loops have been grouped."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from refcompiler.ir import index as ix
+from refcompiler.ir import plan as pl
+from refcompiler.ir import program as pg
+from refcompiler.ir.expr import Value
+from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.verify import verify_kernel
+from refcompiler.schedule.assemble import assemble, short_name
+from refcompiler.schedule.group import Group
+from refcompiler.schedule.simplify import returned_values
+
+_OPS_IN_A_NAME = 4
+
+
+def make_plan(
+    program: pg.Program,
+    work: list[Group | pg.Step],
+    kernel_names: dict[tuple[str, Kernel], str],
+    schedule_body: Callable[[pg.Program], pl.Plan],
+    is_body: bool,
+) -> pl.Plan:
+    planner = _Planner(program, kernel_names, schedule_body)
+    # Dynamo's guards vouch for a graph's inputs. Nothing does for those of a higher-order op's body.
+    unchecked = [x for x in program.inputs if isinstance(x, Value)] if is_body else []
+    for item in work:
+        if unchecked and not (isinstance(item, pg.Bind) and not item.origins):
+            planner.conform(unchecked)
+            unchecked = []
+        if isinstance(item, Group):
+            planner.launch(item)
+        else:
+            planner.step(item)
+    inputs = tuple(x.name if isinstance(x, Value) else x for x in program.inputs)
+    outputs = pg.map_tree(planner.argument, program.outputs)
+    mutated = frozenset(root.name for root in program.storage.values() if root in program.inputs)
+    constants = dict(program.constants)
+    return pl.Plan(program.name, inputs, tuple(planner.instructions), outputs, planner.kernels, constants, mutated)
+
+
+class _Planner:
+    def __init__(
+        self, program: pg.Program, names: dict[tuple[str, Kernel], str], schedule_body: Callable[[pg.Program], pl.Plan]
+    ) -> None:
+        self.program, self.names, self.schedule_body = program, names, schedule_body
+        self.instructions: list[pl.Instruction] = []
+        self.kernels: dict[str, Kernel] = {}
+        self.order = {step: position for position, step in enumerate(program.steps)}
+        self.outliving = {*returned_values(program), *program.storage, *program.storage.values()}
+        self.readers: defaultdict[Value, list[pg.Step]] = defaultdict(list)
+        for step in program.steps:
+            for value in step.reads:
+                self.readers[value].append(step)
+
+    def allocate(self, value: Value) -> None:
+        if value not in self.program.storage:
+            strides = self.program.strides[value]
+            self.instructions.append(pl.Allocate(value.name, value.shape, strides, value.dtype, value.device))
+
+    def conform(self, values: list[Value]) -> None:
+        for value in values:
+            if value in self.program.strides and (self.readers[value] or value in self.outliving):
+                strides = self.program.strides[value]
+                self.instructions.append(pl.Conform(value.name, value.shape, strides, value.dtype, value.device))
+
+    def launch(self, group: Group) -> None:
+        steps = sorted((nest.step for nest in group.members), key=self.order.__getitem__)
+
+        def escapes(value: Value) -> bool:
+            return value in self.outliving or any(reader not in steps for reader in self.readers[value])
+
+        kernel, roots = assemble(group, self.program, self.order, escapes)
+        origins = tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
+        device = steps[0].device
+        if (device.type, kernel) not in self.names:
+            verify_kernel(kernel, origins)
+            ops = list(dict.fromkeys(map(short_name, origins)))[-_OPS_IN_A_NAME:]
+            self.names[device.type, kernel] = "_".join([f"kernel{len(self.names)}", *ops])
+        name = self.names[device.type, kernel]
+        self.kernels[name] = kernel
+        for value in (value for step in steps for value in step.writes if value in roots):
+            self.allocate(value)
+        self.instructions.append(pl.Launch(name, tuple(root.name for root in roots), kernel.scalars, device, origins))
+
+    def step(self, step: pg.Step) -> None:
+        match step:
+            case pg.Bind():
+                self.instructions.append(
+                    pl.Compute(step.symbol, step.formula, pg.map_tree(self.argument, step.operands))
+                )
+            case pg.Check():
+                place = f"\n  in {step.origins[-1]}" if step.origins else ""
+                self.instructions.append(
+                    pl.Require(step.formula, pg.map_tree(self.argument, step.operands), step.message + place)
+                )
+            case pg.Extern():
+                self._call(step)
+            case _:  # a loop with no iterations
+                for value in step.writes:
+                    self.allocate(value)
+                if isinstance(step, pg.Reduce):
+                    assert 0 in step.outputs[0].shape, "a reduction over nothing has become a Map by now"
+
+    def _call(self, step: pg.Extern) -> None:
+        ours = [leaf.value for leaf in pg.flat(step.arguments) if isinstance(leaf, pg.Into)]
+        for value in ours:
+            self.allocate(value)
+        args, kwargs = pg.map_tree(self.argument, step.arguments)
+        results = pg.map_tree(lambda x: (None if x in ours else x.name) if isinstance(x, Value) else x, step.results)
+        devices = tuple(dict.fromkeys(value.device for value in (*step.reads, *step.writes)))
+        self.instructions.append(
+            pl.Call(step.op, args, kwargs, results, step.reason, devices, step.origins, step.aliases, step.mutates)
+        )
+        self.instructions += [
+            pl.Compute(symbol, f"{{0}}.{how}", (pl.View(value.name),)) for symbol, value, how in step.reveals
+        ]
+        self.conform([value for value in step.writes if value not in ours])
+
+    def argument(self, x: Any) -> Any:
+        if isinstance(x, pg.Into):
+            return pl.View(x.value.name)
+        if isinstance(x, pg.Program):
+            return self.schedule_body(x)
+        if not isinstance(x, pg.Ref):
+            return x
+        name, layout = self.program.root(x.value).name, self.program.strides.get(x.value)
+        if x.strides is None or layout is None:
+            return pl.View(name)
+        address = ix.flatten(x.at, layout, x.shape)
+        found = [
+            None if size == 1 or 0 in x.shape else ix.stride_of(address, ix.axis(k)) for k, size in enumerate(x.shape)
+        ]
+        strides = tuple(traced if stride is None else stride for stride, traced in zip(found, x.strides, strict=True))
+        offset = ix.substitute(address, dict.fromkeys(ix.axes(len(x.shape)), 0))
+        return (
+            pl.View(name)
+            if (x.shape, strides, offset) == (x.value.shape, layout, 0)
+            else pl.View(name, x.shape, strides, offset)
+        )

@@ -1,0 +1,166 @@
+"""Inlining: decides which Maps are never stored, and moves their bodies into their readers.
+
+It can afford to store too much, because fusion later passes stored values on in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.ops import HALVES, OPS
+from refcompiler.schedule.in_place import shared_storage
+from refcompiler.schedule.simplify import remove_dead_steps, returned_values
+
+# These bound every expression, so that no chain overflows the stack and no diamond grows exponentially.
+_MOST_NODES, _DEEPEST = 200, 60
+_CHEAP, _FREE = 8, 2  # the cost that is worth paying again for each reader, and for each element of a broadcast
+_LAUNCH = 20_000  # the work that takes as long as a kernel launch and an allocation
+_EXPLICIT_CASTS = ("aten._to_copy", "prims.convert_element_type", "aten.copy")
+
+
+class _Body(NamedTuple):
+    """A Map's body once its own inputs are inlined."""
+
+    nodes: int
+    depth: int
+    cost: int
+    large_reads: int  # loads of tensors about as large as the result
+    reads: int
+    deadline: float  # the position of the first step that overwrites something it reads
+
+
+def expr_cost(nodes: list[ex.Expr]) -> int:
+    return sum(
+        OPS[node.name].cost if isinstance(node, ex.Op) else isinstance(node, ex.Cast | ex.Guarded) for node in nodes
+    )
+
+
+def _overwrite_positions(program: pg.Program) -> dict[ex.Value, int]:
+    ends: dict[ex.Value, int] = {}
+    current: dict[ex.Value, ex.Value] = {}
+    for position, step in enumerate(program.steps):
+        for value in step.writes:
+            if (root := program.root(value)) is not value:
+                ends[current.get(root, root)], current[root] = position, value
+        if isinstance(step, pg.Extern) and step.mutates:
+            ends.update((value, position) for value in step.reads if value not in ends)
+    for view, roots in shared_storage(program).items():
+        if positions := [ends[root] for root in roots if root in ends]:
+            ends[view] = min(positions)
+    return ends
+
+
+def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, int], program: pg.Program) -> _Body:
+    depths: dict[ex.Expr, int] = {}
+
+    def depth(node: ex.Expr) -> int:
+        if node not in depths:
+            below = inlined[node.value].depth + 1 if isinstance(node, ex.Load) and node.value in inlined else 0
+            depths[node] = 1 + below + max(map(depth, node.children), default=0)
+        return depths[node]
+
+    size = ix.estimate(step.output.numel, program.hints)
+    parts = [_Body(0, 0, 0, 0, 0, math.inf)]
+    for load in step.loads:
+        large = 2 * ix.estimate(load.value.numel, program.hints) > size
+        part = inlined.get(load.value) or _Body(0, 0, 0, 1, 1, ends.get(load.value, math.inf))
+        parts.append(part._replace(large_reads=part.large_reads * large))
+    nodes, _, cost, large_reads, reads, deadlines = zip(*parts, strict=True)
+    deepest = depth(step.body)
+    return _Body(
+        len(depths) + sum(nodes),
+        deepest,
+        expr_cost(list(depths)) + sum(cost),
+        sum(large_reads),
+        sum(reads),
+        min(deadlines),
+    )
+
+
+def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
+    total = sum(evaluations)
+    if body.nodes > _MOST_NODES or body.depth > _DEEPEST:
+        return False
+    if total <= size or (body.nodes <= _MOST_NODES // 8 and total * (body.cost + body.reads) <= _LAUNCH):
+        return True
+    if max(evaluations) > size:
+        return body.cost <= (_FREE if body.reads else _CHEAP) and body.reads <= 1
+    return body.cost <= _CHEAP and body.large_reads <= 1
+
+
+def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
+    needed = {*returned_values(program), *program.storage, *program.storage.values()}
+    evaluations: defaultdict[ex.Value, list[int]] = defaultdict(list)
+    last_reader: dict[ex.Value, int] = {}
+    for position, step in enumerate(program.steps):
+        if isinstance(step, pg.Loop):
+            for load in step.loads:
+                evaluations[load.value].append(ix.estimate(ix.mul(*step.extents), program.hints))
+                last_reader[load.value] = position
+        else:
+            needed.update(step.reads)
+    ends = _overwrite_positions(program)
+    bodies: dict[ex.Value, _Body] = {}
+    chosen = {}
+    for step in program.steps:
+        if isinstance(step, pg.Map) and step.output not in needed:
+            body = _measure(step, bodies, ends, program)
+            size = ix.estimate(step.output.numel, program.hints)
+            if last_reader[step.output] < body.deadline and _is_worth_inlining(body, size, evaluations[step.output]):
+                bodies[step.output], chosen[step.output] = body, step
+    return chosen
+
+
+class _Unrounded(ex.Rewriter):
+    """For fast numerics: an inlined fp16 or bf16 result that is widened again is never rounded."""
+
+    droppable: frozenset[ex.Value] = frozenset()
+
+    def __call__(self, node: ex.Expr) -> ex.Expr:
+        if isinstance(node, ex.Cast) and isinstance(node.operand, ex.Load) and node.operand.value in self.droppable:
+            narrow = super().__call__(node.operand)
+            if isinstance(narrow, ex.Cast) and node.dtype == torch.float32:
+                return narrow.operand
+        return super().__call__(node)
+
+
+def inline(program: pg.Program, keep_wide: bool = False) -> pg.Program:
+    chosen = _choose(program)
+    rounded = (v for v, s in chosen.items() if v.dtype in HALVES and not s.origins[-1].op.startswith(_EXPLICIT_CASTS))
+    droppable = frozenset(rounded if keep_wide else ())
+
+    def expand(step: pg.Loop) -> pg.Loop:
+        """Instantiates bodies from the top down, so that each is built once, already in its reader's axes."""
+        instances: dict[tuple[ex.Value, ix.Shape], ex.Expr] = {}
+        origins: dict[pg.Origin, None] = {}
+
+        def rewriter(indices: ix.Shape) -> ex.Rewriter:
+            rewrite = (_Unrounded if droppable else ex.Rewriter)(ex.at_indices(indices), step.extents, on_load)
+            rewrite.droppable = droppable  # type: ignore[attr-defined]
+            return rewrite
+
+        def on_load(value: ex.Value, at: ix.Shape) -> ex.Expr:
+            if value not in chosen:
+                return ex.Load(value, at)
+            if (value, at) not in instances:
+                instances[value, at] = rewriter(at)(chosen[value].body)
+                origins.update(dict.fromkeys(chosen[value].origins))
+            return instances[value, at]
+
+        expanded = step.rewritten(rewriter(()))
+        return replace(expanded, origins=tuple(origins | dict.fromkeys(step.origins)))
+
+    steps = []
+    for step in program.steps:
+        if not (isinstance(step, pg.Map) and step.output in chosen):
+            inlines = isinstance(step, pg.Loop) and any(value in chosen for value in step.reads)
+            steps.append(expand(step) if isinstance(step, pg.Loop) and inlines else step)
+    return remove_dead_steps(replace(program, steps=tuple(steps)))

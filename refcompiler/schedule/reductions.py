@@ -1,0 +1,89 @@
+"""Reshapes the reductions that would make poor loops: tiny windows, and long ones with few results."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
+
+from refcompiler.backends.device import Targets
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+
+_LARGEST_UNROLLED_WINDOW = 27
+_SHORTEST_SPLIT = 16384
+_SHORTEST_PIECE = 2048
+
+
+def _is_window(step: pg.Reduce) -> bool:
+    """Whether the result's axes and the reduced ones meet in one index, as they do in pooling."""
+    rank = len(step.outputs[0].shape)
+    for index in (index for load in step.loads for index in load.at):
+        numbers = [n for symbol in ix.symbols(index) if (n := ix.axis_number(symbol)) is not None]
+        if numbers and min(numbers) < rank <= max(numbers):
+            return True
+    return False
+
+
+def unroll_windows(program: pg.Program) -> pg.Program:
+    steps: list[pg.Step] = []
+    for step in program.steps:
+        size = ix.mul(*step.reduced) if isinstance(step, pg.Reduce) else None
+        if (
+            not isinstance(step, pg.Reduce)
+            or type(size) is not int
+            or size > _LARGEST_UNROLLED_WINDOW
+            or (size > 1 and not _is_window(step))
+        ):
+            steps.append(step)
+        else:
+            shape = step.outputs[0].shape
+            points = itertools.product(*map(range, step.reduced)) if size else ()
+            rewriters = (ex.Rewriter(dict(zip(ix.axes(len(p), len(shape)), p, strict=True)), shape) for p in points)
+            states = [tuple(map(rewrite, step.body)) for rewrite in rewriters]
+            total = functools.reduce(step.combiner.combine, states or [step.combiner.identity])
+            steps += [
+                pg.Map(output, body, origins=step.origins) for output, body in zip(step.outputs, total, strict=True)
+            ]
+    return replace(program, steps=tuple(steps))
+
+
+def _piece_count(step: pg.Reduce, program: pg.Program, targets: Targets) -> int:
+    device = targets(step.device)
+    assert device is not None
+    rows = ix.estimate(step.outputs[0].numel, program.hints)
+    length = ix.estimate(ix.mul(*step.reduced), program.hints)
+    if not rows or length < _SHORTEST_SPLIT or (rows == 1 and device.capabilities.cross_row_reductions):
+        return 1
+    wanted = min(device.capabilities.parallel_rows // rows, length // _SHORTEST_PIECE)
+    return 1 << max(wanted, 1).bit_length() - 1
+
+
+def split_long_reductions(program: pg.Program, targets: Targets) -> pg.Program:
+    """Where there are too few results to keep the device busy, reduces pieces first and then the pieces' results."""
+    steps: list[pg.Step] = []
+    strides = dict(program.strides)
+    for step in program.steps:
+        if not isinstance(step, pg.Reduce) or (pieces := _piece_count(step, program, targets)) == 1:
+            steps.append(step)
+            continue
+        shape, sizes = step.outputs[0].shape, [ix.estimate(size, program.hints) for size in step.reduced]
+        cut = sizes.index(max(sizes))
+        pieces = min(pieces, sizes[cut])
+        rank, length = len(shape), ix.ceildiv(step.reduced[cut], pieces)
+        reduced = (*step.reduced[:cut], length, *step.reduced[cut + 1 :])
+        extents = (*shape, pieces, *reduced)
+        mapping = {ix.axis(rank + k): ix.axis(rank + 1 + k) for k in range(len(reduced))}
+        position = mapping[ix.axis(rank + cut)] = ix.add(ix.mul(ix.axis(rank), length), ix.axis(rank + 1 + cut))
+        inside, rewrite = ex.in_range(position, step.reduced[cut], extents), ex.Rewriter(mapping, extents)
+        body = tuple(
+            ex.guarded(inside, rewrite(e), idle) for e, idle in zip(step.body, step.combiner.identity, strict=True)
+        )
+        partials = tuple(ex.Value(f"{v.name}_pieces", v.dtype, (*shape, pieces), v.device) for v in step.outputs)
+        strides.update(dict.fromkeys(partials, ix.dense_strides((*shape, pieces))))
+        steps.append(replace(step, outputs=partials, body=body, reduced=reduced))
+        steps.append(
+            replace(step, body=tuple(ex.Load(v, pg.own_indices(v.shape)) for v in partials), reduced=(pieces,))
+        )
+    return replace(program, steps=tuple(steps), strides=strides)

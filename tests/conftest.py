@@ -1,0 +1,38 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from tests.harness import Target
+
+
+def pytest_configure():
+    # Workers that each start a full pool of spinning threads slow one another down many times over.
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REFCOMPILER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "emulated-cuda", "emulated-xpu", "cuda", "xpu"])
+def target(request):
+    """Each device that can run or be emulated here."""
+    name = request.param.removeprefix("emulated-")
+    emulate = name != request.param
+    if name != "cpu" and importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    if name != "cpu" and not emulate and not getattr(torch, name).is_available():
+        pytest.skip(f"needs a {name} device")
+    return Target(name, emulate)
