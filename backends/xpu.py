@@ -31,7 +31,8 @@ XPU = GpuFamily(
     name="xpu",
     triton_backend="intel",
     triton_advice="use the one that comes with PyTorch's XPU build, and do not install `triton` over it",
-    typical=Target(processors=64, atomic_add=WORD_DTYPES | {torch.float16}),  # one stack of a Data Center GPU Max 1550
+    # One stack of a Data Center GPU Max 1550.
+    typical=Target(processors=64, drops_roundings=True, atomic_add=WORD_DTYPES | {torch.float16}),
     describe=_describe,
     missing=_missing,
 )

@@ -59,7 +59,7 @@ def _functions(
     """The kernel's function, and then a deterministic one if that one is not."""
 
     def start(tiling: Tiling, extents: Shape) -> FunctionWriter:
-        return FunctionWriter(kernel, tiling, extents, parameters, floats)
+        return FunctionWriter(kernel, target, tiling, extents, parameters, floats)
 
     tiler, update = Tiler(kernel, target), next(kernel.statements, None)
     if not isinstance(update, Update):

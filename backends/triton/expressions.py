@@ -17,10 +17,12 @@ import torch
 
 from refcompiler.backends.triton import spelling
 from refcompiler.backends.triton.spec import FAULTS
+from refcompiler.backends.triton.target import Target
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.expr import Expr, Var
 from refcompiler.ir.index import Atom, Index, Shape, Symbol
+from refcompiler.ir.ops import HALVES
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +51,10 @@ def lanes_of(codes: Iterable[Code]) -> frozenset[Lane]:
 class Body:
     """The lines of one Triton function. Loops do not nest."""
 
-    def __init__(self, parameters: Iterable[str], rank: int) -> None:
+    def __init__(self, parameters: Iterable[str], rank: int, target: Target) -> None:
         self.lines: list[str] = []
         self.helpers: set[str] = set()
-        self.rank = rank
+        self.rank, self.target = rank, target
         self._names = {*parameters, "tl", "triton", "libdevice", "range", "float", *spelling.HELPERS}
         self._assigned: dict[str, Code] = {}
         self._temporaries = itertools.count()
@@ -163,9 +165,13 @@ class ExpressionWriter:
             case ex.Op(name, args):
                 dtype = args[0].dtype
                 codes = self._operands(args, [guards] * len(args), spelling.takes_literals(name, dtype))
-                return Code(spelling.operation(name, dtype, [code.text for code in codes]), lanes_of(codes))
+                text = spelling.operation(name, dtype, [code.text for code in codes], self._body.target)
+                return Code(text, lanes_of(codes))
             case ex.Cast(operand, dtype):
                 code = self.value(operand, guards)
+                if operand.dtype in HALVES and self._body.target.drops_roundings and not isinstance(operand, ex.Load):
+                    self._body.helpers.add("widen")
+                    return Code(call("widen", code), code.lanes)
                 return Code(spelling.cast(code.text, operand.dtype, dtype), code.lanes)
             case ex.Bitcast(operand, dtype):
                 code = self.value(operand, guards)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from refcompiler.backends.triton import spelling
 from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, Lane, Space, call, lanes_of
 from refcompiler.backends.triton.spec import INT32_REACH, Entry, Size
-from refcompiler.backends.triton.target import WORD_DTYPES
+from refcompiler.backends.triton.target import WORD_DTYPES, Target
 from refcompiler.backends.triton.tiling import Tiling, power_of_two
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -32,11 +32,17 @@ class FunctionWriter:
     """`extents` are those of the axes that the tiling's grid names. `arguments` has the code of each float argument."""
 
     def __init__(
-        self, kernel: Kernel, tiling: Tiling, extents: Shape, parameters: Sequence[str], arguments: Mapping[Expr, Code]
+        self,
+        kernel: Kernel,
+        target: Target,
+        tiling: Tiling,
+        extents: Shape,
+        parameters: Sequence[str],
+        arguments: Mapping[Expr, Code],
     ) -> None:
         self._kernel, self._tiling, self._parameters = kernel, tiling, parameters
         has_inner_lane = bool(tiling.persistent) or "RBLOCK" in tiling.configs[0]
-        self.body = Body(parameters, rank=len(tiling.grid) + has_inner_lane)
+        self.body = Body(parameters, len(tiling.grid) + has_inner_lane, target)
         self.helpers: dict[str, str] = {}
         self._bound = dict(arguments)
         self._sizes = ExpressionWriter(self.body, Space(), {})
@@ -197,7 +203,7 @@ class FunctionWriter:
 
     def _combine(self, combiner: Combiner, into: Sequence[Code], a: Sequence[Code], b: Sequence[Code]) -> None:
         if combiner.op:
-            combined = spelling.operation(combiner.op, combiner.dtypes[0], [a[0].text, b[0].text])
+            combined = spelling.operation(combiner.op, combiner.dtypes[0], [a[0].text, b[0].text], self.body.target)
         else:
             combined = call(self._combiner_function(combiner), *a, *b)
         self.body.write(f"{', '.join(code.text for code in into)} = {combined}", lanes_of([*into, *a, *b]))
@@ -236,7 +242,7 @@ class FunctionWriter:
         if name not in self.helpers:
             a, b = ([Var(f"{side}{k}", dtype) for k, dtype in enumerate(combiner.dtypes)] for side in "ab")
             parameters = [var.name for var in a + b]
-            body = Body(parameters, rank=0)
+            body = Body(parameters, 0, self.body.target)
             writer = ExpressionWriter(body, Space(), {var: Code(var.name) for var in a + b})
             results = [writer.value(part).text for part in combiner.combine(a, b)]
             self.helpers[name] = define(name, parameters, [*body.lines, f"return {', '.join(results)}"])

@@ -93,10 +93,6 @@ class _Builder(_PARTS.builder):  # type: ignore[name-defined]
     def create_int_to_ptr(self, address: Any, pointer_type: Any) -> Any:
         return _Handle(address.data.view(_ADDRESS), pointer_type)
 
-    def create_select(self, condition: Any, a: Any, b: Any) -> Any:
-        # Inside tl.atomic_min the two sides differ in signedness, and NumPy would widen them.
-        return _Handle(np.where(condition.data, a.data, b.data.view(a.data.dtype)), a.dtype)
-
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         return _Handle(numerics.fma(x.data, y.data, z.data), z.dtype.scalar)
 
@@ -146,8 +142,7 @@ class Block(tl.tensor):
         if handle is not None:  # a store has no result
             # Triton's IR has no unsigned types, so the builder cannot know a result's signedness.
             data, dtype = handle.data, _numpy_dtype(self.dtype)
-            is_mislabelled = data.dtype != dtype and data.itemsize == dtype.itemsize
-            self.handle = _Handle(data.view(dtype) if is_mislabelled else data, self.dtype)
+            self.handle = _Handle(data if data.dtype == dtype else data.view(dtype), self.dtype)
 
     def __index__(self) -> int:
         return int(self.handle.data.item())

@@ -7,13 +7,14 @@ integers narrower than 32 bits, and for minima and maxima of halves.
 
 import torch
 
-from refcompiler.backends.triton import spelling
-from refcompiler.backends.triton.expressions import Code, ExpressionWriter, Guards, call
+from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, call
 from refcompiler.backends.triton.function import FunctionWriter
 from refcompiler.backends.triton.target import WORD_DTYPES, Target
 from refcompiler.ir import expr as ex
 from refcompiler.ir.index import Shape
 from refcompiler.ir.kernel import Update
+
+_RELAXED = 'sem="relaxed"'
 
 
 def can_run_in_parallel(update: Update, target: Target) -> bool:
@@ -41,17 +42,27 @@ def write_parallel(function: FunctionWriter, update: Update) -> None:
     pointer, mask = writer.access(update.buffer, update.address, guards, lanes)
     if operation in (None, "or", "and"):
         body.write(call("tl.store", pointer, value, mask))
-        return
-    if operation != "add" and dtype.is_floating_point:
-        # These atomics compare bit patterns. A NaN wins a maximum if its sign is clear and a minimum if it is set, and
-        # one that is in the buffer from the start has either sign, so it is left alone.
-        bits = 8 * dtype.itemsize
-        pattern = (1 << bits - 1) - 1 if operation == "max" else -1
-        nan = f"tl.full([], {pattern}, tl.int{bits}).to({spelling.type_name(dtype)}, bitcast=True)"
-        value = body.assign(f"tl.where({value.text} == {value.text}, {value.text}, {nan})", value.lanes)
-        old = body.assign(*writer.load(update.buffer, pointer, mask), "old")
-        mask = body.mask(lanes, (*guards, body.assign(f"{old.text} == {old.text}", lanes)))
-    body.write(call(f"tl.atomic_{operation}", pointer, value, mask, 'sem="relaxed"'))
+    elif operation == "add" or not dtype.is_floating_point:
+        body.write(call(f"tl.atomic_{operation}", pointer, value, mask, _RELAXED))
+    else:
+        _write_float_extreme(body, operation == "max", 8 * dtype.itemsize, pointer, value.text, guards)
+
+
+def _write_float_extreme(body: Body, is_max: bool, width: int, pointer: Code, value: str, guards: Guards) -> None:
+    """GPUs have atomic minima and maxima of integers only. A float with its sign clear is ordered as its bits are, and
+    one with its sign set in reverse. So a NaN wins if it is given the right sign.
+    """
+    lanes, nan = pointer.lanes, (1 << width - 1) - 1 if is_max else -1
+    pointer = body.assign(pointer.text, lanes, "target")
+    bits = body.assign(f"tl.where({value} != {value}, {nan}, {value}.to(tl.int{width}, bitcast=True))", lanes, "bits")
+    # A NaN that is in the buffer from the start has either sign, and is left alone.
+    old = body.assign(call("tl.load", pointer, body.mask(lanes, guards)), lanes, "old")
+    guards = (*guards, body.assign(f"{old.text} == {old.text}", lanes))
+    forward, reverse = ("max", "min") if is_max else ("min", "max")
+    for operation, kind, sign in (forward, "int", ">="), (reverse, "uint", "<"):
+        mask = body.mask(lanes, (*guards, Code(f"({bits.text} {sign} 0)", lanes)))
+        target, operand = f"{pointer.text}.to(tl.pointer_type(tl.{kind}{width}))", f"{bits.text}.to(tl.{kind}{width})"
+        body.write(call(f"tl.atomic_{operation}", target, operand, mask, _RELAXED))
 
 
 def write_ordered(function: FunctionWriter, update: Update, inner: Shape) -> None:

@@ -5,6 +5,7 @@ import math
 import numpy
 import torch
 
+from refcompiler.backends.triton.target import Target
 from refcompiler.ir.expr import Const
 from refcompiler.ir.ops import HALVES, dtype_name
 
@@ -24,9 +25,20 @@ POINTER_TYPES = {
 
 # Triton's `//` and `%` truncate, as idiv and irem do.
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "idiv": "//", "irem": "%",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
-    "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "idiv": "//",
+    "irem": "%",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
 }
 _CALLS = {"where": "tl.where", "abs": "tl.abs", "fma": "tl.fma", "floor": "tl.floor", "ceil": "tl.ceil"}
 
@@ -44,6 +56,13 @@ def floor_mod(a, b):
     # Triton's remainder has the sign of a. b is positive.
     rest = a % b
     return tl.where(rest < 0, rest + b, rest)
+""",
+    "widen": """
+@triton.jit
+def widen(half):
+    # The detour through integers keeps the compiler from cancelling this against the rounding that made `half`.
+    bits = half.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+    return (bits >> 16).to(tl.uint16).to(half.dtype, bitcast=True).to(tl.float32)
 """,
 }
 
@@ -94,7 +113,7 @@ def takes_literals(name: str, dtype: torch.dtype) -> bool:
     return name in INFIX or name in ("where", "min", "max") or (name == "div" and dtype == torch.float32)
 
 
-def operation(name: str, dtype: torch.dtype, args: list[str]) -> str:
+def operation(name: str, dtype: torch.dtype, args: list[str], target: Target) -> str:
     """An op on operands of `dtype`."""
     listed = ", ".join(args)
     if name in INFIX:
@@ -110,7 +129,7 @@ def operation(name: str, dtype: torch.dtype, args: list[str]) -> str:
             return f"tl.{name}imum({listed}{', tl.PropagateNan.ALL' if dtype.is_floating_point else ''})"
         case "div":  # `/` and tl.sqrt are approximate in float32
             return f"tl.div_rn({listed})" if dtype == torch.float32 else f"{args[0]} / {args[1]}"
-        case "sqrt":
+        case "sqrt" if target.fp64:  # Intel's tl.sqrt_rn goes by way of float64
             return f"tl.sqrt_rn({listed})" if dtype == torch.float32 else f"tl.sqrt({listed})"
         case "round":
             return f"libdevice.rint({listed})"

@@ -14,4 +14,6 @@ class Target:
     max_warps: int = 16  # in one program
     vector_bytes: int = 16  # the widest load of one thread
     fp64: bool = True
+    # Whether its compiler may drop a rounding to fp16 or bf16 when the result is widened again.
+    drops_roundings: bool = False
     atomic_add: frozenset[torch.dtype] = WORD_DTYPES

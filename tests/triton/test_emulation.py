@@ -19,9 +19,12 @@ from tests.triton.kernels import CASES, i0
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 1e-40, 1e30, -7.0, math.inf, -math.inf, math.nan]
 TORCH_NAMES = {
-    "min": "minimum", "max": "maximum", "irem": "fmod",
+    "min": "minimum",
+    "max": "maximum",
+    "irem": "fmod",
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
-    "shl": "bitwise_left_shift", "shr": "bitwise_right_shift",
+    "shl": "bitwise_left_shift",
+    "shr": "bitwise_right_shift",
 }
 
 
@@ -169,13 +172,14 @@ def test_emulation_changes_nothing_global():
     assert state() == before
 
 
-def test_emitting_does_not_import_triton():
+def test_emitting_needs_no_triton():
     script = """
 import sys
+sys.modules["triton"] = None  # as if it were not installed
 from refcompiler.backends import cuda, xpu
 from tests.triton.kernels import CASES
 for family in cuda, xpu:
     assert "@triton.jit" in family.device().emit("kernel", CASES["embedding"]().kernel).text
-assert "triton" not in sys.modules
+    assert "Triton is not installed" in family.device().emulator().unavailable()
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=os.path.join(os.path.dirname(__file__), "..", ".."))

@@ -1,0 +1,194 @@
+"""The real build and launch code of both devices, against a machine that records what it is asked."""
+
+import ctypes
+from unittest import mock
+
+import pytest
+import torch
+import triton.language as tl
+from torch._subclasses import FakeTensorMode
+
+from refcompiler.backends import cuda, xpu
+from refcompiler.backends.device import BuildOptions, KernelSource
+from refcompiler.backends.triton import compat
+from refcompiler.backends.triton.spec import LaunchSpec
+from refcompiler.ir.errors import BuildError, CompileError, DeviceError
+from refcompiler.ir.expr import Fault
+from tests.triton import recording
+from tests.triton.kernels import CASES
+
+FAMILIES = {"cuda": cuda, "xpu": xpu}
+
+
+@pytest.fixture(params=FAMILIES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def machine(name):
+    with recording.machine(name) as machine:
+        yield machine
+
+
+@pytest.fixture
+def device(name, machine):
+    return FAMILIES[name].device()
+
+
+def built(device, case_name, **options):
+    case = CASES[case_name]()
+    (launcher,) = device.build([device.emit("kernel", case.kernel)], BuildOptions(**{"cache": None, **options}))
+    return launcher, case.args
+
+
+def test_arguments_grid_stream_and_device(device, machine):
+    launcher, (x, out, size, scale) = built(device, "scalar_argument-float64", index=1)
+    with device.context(1):
+        assert launcher(x, out, size, scale) == 0
+    (launch,) = machine.launches
+    expected = {"in0": x.data_ptr(), "out0": out.data_ptr(), "s0": 1001, "f0": 0.1, "XBLOCK": 256, "INDEX": tl.int32}
+    assert launch.args == expected
+    assert list(launch.signature.values()) == ["*fp64", "*fp64", "i32", "fp64", "constexpr", "constexpr"]
+    assert (launch.grid, launch.stream, launch.device, launch.function.device) == ((4, 1, 1), 101, 1, 1)
+    assert machine.current == 0
+
+
+def test_launch_matches_tritons_own(device, machine):
+    launcher, args = built(device, "transpose")
+    launcher(*args)
+    text = device.emit("kernel", CASES["transpose"]().kernel).text
+    spec, (ours,) = LaunchSpec.from_text(text), machine.launches
+    target = machine.get_current_target()
+    binary = compat.compile_function(
+        compat.execute(text), spec, spec.main, spec.main.configs[0], spec.variant({}), target
+    )
+    binary[ours.grid](*ours.args.values())
+    assert machine.launches == [ours, ours]
+
+
+def test_each_launch_takes_the_stream_that_is_current(device, machine):
+    launcher, args = built(device, "transpose")
+    launcher(*args)
+    machine.streams[0] = 555
+    launcher(*args)
+    assert [launch.stream for launch in machine.launches] == [100, 555]
+    assert machine.loads == 1
+
+
+def test_no_index_means_the_current_device(device, machine):
+    machine.current = 1
+    launcher, args = built(device, "transpose")
+    launcher(*args)
+    assert (machine.launches[0].stream, machine.launches[0].function.device) == (101, 1)
+
+
+def test_hints_follow_the_arguments(device, machine):
+    launcher, _ = built(device, "scalar_argument-float32")
+    data = torch.ones(100)
+    for x, out, size in [
+        (data, data, 64),
+        (data[1:], data, 64),
+        (data, data[2:], 64),
+        (data, data, 63),
+        (data, data, 64),
+    ]:
+        launcher(x, out, size, 1.0)
+    everything = {"in0", "out0", "s0"}
+    assert [everything - launch.divisible for launch in machine.launches] == [set(), {"in0"}, {"out0"}, {"s0"}, set()]
+
+
+def test_index_width_and_grid_follow_the_sizes(device, machine):
+    launcher, (x, out, _, scale) = built(device, "scalar_argument-float32")
+    for size in 1 << 30, 0, 1 << 31:
+        launcher(x, out, size, scale)
+    seen = [(launch.grid[0], launch.signature["s0"], launch.args["INDEX"]) for launch in machine.launches]
+    assert seen == [(1 << 22, "i32", tl.int32), (1 << 23, "i64", tl.int64)]
+
+
+def test_deterministic_mode_is_read_at_launch(device, machine):
+    launcher, args = built(device, "scatter-sum-float32")
+    for is_on in False, True, False:
+        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=is_on):
+            launcher(*args)
+    assert [launch.function.name for launch in machine.launches] == ["kernel", "kernel_ordered", "kernel"]
+
+
+def test_fault_shows_at_a_later_launch_without_waiting(device, machine):
+    gather, args = built(device, "embedding")
+    other, other_args = built(device, "transpose")
+    assert gather(*args) == 0
+    flags = machine.launches[0].args["faults"]
+    ctypes.memset(flags, 1, 1)  # as the kernel does when it comes to run
+    assert [other(*other_args), gather(*args)] == [Fault.INDEX, 0]
+    assert machine.launches[-1].args["faults"] == flags
+    ctypes.memset(flags + 1, 1, 1)
+    assert [device.pending_faults(1), device.pending_faults(0)] == [0, Fault.ZERO_DIVISION]
+    machine.runtime.synchronize.assert_not_called()
+
+
+def test_building_compiles_ahead_and_touches_no_tensor(device, machine):
+    case = CASES["embedding"]()
+    with FakeTensorMode():
+        (launcher,) = device.build([device.emit("kernel", case.kernel)], BuildOptions(None))
+    with mock.patch.object(compat, "compile_function", side_effect=AssertionError):
+        launcher(*case.args)
+    assert ctypes.c_uint64.from_address(machine.launches[0].args["faults"]).value == 0
+
+
+def test_autotuning_times_copies_and_is_remembered(device, machine, tmp_path):
+    machine.cost = lambda launch: abs(launch.num_warps - 4) + abs(launch.args["XBLOCK"] - 256)
+    launcher, (a, b) = built(device, "swap_in_place", autotune=True, cache=tmp_path)
+    launcher(a, b)
+    *trials, real = machine.launches
+    assert len({(trial.args["XBLOCK"], trial.num_warps) for trial in trials}) > 2
+    assert not {trial.args[name] for trial in trials for name in ("out0", "out1")} & {a.data_ptr(), b.data_ptr()}
+    assert (real.args["out0"], real.args["XBLOCK"], real.num_warps) == (a.data_ptr(), 256, 4)
+
+    machine.launches.clear()
+    built(device, "swap_in_place", autotune=True, cache=tmp_path)[0](a, b)
+    assert machine.launches == [real]
+
+
+def test_autotuning_does_not_run_under_capture(device, machine):
+    machine.runtime.is_current_stream_capturing.return_value = True
+    launcher, args = built(device, "swap_in_place", autotune=True)
+    launcher(*args)
+    assert len(machine.launches) == 1
+    machine.runtime.synchronize.assert_not_called()
+
+
+def test_build_error_names_the_kernel(device):
+    text = device.emit("broken", CASES["transpose"]().kernel).text.replace("tl.load", "tl.no_such_function")
+    with pytest.raises(BuildError, match="could not build kernel broken"):
+        device.build([KernelSource("broken", text)], BuildOptions(None))
+
+
+def test_synchronize(device, machine):
+    device.synchronize(1)
+    machine.runtime.synchronize.assert_called_once_with(1)
+
+
+def test_gpu_without_float64():
+    with recording.machine("xpu", fp64=False) as machine:
+        device = xpu.device()
+        assert torch.float64 not in device.capabilities.dtypes
+        assert torch.float64 in device.emulator().capabilities.dtypes
+        launcher, args = built(device, "scalar_argument-float32")
+        launcher(*args)
+        assert machine.launches[0].signature["f0"] == "fp32"
+        assert "64" not in device.emit("kernel", CASES["scalar_argument-float32"]().kernel).text
+        with pytest.raises(CompileError, match="float64"):
+            built(device, "scalar_argument-float64")
+
+
+def test_missing_gpu_is_explained(name, device, machine):
+    assert device.unavailable() is None
+    with mock.patch.object(compat, "backend_names", return_value={"amd"}):
+        assert "back end" in device.unavailable()
+    machine.runtime.is_available.return_value = False
+    with mock.patch.object(torch.version, name, None):
+        assert "built without" in device.unavailable()
+    with mock.patch.object(torch.version, name, "1.0"), pytest.raises(DeviceError, match="check the driver"):
+        built(device, "transpose")
+    assert device.emulator().unavailable() is None

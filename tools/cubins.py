@@ -1,0 +1,110 @@
+"""Builds a kernel file to an NVIDIA binary with no GPU, and reads from it what the interpreter cannot see."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from refcompiler.backends.triton import compat
+from refcompiler.backends.triton.spec import Entry, LaunchSpec, Variant
+
+ARCHITECTURES = (80, 90)
+
+_INEXACT = re.compile(r"\.approx\b|\.ftz\b|^div\.full")
+_FUSED = re.compile(r"^(fma|mad)\.(rn\.)?b?f\d+")
+# Without a rounding mode, ptxas is free to fuse a product and a sum.
+_FUSABLE = re.compile(r"^(add|sub|mul)\.b?f\d+")
+_BF16_ONE = ("0x3F80", "1065369472")  # alone, and packed in pairs
+_BF16_MINUS_ZERO = ("0x8000", "-2147450880")
+
+
+@dataclass(frozen=True)
+class Cubin:
+    function: str
+    architecture: int
+    registers: int
+    spilled_bytes: int
+    load_bits: frozenset[int]  # the width of each load from global memory
+    inexact: tuple[str, ...]  # our instructions that are approximate, flush denormals, or fuse unasked
+    ptx: str = field(repr=False)
+
+    @property
+    def problems(self) -> list[str]:
+        spills = [f"spills {self.spilled_bytes} bytes"] if self.spilled_bytes else []
+        return [f"{self.function} on sm_{self.architecture}: {problem}" for problem in [*spills, *self.inexact]]
+
+
+def build(text: str, architecture: int, entry: Entry | None = None, variant: Variant | None = None) -> Cubin:
+    """By default it builds what a first launch would run."""
+    spec = LaunchSpec.from_text(text)
+    entry, variant = entry or spec.main, variant or spec.variant(spec.hints)
+
+    def compile_to_ptx(source: str) -> str:
+        target = compat.GPUTarget("cuda", architecture, 32)
+        return compat.compile_function(compat.execute(source), spec, entry, entry.configs[0], variant, target).asm[
+            "ptx"
+        ]
+
+    ptx = compile_to_ptx(text)
+    instructions = _instructions(ptx, text)
+    loads = [_load_bits(each.opcode) for each in instructions if each.opcode.startswith("ld.global")]
+    # The math library builds accurate functions from approximate instructions, as it does in eager's kernels.
+    suspects = [each for each in instructions if each.is_inexact and "libdevice." not in each.line]
+    if suspects and "libdevice." in text:
+        # Inlining loses the lines of some of its instructions, so look again with its calls taken out.
+        bare = re.sub(r"libdevice\.\w+\((\w+)[^)]*\)", r"tl.floor(\1)", text)
+        suspects = [each for each in _instructions(compile_to_ptx(bare), bare) if each.is_inexact]
+    inexact = dict.fromkeys(f"{each.opcode} for `{each.line}`" for each in suspects)
+    return Cubin(entry.function, architecture, *_assemble(ptx), frozenset(loads), tuple(inexact), ptx)
+
+
+def _assemble(ptx: str) -> tuple[int, int]:
+    """Registers and spilled bytes. A cubin gives only its stack, which also holds the tables of sin and cos."""
+    (target,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [
+            compat.ptxas_path(),
+            "-v",
+            "--fmad=false",
+            f"--gpu-name={target}",
+            "kernel.ptx",
+            "-o",
+            "kernel.cubin",
+        ]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    (registers,) = re.findall(r"Used (\d+) registers", log)
+    return int(registers), sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
+class _Instruction(NamedTuple):
+    opcode: str
+    operands: list[str]  # with the constant in place of a register that holds one
+    line: str  # of the kernel file, or "" if it comes from none
+
+    @property
+    def is_inexact(self) -> bool:
+        if not _FUSED.match(self.opcode):
+            return bool(_INEXACT.search(self.opcode) or _FUSABLE.match(self.opcode))
+        # sm_80 has no bfloat16 sum or product, and writes them as x * 1 + y and x * y + -0.
+        is_one_op = "bf16" in self.opcode and (self.operands[2] in _BF16_ONE or self.operands[3] in _BF16_MINUS_ZERO)
+        return not is_one_op and "tl.fma" not in self.line
+
+
+def _instructions(ptx: str, text: str) -> list[_Instruction]:
+    ours = re.findall(r'\.file\s+(\d+) ".*kernel_\w+\.py"', ptx)
+    constants = dict(re.findall(r"mov\.b\d+\s+(%\w+), (-?\d\w*);", ptx))
+    lines, line, found = ["", *text.splitlines()], "", []
+    for row in ptx.splitlines():
+        if location := re.match(r"\s+\.loc\s+(\d+) (\d+)", row):
+            line = lines[int(location[2])].strip() if location[1] in ours else ""
+        elif instruction := re.match(r"\s+(?:@!?%\w+\s+)?([a-z]\w*\.[\w.:]+)\s+([^;]*)", row):
+            found.append(_Instruction(instruction[1], [constants.get(x, x) for x in instruction[2].split(", ")], line))
+    return found
+
+
+def _load_bits(opcode: str) -> int:
+    ((count, bits),) = re.findall(r"(?:\.v(\d))?\.[a-z](\d+)$", opcode)
+    return int(count or 1) * int(bits)

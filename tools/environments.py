@@ -1,0 +1,37 @@
+"""Virtual environments that lay a few packages over the current one, such as another Triton over its PyTorch."""
+
+import os
+import site
+import subprocess
+import sys
+import venv
+from collections.abc import Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def overlay(name: str, requirements: Sequence[str]) -> Path:
+    """The Python of an environment that has `requirements` first, and then all that this one has. It is made once."""
+    home = ROOT / f".venv-{name}"
+    python, stamp = home / "bin" / "python", home / ".ready"
+    contents = "\n".join([sys.prefix, *requirements])
+    if stamp.exists() and stamp.read_text() == contents:
+        return python
+    print(f"Installing {', '.join(requirements)} in {home.name}.", file=sys.stderr)
+    venv.create(home, clear=True, symlinks=True, with_pip=True)
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements], check=True
+    )
+    # Added only now, or pip would count the other environment's packages as installed.
+    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
+    (packages,) = home.glob("lib/python*/site-packages")
+    (packages / "underlying.pth").write_text("".join(lines))
+    stamp.write_text(contents)
+    return python
+
+
+def run_module(python: Path, module: str, arguments: Sequence[str]) -> int:
+    """Runs `python -m module`, with a Triton cache of that environment's own."""
+    environment = {**os.environ, "TRITON_CACHE_DIR": str(python.parent.parent / "triton-cache")}
+    return subprocess.run([python, "-m", module, *arguments], cwd=ROOT, env=environment).returncode
