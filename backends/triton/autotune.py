@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import statistics
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from refcompiler.backends import store
 from refcompiler.backends.triton.spec import Config
 
 _REPEATS = 15
 _CACHE_BYTES = 64 << 20  # more than the last-level cache of an A100 or an H100
 
 
-def recall(path: Path | None, configs: Sequence[Config]) -> Config | None:
-    try:
-        config = json.loads(path.read_text()) if path else None
-    except (OSError, ValueError):
-        return None
+def recall(cache: Path | None, name: str, configs: Sequence[Config]) -> Config | None:
+    config = json.loads(store.read(cache, name) or "null")
     return config if config in configs else None
 
 
-def remember(path: Path | None, config: Config) -> None:
-    if path is None:
-        return
-    with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(config, file)
-        os.replace(file.name, path)
+def remember(cache: Path | None, name: str, config: Config) -> None:
+    store.add(cache, name, json.dumps(config).encode())
 
 
 def stand_in(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

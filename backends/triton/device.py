@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from refcompiler.backends.cpu import Cpu
 from refcompiler.backends.device import BuildOptions, Capabilities, Device, GraphDriver, KernelSource, Launcher
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
@@ -105,7 +106,7 @@ class GpuDevice(_TritonDevice):
             return list(launch.build(sources, gpu, options))
 
     def context(self, index: int | None) -> contextlib.AbstractContextManager[object] | None:
-        return None if index is None else self.runtime.device(index)
+        return None if index is None or self.runtime.device_count() == 1 else self.runtime.device(index)
 
     def synchronize(self, index: int | None) -> None:
         self.runtime.synchronize(index)
@@ -127,6 +128,7 @@ class EmulatedDevice(_TritonDevice):
     """Emits for a typical GPU of the family, whatever the machine has, so that results can be reproduced anywhere."""
 
     emulated = True
+    eager = Cpu.eager  # the tensors are the CPU's, and so is the answer to match
 
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("triton") is None:

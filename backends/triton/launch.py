@@ -14,7 +14,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -62,13 +61,11 @@ class GpuLauncher:
         self._integers = operator.itemgetter(*spec.integers.values()) if spec.integers else lambda args: None
         self._stream, self._take_faults = compat.stream_getter(), gpu.faults.take
 
-        self._tuning_record: Path | None = None
+        digest = hashlib.sha256(f"{gpu.fingerprint}\n{gpu.target}\n{source.text}".encode()).hexdigest()
+        self._tuning_record = options.cache, f"{digest}.tuned"
         self._candidates = list(spec.main.configs if options.autotune else spec.main.configs[:1])
-        if len(self._candidates) > 1 and options.cache:
-            digest = hashlib.sha256(f"{gpu.fingerprint}\n{gpu.target}\n{source.text}".encode()).hexdigest()
-            self._tuning_record = options.cache / "autotune" / f"{digest}.json"
-            if known := autotune.recall(self._tuning_record, self._candidates):
-                self._candidates = [known]
+        if len(self._candidates) > 1 and (known := autotune.recall(*self._tuning_record, self._candidates)):
+            self._candidates = [known]
 
     def __call__(self, *args: Any) -> int:
         count = self._tensor_count
@@ -140,7 +137,7 @@ class GpuLauncher:
         best = self._candidates[autotune.fastest(trials, self._gpu.runtime, args[0].device)]
         self._candidates = [best]
         self._calls.clear()
-        autotune.remember(self._tuning_record, best)
+        autotune.remember(*self._tuning_record, best)
 
 
 def build(sources: Sequence[KernelSource], gpu: Gpu, options: BuildOptions) -> list[GpuLauncher]:

@@ -12,7 +12,7 @@ Otherwise it is a loop over blocks. Sizes that are symbolic are judged by their 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -146,20 +146,9 @@ class Tiler:
 
     # Kernels with inner axes
 
-    def _walks_columns(self, phases: Sequence[Phase]) -> bool:
-        """Whether neighbours in memory are mostly in neighbouring rows, so that a block must span several."""
-        rank, votes = len(self._kernel.outer), 0
-        for phase in phases:
-            inner = range(rank, rank + len(phase.inner))
-            for access in _accesses(phase):
-                if any(map(access.moves, inner)) and any(map(access.moves, range(rank))):
-                    along_row = any(map(access.is_contiguous, inner))
-                    votes += -1 if along_row else any(map(access.is_contiguous, range(rank)))
-        return votes > 0
-
     def _reduction(self) -> Tiling:
         phases = [phase for phase in self._kernel.phases if phase.inner]
-        rows, columns = self._count(self._kernel.outer), self._walks_columns(phases)
+        rows, columns = self._count(self._kernel.outer), self._kernel.columnar
         limit = _LONGEST_PERSISTENT_COLUMN if columns else self._elements(self._target.max_warps)
         lengths = {phase.inner: power_of_two(self._count(phase.inner)) for phase in phases}
         persistent = {inner for inner, n in lengths.items() if n <= limit and type(ix.mul(*inner)) is int}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -196,7 +196,7 @@ def reduction(name, data, outer, inner, address, scalars=()):
 @case((f32, 20), (f32, 700), (torch.uint8, 700), (torch.bool, 20), (torch.float64, 700))
 def column_sum(dtype, height):
     data = whole_numbers((height, 45), dtype)
-    built = reduction("sum", data, (45,), (height,), i0 + 45 * i1)
+    built = replace(reduction("sum", data, (45,), (height,), i0 + 45 * i1), columnar=True)
     return Case(built, [data, torch.empty(45, dtype=dtype)], {1: data.sum(0).to(dtype)})
 
 
