@@ -11,21 +11,25 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def home(name: str) -> Path:
+    return ROOT / f".venv-{name}"
+
+
 def overlay(name: str, requirements: Sequence[str]) -> Path:
     """The Python of an environment that has `requirements` first, and then all that this one has. It is made once."""
-    home = ROOT / f".venv-{name}"
-    python, stamp = home / "bin" / "python", home / ".ready"
+    folder = home(name)
+    python, stamp = folder / "bin" / "python", folder / ".ready"
     contents = "\n".join([sys.prefix, *requirements])
     if stamp.exists() and stamp.read_text() == contents:
         return python
-    print(f"Installing {', '.join(requirements)} in {home.name}.", file=sys.stderr)
-    venv.create(home, clear=True, symlinks=True, with_pip=True)
+    print(f"Installing {', '.join(requirements)} in {folder.name}.", file=sys.stderr)
+    venv.create(folder, clear=True, symlinks=True, with_pip=True)
     subprocess.run(
         [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements], check=True
     )
     # Added only now, or pip would count the other environment's packages as installed.
-    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
-    (packages,) = home.glob("lib/python*/site-packages")
+    lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
+    (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "underlying.pth").write_text("".join(lines))
     stamp.write_text(contents)
     return python

@@ -23,6 +23,7 @@ from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
 from refcompiler.backends.triton import compat, launch
 from refcompiler.backends.triton.device import EmulatedDevice
 from refcompiler.backends.triton.faults import FLAG_BYTES, FaultFlags, decode
+from refcompiler.backends.triton.spec import LaunchSpec
 from tools import spirv
 
 TARGET = compat.GPUTarget("xpu", {"sub_group_sizes": [16, 32], "has_bfloat16_conversions": False}, 32)
@@ -33,6 +34,16 @@ def allow_builds_without_sycl() -> None:
     """Intel's back end compiles a SYCL program to name a GPU's architecture. With no GPU there is nothing to name."""
     module = triton.backends.backends["intel"].compiler.__init__.__globals__
     module["compile_module_from_src"] = lambda *source: SimpleNamespace(parse_device_arch=lambda number: "")
+
+
+def binaries(text: str) -> list[bytes]:
+    """The SPIR-V of each function in a kernel file."""
+    spec, namespace = LaunchSpec.from_text(text), compat.execute(text)
+    variant = spec.variant(spec.hints)
+    built = [
+        compat.compile_function(namespace, spec, entry, entry.configs[0], variant, TARGET) for entry in spec.entries
+    ]
+    return [binary.asm["spv"] for binary in built]
 
 
 def _cpu_context() -> cl.Context:
@@ -58,7 +69,7 @@ class Driver:
         self.context = _cpu_context()
         self.queue = cl.CommandQueue(self.context)
         self.utils = self
-        self.loaded = self.launched = 0
+        self.loaded = 0
 
     def get_current_device(self) -> int:
         return 0
@@ -84,7 +95,6 @@ class Driver:
             args = [_SCALAR_TYPES.get(kind, _pointer)(value) for kind, value in zip(kinds, values, strict=False)]
             shared = [cl.LocalMemory(metadata.shared)] if metadata.shared else []
             kernel(queue, (programs * threads,), (threads,), *args, *shared).wait()
-            self.launched += 1
 
         return run
 

@@ -1,0 +1,85 @@
+"""Builds kernels to sm_80 and sm_90 cubins with no GPU, and fails on a spill, a narrow load or an inexact instruction.
+
+python -m tools.build_cuda                  the kernels of small models and of the benchmark programs
+python -m tools.build_cuda --folder DIR     the kernel files in a folder
+"""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from refcompiler.backends.cuda import CUDA
+from refcompiler.backends.triton.spec import ALIGNMENT, LaunchSpec, evaluate
+from tools import cubins, workloads
+
+
+def is_contiguous_pointwise(text: str) -> bool:
+    """Whether each access is `buffer + x`, over a multiple of 16 elements, so that nothing excuses a narrow load."""
+    spec = LaunchSpec.from_text(text)
+    accesses = re.findall(r"tl\.(?:load|store|atomic_\w+)\((.*)", text)
+    return (
+        "tl.load" in text
+        and "None]" not in text
+        and all(re.match(r"\w+ \+ x, (\w+, )?x_mask\)", access) for access in accesses)
+        and evaluate(spec.main.grid["XBLOCK"], spec.hints) % (32 * ALIGNMENT) == 0
+    )
+
+
+def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
+    """The cubins of a kernel file, and what is wrong with them."""
+    try:
+        entries = LaunchSpec.from_text(text).entries
+        built = [cubins.build(text, arch, entry) for entry in entries for arch in cubins.ARCHITECTURES]
+    except Exception as error:  # Triton raises many kinds, and one kernel must not end the survey
+        return [], [f"does not build: {error!r}"]
+    problems = [problem for cubin in built for problem in cubin.problems]
+    if is_contiguous_pointwise(text):
+        problems += [f"no 128-bit load on sm_{cubin.architecture}" for cubin in built if 128 not in cubin.load_bits]
+    return built, problems
+
+
+def _groups(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, str]]]:
+    if options.folder:
+        if not (files := sorted(options.folder.rglob("*.py"))):
+            parser.error(f"there is no .py file under {options.folder}")
+        yield str(options.folder), {str(file): file.read_text() for file in files}
+        return
+    for name in workloads.matching(parser, options.only):
+        sources = workloads.kernels_of(name, CUDA, options.small)
+        yield name, {f"{name}_{k}_{source.name}": source.text for k, source in enumerate(sources)}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("tools.build_cuda", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
+    workloads.add_filter(parser)
+    parser.add_argument("--small", action="store_true", help="on the inputs that tests use")
+    parser.add_argument("--folder", type=Path, help="build the kernel files under this folder instead")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="also write each kernel's file there")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1)
+    options = parser.parse_args(argv)
+
+    kernels = contiguous = failed = 0
+    for group, texts in _groups(parser, options):
+        if options.save:
+            options.save.mkdir(parents=True, exist_ok=True)
+            for name, text in texts.items():
+                (options.save / f"{Path(name).stem}.py").write_text(text)
+        with ThreadPoolExecutor(options.jobs) as pool:
+            results = dict(zip(texts, pool.map(check, texts.values()), strict=True))
+        registers = max((cubin.registers for built, _ in results.values() for cubin in built), default=0)
+        print(f"{group:28} {len(texts):4} kernels, at most {registers} registers", flush=True)
+        for name, (built, problems) in results.items():
+            kernels, failed = kernels + 1, failed + bool(problems)
+            contiguous += bool(built) and is_contiguous_pointwise(texts[name])
+            for problem in problems:
+                print(f"  {name}: {problem}")
+    print(f"{kernels - failed} of {kernels} kernels pass on sm_80 and sm_90; {contiguous} are contiguous pointwise.")
+    return 1 if failed or not kernels else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
