@@ -69,7 +69,7 @@ class _Grid:
                 return torch.tensor(self.known[symbol], dtype=torch.float64)
             case ex.Var():
                 found = self.known[node]
-                return found.reshape(*found.shape, *[1] * (len(self.shape) - found.dim()))
+                return found.reshape(found.shape + (1,) * (len(self.shape) - found.dim()))
             case ex.IndexValue(index, dtype):
                 return self.index(index).to(dtype)
             case ex.NonNegative(index):

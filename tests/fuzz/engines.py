@@ -1,0 +1,79 @@
+"""Traces a random program once, and runs it through every way that we have of executing the IR."""
+
+import torch
+from torch.fx import Interpreter
+
+from refcompiler import partition, pipeline
+from refcompiler.functionalize import functionalize
+from refcompiler.ir.evaluate import evaluate_kernel, evaluate_program
+from refcompiler.options import parse
+from refcompiler.runtime import host
+from tests.fuzz.generator import Generator
+
+
+def _evaluated_kernels(graph):
+    executable = graph.executable
+    executable.launchers = {
+        name: lambda *args, kernel=kernel: evaluate_kernel(kernel, *args) for name, kernel in graph.plan.kernels.items()
+    }
+    return executable.link(graph.plan)
+
+
+def _engines(aten, role):
+    on_cpu = pipeline.compile_aten(aten, role, parse("cpu"))
+    return {
+        "PyTorch's own trace": Interpreter(aten).boxed_run,
+        "the program evaluator": lambda args: evaluate_program(on_cpu.program, args, host.operator),
+        "C": on_cpu.executable.link(on_cpu.plan),
+        "the kernel evaluator": _evaluated_kernels(on_cpu),
+        "emulated Triton": (emulated := pipeline.compile_aten(aten, role, parse("cuda", True))).executable.link(
+            emulated.plan
+        ),
+    }
+
+
+ENGINES = ["PyTorch's own trace", "the program evaluator", "the kernel evaluator", "C", "emulated Triton"]
+
+
+def _observe(fn, program):
+    inputs = [x.clone() for x in program.inputs]
+    tensors = [*fn(*inputs), *inputs]
+    storages = [x.untyped_storage().data_ptr() for x in tensors if x.numel()]
+    strides = [[k for n, k in zip(x.shape, x.stride(), strict=True) if n > 1] for x in tensors if x.numel()]
+    return tensors, ([storages.index(storage) for storage in storages], strides)
+
+
+def _compare(got, want):
+    for x, y in zip(got[0], want[0], strict=True):
+        inexact = y.dtype in (torch.float32, torch.float64)
+        torch.testing.assert_close(x, y, rtol=1e-4 * inexact, atol=1e-3 * inexact)
+    assert got[1] == want[1], f"storage sharing and strides are {got[1]}, and in eager {want[1]}"
+
+
+def check(seed):
+    """Raises if an engine differs from eager. Returns False if PyTorch's own trace does, which leaves us no say."""
+    program, chosen, reached = Generator(seed).program(), [ENGINES[0]], []
+
+    def compile_graph(aten, role):
+        reached.append(True)
+        engines = _engines(aten, role)
+        return lambda args: engines[chosen[0]](args)
+
+    def backend(captured, inputs):
+        return functionalize(captured, inputs, partition.forward_and_backward, compile_graph)
+
+    torch.compiler.reset()
+    want = _observe(program.function(), program)
+    compiled = torch.compile(program.function(), backend=backend, dynamic=program.dynamic)
+    for chosen[0] in ENGINES:
+        try:
+            _compare(_observe(compiled, program), want)
+        except Exception as error:
+            in_our_compile = reached and isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
+            if chosen[0] == ENGINES[0] and not in_our_compile:
+                return False
+            inputs = [f"{x.dtype}{list(x.shape)} with strides {x.stride()}" for x in program.inputs]
+            raise AssertionError(
+                f"seed {seed} fails in {chosen[0]} (dynamic={program.dynamic}):\n{program.source}{inputs}\n{error}"
+            ) from error
+    return True
