@@ -11,7 +11,7 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.capture import Backend, capture
-from refcompiler.ir.errors import UsageError
+from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.options import parse
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.report import Report
@@ -92,7 +92,10 @@ def dynamo_backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="refcompiler")` calls."""
-    backend = Backend(parse(mode=mode, options=options))
+    try:
+        backend = Backend(parse(mode=mode, options=options))
+    except RefcompilerError as error:
+        raise internals.as_backend_failure(error, dynamo_backend) from None
     compiled = backend(captured, inputs)
     backend.warn_if_device_unused()
     return compiled

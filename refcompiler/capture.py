@@ -15,9 +15,12 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
+from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.expr import Value
+from refcompiler.ir.program import flat
 from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph, compile_captured
+from refcompiler.regions import refuse_mistraced_autocast
 
 log = logging.getLogger("refcompiler")
 
@@ -42,7 +45,14 @@ class Backend:
         return hash(self.options)
 
     def __call__(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = compile_captured(captured, inputs, self.options, self._observe)
+        try:
+            if not internals.tracing_is_autocast_aware():
+                refuse_mistraced_autocast(
+                    captured, {x.device.type for x in flat(inputs) if isinstance(x, torch.Tensor)}
+                )
+            compiled = compile_captured(captured, inputs, self.options, self._observe)
+        except RefcompilerError as error:
+            raise internals.as_backend_failure(error, self) from error.__cause__
         if not hasattr(self, "backend_ctx_ctor"):
             self.warn_if_device_unused()
         return compiled

@@ -28,12 +28,18 @@ def _user_frame(stack: str) -> tuple[str, int, str]:
 
 
 def origin_of(node: fx.Node) -> Origin:
-    op = (
-        internals.op_path(node.target)
-        if internals.is_operator(node.target)
-        else getattr(node.target, "__name__", node.op)
-    )
+    target = node.target
+    op = internals.op_path(target) if internals.is_operator(target) else getattr(target, "__name__", str(target))
     return Origin(node.name, op, *_user_frame(node.meta.get("stack_trace") or ""))
+
+
+def failure(stage: str, origin: Origin | None, error: Exception) -> str:
+    """The message for an op that a stage could not handle."""
+    cause = str(error).partition("\n\nWhile executing")[0].strip()
+    return (
+        f"stage '{stage}' failed{f' in {origin}' if origin else ''}\n  {type(error).__name__}: {cause}\n"
+        "  To get round it, move that code into a function marked @torch.compiler.disable, which then runs in eager mode."
+    )
 
 
 def user_names(captured: fx.GraphModule) -> list[str]:

@@ -1,0 +1,93 @@
+"""AOTAutograd: tracing a captured graph to ATen ops, and cutting it into a forward and a backward graph."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+from refcompiler.torch_internals.dynamo import not_traced
+from refcompiler.torch_internals.runtime import Boxed
+
+min_cut_partition = min_cut_rematerialization_partition
+stock_decompositions = get_decompositions
+
+_SETTINGS = {
+    "cse": False,  # PyTorch's pass imports Inductor, and we have our own
+    "backward_pass_autocast": "off",  # autocast applies to the forward alone, as in eager
+    "graphsafe_rng_functionalization": False,  # a checkpoint replays its draws in one way on every device
+    "donated_buffer": False,  # we never overwrite a saved tensor, so `retain_graph` stays allowed
+}
+
+
+def trace_to_aten(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    compile_graph: Callable[[fx.GraphModule, str], Boxed],
+    partition: Callable[..., Any],
+    decompositions: Mapping[Any, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Runs AOTAutograd. `compile_graph` gets each graph that results, and "inference", "forward" or "backward"."""
+
+    def compiler(role: str) -> Any:
+        def compile_boxed(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+            with unset_fake_temporarily(), _disable_current_modes():
+                run = compile_graph(graph, role)
+            # A backward runs outside the call that Dynamo has been told to leave alone.
+            run = not_traced(run) if role == "backward" else run
+            run._boxed_call = True  # type: ignore[attr-defined]
+            return run
+
+        return not_traced(compile_boxed)
+
+    def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # Where DDP has split a graph, this count tells it to ask each part for the layout of its outputs.
+        counters["aot_autograd"]["total"] += 1
+        with torch._functorch.config.patch(_SETTINGS):
+            return aot_module_simplified(
+                module,
+                inputs,
+                fw_compiler=compiler("forward"),
+                bw_compiler=compiler("backward"),
+                inference_compiler=compiler("inference"),
+                partition_fn=partition,
+                decompositions=dict(decompositions),
+                keep_inference_input_mutations=True,
+            )
+
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd passes lists
+        return flatten_graph_inputs(module, inputs, trace)
+    return trace(module, inputs)
+
+
+def input_number(node: fx.Node) -> int | None:
+    """Which input of the captured graph an input of an ATen graph is."""
+    description = node.meta.get("desc")
+    return description.idx if type(description).__name__ == "PlainAOTInput" else None  # type: ignore[union-attr]
+
+
+def mutated_inputs(count: int) -> set[int]:
+    """Which of its `count` inputs the graph that was traced last may write to."""
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if metadata is None:
+        return set(range(count))
+    written = {k for k, info in enumerate(metadata.input_info) if info.mutates_data}
+    # Once inputs have been merged or unwrapped, the numbers are no longer the caller's.
+    return written if not written or len(metadata.input_info) == count else set(range(count))
+
+
+def node_being_traced(error: BaseException) -> fx.Node | None:
+    """The innermost node of a captured graph that was running when tracing failed."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "run_node"]
+    return next((node for frame in reversed(frames) if isinstance(node := frame.f_locals.get("n"), fx.Node)), None)

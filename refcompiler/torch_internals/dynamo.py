@@ -1,0 +1,128 @@
+"""Dynamo: running it with a back end, changing two of its habits while it traces for us, and raising through it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import fx
+from torch._dynamo import convert_frame, exc, trace_rules
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
+
+from refcompiler.torch_internals.runtime import any_autocast_enabled
+
+# Nodes of a captured graph
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+FUSED_ATTENTION_LAYERS = (torch._transformer_encoder_layer_fwd, torch._native_multi_head_attention)
+
+# What Dynamo answers by tracing again, or by a warning and a graph break. None of them is raised by our own stages.
+REQUESTS_TO_DYNAMO = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
+
+_this_thread = threading.local()
+
+
+def optimize(backend: Callable[..., Any], fn: Any, *, dynamic: bool | None, fullgraph: bool) -> Any:
+    context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)
+    if type(getattr(context, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
+        context.callback.__class__ = _AutocastAwareTracer
+    return context(fn)
+
+
+class _AutocastAwareTracer(convert_frame.CatchErrorsWrapper):
+    """Dynamo calls this only for a frame that it has no code for, so a call that is already compiled pays nothing.
+
+    What it changes is read by Dynamo's tracing alone, which the lock keeps to one thread. Eager code never sees it.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with convert_frame.compile_lock, _regions_inlined_under_autocast(), _no_fast_path_under_autocast():
+            outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
+            try:
+                return super().__call__(*args, **kwargs)
+            finally:
+                _this_thread.autocast_aware = outer
+
+
+def tracing_is_autocast_aware() -> bool:
+    """False under `torch.compile`, which reaches a back end only after tracing."""
+    return getattr(_this_thread, "autocast_aware", False)
+
+
+def _regions_inlined_under_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo reuses the trace of a `nested_compile_region`, dtypes and all, whatever autocast has become since."""
+    region = higher_order_ops._hop_name_to_variable_class["invoke_subgraph"]
+    as_region = region.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if any_autocast_enabled():
+            return args[0].call_function(tx, args[1:], kwargs)
+        return as_region(self, tx, args, kwargs)
+
+    return mock.patch.object(region, "call_function", call_function)
+
+
+class _FastPathQuery(UserFunctionVariable):
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        return ConstantVariable.create(False) if any_autocast_enabled() else super().call_function(tx, args, kwargs)
+
+
+@contextlib.contextmanager
+def _no_fast_path_under_autocast() -> Iterator[None]:
+    """PyTorch's attention layers mean to leave their fused path under autocast, but ask about CUDA's alone."""
+    rules, query = trace_rules.get_torch_obj_rule_map(), torch.backends.mha.get_fastpath_enabled
+    usual, rules[query] = rules[query], _FastPathQuery
+    try:
+        yield
+    finally:
+        rules[query] = usual
+
+
+def as_backend_failure(error: Exception, backend: Callable[..., Any]) -> Exception:
+    """The same error, as one that is a BackendCompilerFailed too. Dynamo would wrap any other in one."""
+    return _backend_failure_type(type(error))(backend, error, None).with_traceback(error.__traceback__)
+
+
+@functools.cache
+def _backend_failure_type(kind: Any) -> Any:
+    def pickled(self: Any) -> Any:
+        return self.inner_exception.__reduce__()
+
+    members = {"__module__": kind.__module__, "__reduce__": pickled, "__str__": lambda self: str(self.inner_exception)}
+    return type(kind.__name__, (exc.BackendCompilerFailed, kind), members)
+
+
+def not_traced(fn: Callable[..., Any]) -> Any:
+    return torch._dynamo.disable(fn)
+
+
+def code_being_compiled() -> Any:
+    try:
+        return InstructionTranslator.current_tx().f_code
+    except AttributeError:
+        return None
+
+
+def forget_compiles(code: Any) -> None:
+    torch._dynamo.eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
+def compiling_everything_now() -> Iterator[None]:
+    """No recompile limit, and backward graphs compile with their forward ones."""
+    limits = torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+    with limits, torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        yield
+
+
+def source_of_input(node: fx.Node) -> str:
+    """The Python expression that a captured graph's input came from."""
+    name = getattr(getattr(node, "_dynamo_source", None), "name", "")
+    return name() if callable(name) else name

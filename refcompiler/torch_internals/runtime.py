@@ -1,0 +1,31 @@
+"""What compiled code needs at run time. These sit on the path of every call, so they are PyTorch's fastest forms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+autocast_disabled = torch._C._DisableAutocast
+dispatch_modes_active = torch._C._len_torch_dispatch_stack
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+def fake_mode_active() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fast_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """(shape, strides, dtype) -> an uninitialized tensor. The caller has made `device` current."""
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)  # type: ignore[attr-defined]
+    return direct or functools.partial(allocate, device)
+
+
+def allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)

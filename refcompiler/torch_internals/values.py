@@ -1,0 +1,69 @@
+"""Operators, and what tracing records of their results: fake tensors and symbolic sizes."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import sympy
+import torch
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.printers import PythonPrinter
+
+
+def is_operator(x: object) -> bool:
+    return isinstance(x, torch._ops.OperatorBase)
+
+
+def op_path(op: Any) -> str:
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return f"higher_order.{op.name()}"
+    if isinstance(op, torch._ops.OpOverload):
+        return str(op)
+    raise TypeError(f"{op!r} is not a PyTorch operator")
+
+
+def mutates_arguments(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
+
+
+def is_fake(x: object) -> bool:
+    return isinstance(x, FakeTensor)
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+def retrace(op: Any, args: Any, kwargs: Any) -> Any:
+    """What an op gives on fake tensors, for a node whose result was not recorded."""
+    with detect_fake_mode([args, kwargs]) or contextlib.nullcontext():
+        return op(*args, **kwargs)
+
+
+def sympy_of(x: torch.SymInt) -> sympy.Expr:
+    return x.node.expr
+
+
+def depends_on_data(x: torch.SymInt) -> bool:
+    return bool(free_unbacked_symbols(x.node._expr))
+
+
+def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
+    """A size read from data is not known to be positive until its checks have run."""
+    least = source.node.shape_env.bound_sympy(expr).lower
+    if not least.is_Integer:
+        return None
+    return min(int(least), 0) if free_unbacked_symbols(expr) else int(least)
+
+
+def traced_value(expr: sympy.Expr, source: torch.SymInt) -> int | None:
+    shape_env = source.node.shape_env
+    value = expr.xreplace(getattr(shape_env, "backed_var_to_val", None) or getattr(shape_env, "var_to_val", {}))
+    return int(value) if value.is_number else None
+
+
+def python_text(expr: sympy.Expr) -> str:
+    return PythonPrinter().doprint(expr)
