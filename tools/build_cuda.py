@@ -16,17 +16,17 @@ from refcompiler.backends.cuda import CUDA
 from refcompiler.backends.triton.spec import ALIGNMENT, LaunchSpec, evaluate
 from tools import cubins, workloads
 
+_ONE_WARP_OF_HALVES = 32 * 8
+
 
 def is_contiguous_pointwise(text: str) -> bool:
-    """Whether each access is `buffer + x`, over a multiple of 16 elements, so that nothing excuses a narrow load."""
+    """Whether it reads some buffer straight through, for a length that leaves no excuse for a narrow load."""
     spec = LaunchSpec.from_text(text)
-    accesses = re.findall(r"tl\.(?:load|store|atomic_\w+)\((.*)", text)
-    return (
-        "tl.load" in text
-        and "None]" not in text
-        and all(re.match(r"\w+ \+ x, (\w+, )?x_mask\)", access) for access in accesses)
-        and evaluate(spec.main.grid["XBLOCK"], spec.hints) % (32 * ALIGNMENT) == 0
-    )
+    streamed = re.findall(r"tl\.load\((\w+) \+ x, x_mask\)", text)
+    if "None]" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
+        return False
+    length = evaluate(spec.main.grid["XBLOCK"], spec.hints)
+    return length % ALIGNMENT == 0 and length >= _ONE_WARP_OF_HALVES
 
 
 def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
@@ -38,7 +38,8 @@ def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
         return [], [f"does not build: {error!r}"]
     problems = [problem for cubin in built for problem in cubin.problems]
     if is_contiguous_pointwise(text):
-        problems += [f"no 128-bit load on sm_{cubin.architecture}" for cubin in built if 128 not in cubin.load_bits]
+        main = built[: len(cubins.ARCHITECTURES)]
+        problems += [f"no 128-bit load on sm_{cubin.architecture}" for cubin in main if 128 not in cubin.load_bits]
     return built, problems
 
 

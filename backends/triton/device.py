@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import importlib.util
@@ -65,7 +64,7 @@ class _TritonDevice(Device):
 class GpuDevice(_TritonDevice):
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)
-        self._faults: dict[int, FaultFlags] = collections.defaultdict(FaultFlags)
+        self._faults: dict[int, FaultFlags] = {}
         self._emulator = EmulatedDevice(family)
 
     @property
@@ -102,7 +101,7 @@ class GpuDevice(_TritonDevice):
 
         index = self._resolve(options.index)
         with self.runtime.device(index):
-            gpu = launch.Gpu(self.runtime, index, compat.current_target(), self.fingerprint(), self._faults[index])
+            gpu = launch.Gpu(self.runtime, index, compat.current_target(), self.fingerprint(), self._flags(index))
             return list(launch.build(sources, gpu, options))
 
     def context(self, index: int | None) -> contextlib.AbstractContextManager[object] | None:
@@ -112,13 +111,16 @@ class GpuDevice(_TritonDevice):
         self.runtime.synchronize(index)
 
     def pending_faults(self, index: int | None) -> int:
-        """The `Fault` bits that kernels have reported and no launch has returned yet. It does not wait."""
-        return self._faults[self._resolve(index)].take()
+        """The `Fault` bits that kernels have reported and no launch has returned yet."""
+        return self._flags(self._resolve(index)).take()
 
     def graph_driver(self, index: int | None) -> GraphDriver:
         from refcompiler.backends.graph_drivers import StreamGraphDriver
 
         return StreamGraphDriver(self.runtime, index)
+
+    def _flags(self, index: int) -> FaultFlags:
+        return self._faults.get(index) or self._faults.setdefault(index, FaultFlags(self.runtime, index))
 
     def _resolve(self, index: int | None) -> int:
         return self.runtime.current_device() if index is None else index

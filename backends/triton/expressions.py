@@ -185,7 +185,8 @@ class ExpressionWriter:
                 code = self._render(position, guards)
                 return Code(f"{code.text} >= 0", code.lanes)
             case ex.Load(buffer, (address,)):
-                pointer, mask = self.access(buffer, address, guards)
+                # A load that is safe anywhere needs no guards, which would spread it over their lanes.
+                pointer, mask = self.access(buffer, address, () if self._is_inside(buffer, address) else guards)
                 return self.load(buffer, pointer, mask)
             case ex.Guarded(condition, value, otherwise):
                 taken = self.value(condition, guards)
@@ -211,6 +212,11 @@ class ExpressionWriter:
         text = buffer.name if offset.text == "0" else f"{buffer.name} + {ix.parenthesize(offset.text)}"
         pointer = self._body.broadcast(Code(text, offset.lanes), lanes | lanes_of(guards))
         return pointer, self._body.mask(pointer.lanes, guards)
+
+    def _is_inside(self, buffer: ex.Value, address: Index) -> bool:
+        if type(buffer.numel) is not int or ex.indirect_exprs([address]):
+            return False
+        return ix.proves_within(self._on_lanes(address), buffer.numel, self._space.extents)
 
     def load(self, buffer: ex.Value, pointer: Code, mask: Code | None) -> Code:
         text = call("tl.load", pointer, mask)

@@ -6,6 +6,7 @@ run, which may be some launches later. Byte k stands for bit k of `Fault`.
 """
 
 import ctypes
+from typing import Any
 
 import torch
 
@@ -17,9 +18,10 @@ def decode(flags: bytes) -> int:
 
 
 class FaultFlags:
-    """The flags of one device."""
+    """The flags of one device. `runtime` is torch.cuda or torch.xpu."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Any, index: int) -> None:
+        self._runtime, self._index = runtime, index
         self._memory: torch.Tensor | None = None
         self._word = ctypes.c_uint64(0)
 
@@ -31,8 +33,10 @@ class FaultFlags:
         return self._memory.data_ptr()
 
     def take(self) -> int:
-        """The faults that have been reported since the last call."""
-        if not self._word.value:
+        """The faults that have been reported since the last call. It waits for the device only if there are any."""
+        if not self._word.value or self._runtime.is_current_stream_capturing():
             return 0
+        # The kernel may still be running, and would set its flag again, to the cost of some later call.
+        self._runtime.synchronize(self._index)
         flags, self._word.value = bytes(self._word), 0
         return decode(flags)

@@ -26,6 +26,7 @@ from refcompiler.ir.ops import OPS
 
 _NARROWEST_TILE = 8  # 32 bytes of float32, the unit in which a GPU fetches memory
 _LONGEST_PERSISTENT_COLUMN = 64
+_LEAST_SYMBOLIC_COUNT = 128  # a tiny first call must not fix tiny blocks for the calls to come
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class Tiler:
         return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(), [{"XBLOCK": block, "num_warps": 1}])
 
     def _count(self, extents: Shape) -> int:
-        return max(ix.estimate(ix.mul(*extents), self._kernel.hints), 1)
+        count = ix.mul(*extents)
+        return max(ix.estimate(count, self._kernel.hints), 1 if type(count) is int else _LEAST_SYMBOLIC_COUNT)
 
     def _elements_per_thread(self) -> int:
         """Two full-width loads of float32, or fewer elements where registers would run out."""
@@ -98,6 +100,7 @@ class Tiler:
         words += sum(max(var.dtype.itemsize // 4, 1) for fold in folds for var in fold.vars)
         calls = [node for node in kernel.nodes if isinstance(node, Op) and OPS[node.name].cost >= 20]
         words += sum(node.dtype.itemsize // 4 for node in calls)
+        words += 10 * kernel.can_fault  # the store to its flag has a layout of its own, which holds indices twice
         full = 2 * self._target.vector_bytes // 4
         return full if words <= 12 else full // 2 if words <= 32 else full // 4 if words <= 64 else 1
 

@@ -11,7 +11,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Fault, Load, Value, Var, cast, const, op
 from refcompiler.ir.kernel import Fold, Kernel, Let, Phase, Store, Update
-from refcompiler.ir.ops import compute_dtype, dtype_name
+from refcompiler.ir.ops import OPS, compute_dtype, dtype_name
 
 i0, i1, i2 = ix.axes(3)
 s0, s1 = ix.size_symbol("s0", 0), ix.size_symbol("s1", 0)
@@ -83,6 +83,32 @@ def checked_index(data, size):
 def whole_numbers(shape, dtype, low=-3, high=4):
     """Data whose sums are exact in any order."""
     return torch.randint(0 if dtype in (torch.bool, torch.uint8) else low, high, shape).to(dtype)
+
+
+def torch_function(name):
+    """PyTorch's equal of an op of the IR."""
+    renamed = {name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}
+    renamed |= {"min": "minimum", "max": "maximum", "irem": "fmod"}
+    renamed |= {"shl": "bitwise_left_shift", "shr": "bitwise_right_shift"}
+    if name == "idiv":
+        return functools.partial(torch.div, rounding_mode="trunc")
+    return getattr(torch, renamed.get(name, name))
+
+
+@case((f32,), (torch.float64,), (torch.uint8,), (torch.int8,), (i64,), (torch.bool,))
+def every_op(dtype):
+    names = [name for name, info in OPS.items() if dtype in info.dtypes and info.arity < 3]
+    a, b, out = buffer("in0", 64, dtype), buffer("in1", 64, dtype), buffer("out0", 64 * len(names), dtype)
+    if dtype.is_floating_point:
+        data = [torch.randn(64, dtype=dtype), torch.randn(64, dtype=dtype)]
+        data[0][0] = data[1][1] = torch.nan
+    else:
+        data = [torch.randint(-128, 128, (64,)).to(dtype), torch.randint(1, 8, (64,)).to(dtype)]
+    values = [op(name, *[load(a, i0), load(b, i0)][: OPS[name].arity]) for name in names]
+    body = [store(out, 64 * row + i0, cast(value, dtype)) for row, value in enumerate(values)]
+    expected = torch.stack([torch_function(name)(*data[: OPS[name].arity]).to(dtype) for name in names])
+    built = kernel([a, b, out], (64,), ((), body))
+    return Case(built, [*data, torch.empty_like(expected)], {2: expected}, exact=not dtype.is_floating_point)
 
 
 @case((f32,), (torch.bfloat16,), (torch.float16,))
@@ -166,7 +192,7 @@ def embedding():
 
 @case((37, 100), (8, 128), (3, 9001), (5, "symbolic"))
 def softmax(rows, length):
-    n, scalars = (s0, [77]) if length == "symbolic" else (length, [])
+    n, scalars = (s0, [301]) if length == "symbolic" else (length, [])
     x, out, at = buffer("in0", ix.mul(rows, n)), buffer("out0", ix.mul(rows, n)), n * i0 + i1
     top, e, total = Var("top", f32), Var("e", f32), Var("total", f32)
     shifted = Let(e, op("exp", op("sub", load(x, at), top)))

@@ -8,11 +8,13 @@ from refcompiler.backends.triton import compat
 from refcompiler.backends.triton.spec import LaunchSpec, Variant
 from refcompiler.ir.expr import op
 from tests.triton.kernels import CASES, elementwise
-from tools import cubins
+from tools import build_cuda, cubins
 
 SAMPLE = [
     "multiply_add-bfloat16",
     "divide_by_root",
+    "every_op-float32",
+    "every_op-uint8",
     "floor_division",
     "embedding",
     "softmax-37-100",
@@ -78,3 +80,14 @@ def test_audit_finds_spills():
     # 64 elements for each of 1024 threads, which have 64 registers each.
     text = source("multiply_add-float32").replace('"XBLOCK": 256, "num_warps": 1', '"XBLOCK": 65536, "num_warps": 32')
     assert cubins.build(text.replace("16384", "1048576"), 80).spilled_bytes > 0
+
+
+def test_command_on_benchmark_programs_and_on_a_folder(tmp_path, capsys):
+    programs = ["bias_gelu", "rms_norm_bf16_train", "cross_entropy_train"]
+    assert build_cuda.main(["--only", *programs, "--save", str(tmp_path), "--jobs", "2"]) == 0
+    (bias_gelu,) = tmp_path.glob("bias_gelu*")
+    assert build_cuda.is_contiguous_pointwise(bias_gelu.read_text())
+
+    (tmp_path / "stray.py").write_text("print('no kernel')")
+    assert build_cuda.main(["--folder", str(tmp_path), "--jobs", "2"]) == 1
+    assert "stray.py: does not build" in capsys.readouterr().out

@@ -18,14 +18,6 @@ from tests.triton import kernels as k
 from tests.triton.kernels import CASES, i0
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 1e-40, 1e30, -7.0, math.inf, -math.inf, math.nan]
-TORCH_NAMES = {
-    "min": "minimum",
-    "max": "maximum",
-    "irem": "fmod",
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
-    "shl": "bitwise_left_shift",
-    "shr": "bitwise_right_shift",
-}
 
 
 def run(kernel, args, family=cuda):
@@ -66,7 +58,7 @@ def test_case(name, family):
 def test_float_op(name, dtype):
     values = torch.tensor(SPECIAL, dtype=dtype)
     inputs = [values] if OPS[name].arity == 1 else torch.cartesian_prod(values, values).T.contiguous()
-    actual, reference = mapped(lambda *args: op(name, *args), *inputs), getattr(torch, TORCH_NAMES.get(name, name))
+    actual, reference = mapped(lambda *args: op(name, *args), *inputs), k.torch_function(name)
     if name in ("min", "max", "sqrt"):  # PyTorch leaves open which zero is the greater, and its roots may be 1 ulp off
         torch.testing.assert_close(actual, reference(*inputs), rtol=2e-7 * (name == "sqrt"), atol=0, equal_nan=True)
     elif OPS[name].cost < 20 or name == "nextafter":
@@ -84,11 +76,7 @@ def test_integer_op(name, dtype):
     right = {"sh": [0, 1, info.bits - 1], "id": [1, 3, -3], "ir": [1, 3, -3]}.get(name[:2])
     inputs = torch.cartesian_prod(left, torch.tensor(right).to(dtype) if right else left).T.contiguous()
     inputs = inputs[: OPS[name].arity]
-    if name == "idiv":
-        expected = torch.div(*inputs, rounding_mode="trunc")
-    else:
-        expected = getattr(torch, TORCH_NAMES.get(name, name))(*inputs)
-    assert_same_bits(mapped(lambda *args: op(name, *args), *inputs), expected)
+    assert_same_bits(mapped(lambda *args: op(name, *args), *inputs), k.torch_function(name)(*inputs))
 
 
 @pytest.mark.parametrize("source", sorted(DTYPES, key=str))

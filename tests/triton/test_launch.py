@@ -114,17 +114,28 @@ def test_deterministic_mode_is_read_at_launch(device, machine):
     assert [launch.function.name for launch in machine.launches] == ["kernel", "kernel_ordered", "kernel"]
 
 
-def test_fault_shows_at_a_later_launch_without_waiting(device, machine):
+def test_fault_shows_at_a_later_launch(device, machine):
     gather, args = built(device, "embedding")
     other, other_args = built(device, "transpose")
-    assert gather(*args) == 0
-    flags = machine.launches[0].args["faults"]
+    assert [gather(*args), gather(*args), device.pending_faults(0)] == [0, 0, 0]
+    machine.runtime.synchronize.assert_not_called()
+    (flags,) = {launch.args["faults"] for launch in machine.launches}
+
     ctypes.memset(flags, 1, 1)  # as the kernel does when it comes to run
     assert [other(*other_args), gather(*args)] == [Fault.INDEX, 0]
-    assert machine.launches[-1].args["faults"] == flags
     ctypes.memset(flags + 1, 1, 1)
     assert [device.pending_faults(1), device.pending_faults(0)] == [0, Fault.ZERO_DIVISION]
+
+
+def test_fault_is_held_back_during_capture(device, machine):
+    gather, args = built(device, "embedding")
+    gather(*args)
+    ctypes.memset(machine.launches[0].args["faults"], 1, 1)
+    machine.runtime.is_current_stream_capturing.return_value = True
+    assert gather(*args) == 0
     machine.runtime.synchronize.assert_not_called()
+    machine.runtime.is_current_stream_capturing.return_value = False
+    assert device.pending_faults(0) == Fault.INDEX
 
 
 def test_building_compiles_ahead_and_touches_no_tensor(device, machine):
