@@ -63,7 +63,7 @@ def _step_problems(step: pg.Step, program: pg.Program) -> Iterator[str]:
 
 
 def verify_program(program: pg.Program, stage: str = "lower") -> None:
-    known = set(program.inputs)
+    known = {*program.inputs, *(value for value in program.strides if value.name in program.constants)}
     for step in program.steps:
         problems = list(_step_problems(step, program))
         problems += [f"{x} is used before it is defined" for x in (*step.reads, *step.symbols) if x not in known]
