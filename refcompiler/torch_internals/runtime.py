@@ -17,6 +17,15 @@ reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-d
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def stays_in_place(x: torch.Tensor) -> bool:
+    """Whether it is a parameter, a module's buffer, or was given to `mark_static_address`."""
+    return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+
+
 def fake_mode_active() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -31,6 +32,11 @@ def mutates_arguments(op: Any) -> bool:
 
 def is_fake(x: object) -> bool:
     return isinstance(x, FakeTensor)
+
+
+def argument(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a call passes for a parameter, or None if it passes nothing."""
+    return {**dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=False)), **kwargs}.get(name)
 
 
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
