@@ -62,6 +62,9 @@ class BuildOptions:
 class GraphDriver(Protocol):
     """Records device work once and replays it, for `mode="reduce-overhead"`."""
 
+    def ready(self) -> bool:
+        """Orders the work that follows after all earlier replays. False while someone else is capturing."""
+
     def new_pool(self) -> Any:
         """A memory pool for the tensors that are allocated during capture."""
 
@@ -107,6 +110,10 @@ class Device(abc.ABC):
 
     def synchronize(self, index: int | None) -> None:  # noqa: B027
         """Waits for all queued work."""
+
+    def pending_faults(self, index: int | None) -> int:
+        """The `Fault` bits that kernels have reported and no launch has returned yet."""
+        return 0
 
     def graph_driver(self, index: int | None) -> GraphDriver | None:
         return None

@@ -61,6 +61,21 @@ def _lines_of(origins: tuple[Origin, ...]) -> list[str]:
     return list(dict.fromkeys(f"{origin.file}:{origin.line}: {origin.code}" for origin in origins if origin.file))
 
 
+def _graph_tree_lines(graph: CompiledGraph) -> list[str]:
+    if (split := graph.executable.split) is None:
+        return ["  no device graphs: none of its devices has them"] if graph.executable.options.graph_trees else []
+    lines = []
+    for runner in graph.executable.runners.values():
+        region = runner.region
+        count = sum(isinstance(instruction, Launch | Call) for instruction in region.plan.instructions)
+        refusal = f", not recorded: {runner.refusal}" if runner.refusal else ""
+        lines.append(f"  device graph {region.plan.name}: {count} launch{'es' * (count != 1)}{refusal}")
+    for outside in dict.fromkeys(split.outside):
+        lines.append(f"  outside device graphs: {outside.what}: {outside.reason}")
+        lines += [textwrap.indent(line, " " * 6) for line in _lines_of(outside.origins)]
+    return lines
+
+
 @dataclass(frozen=True)
 class Report:
     graphs: list[CompiledGraph]  # each stage's output; their classes are not a stable interface
@@ -90,4 +105,5 @@ class Report:
                 f"{r.first.op} and {r.second.op}: {r.reason}" for r in graph.schedule.refusals
             ):
                 lines.append(f"  not fused: {refusal}")
+            lines += _graph_tree_lines(graph)
         return "\n".join(lines)

@@ -13,6 +13,7 @@ import torch
 
 from refcompiler.backends.cpu import Cpu
 from refcompiler.backends.device import BuildOptions, Capabilities, Device, GraphDriver, KernelSource, Launcher
+from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
 from refcompiler.backends.triton.target import Target
@@ -111,12 +112,9 @@ class GpuDevice(_TritonDevice):
         self.runtime.synchronize(index)
 
     def pending_faults(self, index: int | None) -> int:
-        """The `Fault` bits that kernels have reported and no launch has returned yet."""
         return self._flags(self._resolve(index)).take()
 
     def graph_driver(self, index: int | None) -> GraphDriver:
-        from refcompiler.backends.graph_drivers import StreamGraphDriver
-
         return StreamGraphDriver(self.runtime, index)
 
     def _flags(self, index: int) -> FaultFlags:
@@ -131,6 +129,10 @@ class EmulatedDevice(_TritonDevice):
 
     emulated = True
     eager = Cpu.eager  # the tensors are the CPU's, and so is the answer to match
+
+    def __init__(self, family: GpuFamily) -> None:
+        super().__init__(family)
+        self._driver = EmulatedGraphDriver()
 
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("triton") is None:
@@ -147,12 +149,13 @@ class EmulatedDevice(_TritonDevice):
             raise DeviceError(f"cannot emulate {self.name}: {reason}")
         from refcompiler.backends.triton.emulate import EmulatedLauncher
 
-        return [EmulatedLauncher(source.text) for source in sources]
+        return [recordable(EmulatedLauncher(source.text)) for source in sources]
 
     def graph_driver(self, index: int | None) -> GraphDriver:
-        from refcompiler.backends.graph_drivers import EmulatedGraphDriver
+        return self._driver
 
-        return EmulatedGraphDriver()
+    def pending_faults(self, index: int | None) -> int:
+        return self._driver.take_faults()
 
 
 def _triton_version() -> str:

@@ -13,7 +13,10 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, KernelSource, Launcher
+from refcompiler.graphs import regions
+from refcompiler.graphs.tree import RegionRunner, Tree, tree_of
 from refcompiler.ir.plan import Allocate, Call, Launch, Plan
+from refcompiler.ir.program import Operator
 from refcompiler.options import Options
 from refcompiler.runtime import host, printer
 from refcompiler.torch_internals import Boxed
@@ -22,7 +25,9 @@ from refcompiler.torch_internals import Boxed
 class Executable:
     def __init__(self, plan: Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> None:
         self.plan, self.sources, self.options = plan, sources, options
-        used = (i.device for part in plan.with_bodies() for i in part.instructions if isinstance(i, Allocate | Launch))
+        instructions = [i for part in plan.with_bodies() for i in part.instructions]
+        used = [i.device for i in instructions if isinstance(i, Allocate | Launch)]
+        used += [where for i in instructions if isinstance(i, Call) for where in i.devices]
         self.devices: dict[torch.device, Device] = {
             where: target for where in used if (target := options.target(where))
         }
@@ -36,17 +41,42 @@ class Executable:
         """The plan and its kernels as a Python module that runs."""
         return printer.module(self.plan, self.sources, self.options)
 
-    def link(self, plan: Plan, fake: bool = False) -> Boxed:
-        """A bare function for this plan, or for any other that launches its kernels. A `fake` one launches nothing."""
+    @functools.cached_property
+    def split(self) -> regions.Split | None:
+        """The plan cut up for graph trees, if they are asked for and one of its devices has them."""
+        if not self.options.graph_trees:
+            return None
+        found = regions.split(self.plan, lambda where: self._tree(where) is not None)
+        return found if found.regions or any(map(self._tree, self.devices)) else None
+
+    @functools.cached_property
+    def runners(self) -> dict[Operator, RegionRunner]:
+        found = self.split.regions if self.split else []
+        return {r.op: RegionRunner(r, tree, self.link) for r in found if (tree := self._tree(r.device))}
+
+    def _tree(self, where: torch.device) -> Tree | None:
+        target = self.options.target(where)
+        return target and tree_of(target, where.index)
+
+    def link(
+        self, plan: Plan, fake: bool = False, recorded: bool = False, callees: Mapping[Operator, Any] | None = None
+    ) -> Boxed:
+        """A bare function for this plan, or for any other that launches its kernels.
+
+        A `fake` one launches nothing. A `recorded` one allocates where a graph driver can see it. `callees` are what
+        it calls beside PyTorch's operators.
+        """
         scope: dict[str, Any] = {"math": math, "operator": operator, "torch": torch, "host": host}
         scope["view"] = host.tracked_view if fake else host.view
         scope["constants"] = {part.name: part.constants for part in plan.with_bodies()}
         scope |= dict.fromkeys(self.launchers, lambda *_: 0) if fake else self.launchers
-        scope |= {printer.op_name(op): host.operator(op.path) for op in printer.operators(plan)}
+        scope |= {
+            printer.op_name(op): (callees or {}).get(op) or host.operator(op.path) for op in printer.operators(plan)
+        }
         # The fast allocators use whichever device of their type is current.
         types = [where.type for where in self.devices]
         for where in printer.allocating_devices(plan):
-            direct = not fake and types.count(where.type) == 1
+            direct = not (fake or recorded) and types.count(where.type) == 1
             scope[printer.identifier("empty", where)] = (
                 internals.fast_allocator(where) if direct else functools.partial(internals.allocate, where)
             )
@@ -54,7 +84,8 @@ class Executable:
         return scope[printer.identifier("run", plan.name)]
 
     def entry_point(self) -> Boxed:
-        run, plan = self.link(self.plan), self.plan
+        plan = self.plan
+        run = self.link(self.split.plan, callees=self.runners) if self.split else self.link(plan)
         contexts = [
             functools.partial(d.context, where.index) for where, d in self.devices.items() if d.context(where.index)
         ]

@@ -1,0 +1,240 @@
+"""Cuts a plan into regions that a device graph can hold, and the host work between them.
+
+kernel0(x, a)                  a, b = region0(x)
+kernel1(a, b)                  n = b.item()            # outside: it waits for the device
+n = b.item()           ->      y = region1(a, n)
+kernel2(a, y, n)
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from refcompiler import torch_internals as internals
+from refcompiler.ir import index as ix
+from refcompiler.ir import plan as pl
+from refcompiler.ir import program as pg
+from refcompiler.ir.evaluate import find_operator
+from refcompiler.schedule.memory import plan_memory
+
+# Parts of the names of ATen ops that may read from the device, to check a status or size a buffer, and have no tag.
+_WAITING = ("linalg", "cholesky", "triangular_solve", ".lu_", "geqrf", "ormqr", "ctc_loss", "histc", "_rnn", "sparse")
+_WAITING += ("embedding_bag", "embedding_renorm", "segment_reduce", "nested", "_print", "_assert", "_fft_")
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A run of work on one device. Its plan takes tensors and then numbers, and returns all that is used after it."""
+
+    plan: pl.Plan
+    device: torch.device
+    tensor_count: int
+    written: frozenset[int]  # the positions of the inputs that it writes to
+    symbolic: bool  # whether the layout of its inputs can change between calls
+
+    @property
+    def op(self) -> pg.Operator:
+        return pg.Operator(f"graph.{self.plan.name}")
+
+
+@dataclass(frozen=True)
+class Outside:
+    what: str
+    reason: str
+    origins: tuple[pg.Origin, ...] = ()
+
+
+@dataclass
+class Split:
+    plan: pl.Plan  # calls each region by its `op`
+    regions: list[Region] = field(default_factory=list)
+    outside: list[Outside] = field(default_factory=list)
+
+
+def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
+    result = Split(plan)
+
+    def cut(plan: pl.Plan) -> pl.Plan:
+        runs = list(_runs(_without_memory_plan(plan), has_graphs, result.outside))
+        needed = set(_uses(plan.outputs))
+        symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pl.Compute) for i in plan.instructions)
+        instructions: list[pl.Instruction] = []
+        for number, run in reversed(list(enumerate(runs))):
+            if isinstance(run, list):
+                region = _region(plan, f"{plan.name}_region{number}", run, needed, symbolic)
+                result.regions.insert(0, region)
+                run = _call_of(region)
+            elif isinstance(run, pl.Call) and run.bodies:
+                args, kwargs = pg.map_tree(
+                    lambda x: cut(x) if isinstance(x, pl.Plan) else x, (run.args, {**run.kwargs})
+                )
+                run = replace(run, args=args, kwargs=kwargs)
+            needed.update(_reads(run))
+            instructions.append(run)
+        return plan_memory(replace(plan, instructions=tuple(reversed(instructions))))
+
+    result.plan = cut(plan)
+    return result
+
+
+def with_outputs_given(region: Region) -> tuple[pl.Plan, list[int]]:
+    """The region's plan, taking the outputs that it would allocate as further inputs, and the positions of those."""
+    plan = region.plan
+    instructions = _without_memory_plan(plan)
+    allocated = {i.tensor for i in instructions if isinstance(i, pl.Allocate)}
+    given = {x.tensor: k for k, x in enumerate(plan.outputs) if isinstance(x, pl.View) and x.tensor in allocated}
+    kept = tuple(i for i in instructions if not (isinstance(i, pl.Allocate) and i.tensor in given))
+    return plan_memory(replace(plan, inputs=(*plan.inputs, *given), instructions=kept)), list(given.values())
+
+
+def _without_memory_plan(plan: pl.Plan) -> list[pl.Instruction]:
+    kept = (i for i in plan.instructions if not isinstance(i, pl.Free))
+    return [replace(i, reuses=None) if isinstance(i, pl.Allocate) else i for i in kept]
+
+
+def _runs(
+    instructions: Sequence[pl.Instruction], has_graphs: Callable[[torch.device], bool], outside: list[Outside]
+) -> Iterator[pl.Instruction | list[pl.Instruction]]:
+    """Each region as a list, among the instructions that stay outside."""
+    run: list[pl.Instruction] = []
+    touched: set[Any] = set()
+    allocations: list[pl.Allocate] = []  # they go wherever the instruction that follows them goes
+    device = None
+    for i, following in itertools.pairwise([*instructions, None]):
+        assert i is not None
+        if isinstance(i, pl.Allocate):
+            allocations.append(i)
+            continue
+        if isinstance(i, pl.Conform) and any(i.tensor in _defines(earlier) for earlier in run):
+            run.append(i)
+            continue
+        obstacle = _obstacle(i, following, has_graphs)
+        where = _device_of(i) if isinstance(i, pl.Launch | pl.Call) and not obstacle else None
+        if where is not None:
+            closes = where != device
+        else:
+            # Host work that does not depend on the open region moves ahead of it, and so does not cut it in two.
+            needs = {*_reads(i), *(name for allocation in allocations for name in _reads(allocation))}
+            closes = isinstance(i, pl.Call) or not touched.isdisjoint(needs)
+        if run and (closes or any(not touched.isdisjoint(_reads(a)) for a in allocations if a.device != where)):
+            yield run
+            run, touched = [], set()
+        yield from (allocation for allocation in allocations if allocation.device != where)
+        if where is None:
+            outside += [obstacle] if obstacle else []
+            yield i
+        else:
+            device = where
+            run += [*(allocation for allocation in allocations if allocation.device == where), i]
+            # A library call may write to what it is given, and kernels are treated alike.
+            touched.update(pl.tensors_of(i), _defines(i), (allocation.tensor for allocation in allocations))
+        allocations = []
+    yield from [run] if run else []
+    yield from allocations
+
+
+def _device_of(i: pl.Launch | pl.Call) -> torch.device:
+    return i.device if isinstance(i, pl.Launch) else i.devices[0]
+
+
+def _obstacle(
+    i: pl.Instruction, following: pl.Instruction | None, has_graphs: Callable[[torch.device], bool]
+) -> Outside | None:
+    """Why work must stay outside. Arithmetic on sizes stays there too, and is not worth a mention."""
+    if isinstance(i, pl.Launch) and not has_graphs(i.device):
+        return Outside(i.kernel, f"it runs on {i.device.type}", i.origins)
+    if isinstance(i, pl.Compute) and ".item()" in i.formula:
+        return Outside(i.formula.format(*(getattr(x, "tensor", x) for x in i.operands)), "the host reads a tensor")
+    if isinstance(i, pl.Call) and (reason := _why_not_recorded(i, following, has_graphs)):
+        return Outside(i.op.path, reason, i.origins)
+    return None
+
+
+def _why_not_recorded(
+    call: pl.Call, following: pl.Instruction | None, has_graphs: Callable[[torch.device], bool]
+) -> str | None:
+    if call.bodies:
+        return "the host runs control flow; its bodies have regions of their own"
+    if len(call.devices) != 1:
+        return "it moves data between devices" if call.devices else "it is host work"
+    if not has_graphs(call.devices[0]):
+        return f"it runs on {call.devices[0].type}"
+    if not call.op.path.startswith("aten."):
+        return "an op from outside ATen may do host work, which a replay would skip"
+    if isinstance(following, pl.Compute) and set(_reads(following)) & set(pl.tensors_of(call)) & set(_defines(call)):
+        return "the size of its result depends on data"
+    op = find_operator(call.op.path)
+    if _WAITING_TAGS.intersection(getattr(op, "tags", ())) or any(part in call.op.path for part in _WAITING):
+        return "it may wait for the device"
+    if call.aliases:
+        return "its result shares memory with an argument, or is not a dense tensor"
+    if any(isinstance(leaf, pg.Constant) for leaf in pg.flat([call.args, dict(call.kwargs)])):
+        return "it takes a Python object, such as a generator"
+    if "efficient_attention" in call.op.path and internals.argument(op, "dropout_p", call.args, call.kwargs):
+        return "it keeps its dropout seed on the device only when recorded, so forward and backward could disagree"
+    return None
+
+
+def _uses(tree: Any) -> Iterator[Any]:
+    """The names of the tensors, and the symbols, among arguments."""
+    for leaf in pg.flat(tree):
+        if isinstance(leaf, pl.View):
+            yield leaf.tensor
+            yield from _uses([leaf.shape, leaf.strides, leaf.offset])
+        elif ix.is_symbolic(leaf):
+            yield from sorted(ix.symbols(leaf), key=str)
+
+
+def _reads(i: pl.Instruction) -> list[Any]:
+    match i:
+        case pl.Allocate():
+            return list(_uses([i.shape, i.strides]))
+        case pl.Conform():
+            return [i.tensor, *_uses([i.shape, i.strides])]
+        case pl.Launch():
+            return [*i.tensors, *i.scalars]
+        case pl.Call():
+            return list(_uses([i.args, dict(i.kwargs)]))
+        case pl.Compute() | pl.Require():
+            return list(_uses(i.operands))
+    raise TypeError(f"graph trees do not know the instruction {i}")
+
+
+def _defines(i: pl.Instruction) -> list[Any]:
+    if isinstance(i, pl.Call):
+        return [leaf for leaf in pg.flat(i.results) if leaf is not None]
+    return [i.tensor] if isinstance(i, pl.Allocate) else []
+
+
+def _writes(i: pl.Instruction, plan: pl.Plan) -> list[str]:
+    if isinstance(i, pl.Launch):
+        kernel = plan.kernels[i.kernel]
+        return [name for name, buffer in zip(i.tensors, kernel.buffers, strict=True) if buffer in kernel.written]
+    if isinstance(i, pl.Call) and internals.mutates_arguments(find_operator(i.op.path)):
+        return pl.tensors_in(i.kwargs.get("out") or [i.args, dict(i.kwargs)])
+    return []
+
+
+def _region(plan: pl.Plan, name: str, run: list[pl.Instruction], needed: set[Any], symbolic: bool) -> Region:
+    defined = dict.fromkeys(x for i in run for x in _defines(i))
+    taken = dict.fromkeys(x for i in run for x in _reads(i) if x not in defined)
+    tensors, numbers = [x for x in taken if isinstance(x, str)], [x for x in taken if not isinstance(x, str)]
+    outputs = tuple(pl.View(x) if isinstance(x, str) else x for x in defined if x in needed)
+    written = frozenset(x for i in run for x in _writes(i, plan) if x in taken)
+    own = pl.Plan(name, (*tensors, *numbers), tuple(run), outputs, plan.kernels, {}, written)
+    device = next(_device_of(i) for i in run if isinstance(i, pl.Launch | pl.Call))
+    positions = frozenset(k for k, x in enumerate(tensors) if x in written)
+    return Region(plan_memory(own), device, len(tensors), positions, symbolic)
+
+
+def _call_of(region: Region) -> pl.Call:
+    args = tuple(pl.View(x) if isinstance(x, str) else x for x in region.plan.inputs)
+    results = [x.tensor if isinstance(x, pl.View) else x for x in region.plan.outputs]
+    # Marked as aliasing, so that the memory planner hands on nothing that a recording has the address of.
+    return pl.Call(region.op, args, {}, results, "a device graph", (region.device,), (), aliases=True)
