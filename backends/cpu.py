@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+import torch
+
 from refcompiler.backends.c import emit, library, toolchain
 from refcompiler.backends.device import BuildOptions, Capabilities, Device, EagerTraits, KernelSource, Launcher
 from refcompiler.ir.errors import DeviceError
@@ -28,6 +30,10 @@ class Cpu(Device):
 
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
         return emit.emit(name, kernel, toolchain.find().vector_bytes)
+
+    def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
+        # oneDNN converts any other image to a blocked layout and back, on every call.
+        return torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)

@@ -25,7 +25,7 @@ from refcompiler.ir.verify import verify_program
 from refcompiler.lower import lower
 from refcompiler.options import Options
 from refcompiler.runtime.executable import Executable
-from refcompiler.schedule import Schedule, schedule
+from refcompiler.schedule import Handover, Schedule, schedule
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
@@ -47,22 +47,24 @@ class CompiledGraph:
 def compile_captured(
     captured: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Callable[[CompiledGraph], None]
 ) -> Callable[..., Any]:
+    cut = partition.TrainingCut()
+
     def compile_one(aten: fx.GraphModule, role: str) -> Boxed:
-        compiled = compile_aten(aten, role, options)
+        compiled = compile_aten(aten, role, options, cut.handover(aten, role))
         observe(compiled)
         return compiled.executable.entry_point()
 
-    return functionalize(captured, inputs, partition.forward_and_backward, compile_one)
+    return functionalize(captured, inputs, cut, compile_one)
 
 
-def compile_aten(aten: fx.GraphModule, role: str, options: Options) -> CompiledGraph:
+def compile_aten(aten: fx.GraphModule, role: str, options: Options, handover: Handover | None = None) -> CompiledGraph:
     seconds: dict[str, float] = {}
     with _stage("lower", seconds):
         program = lower(aten, role, options.target, options)
         verify_program(program)
     with _stage("schedule", seconds):
         record = Schedule()
-        plan = schedule(program, options.target, options, record)
+        plan = schedule(program, options.target, options, record, handover)
     with _stage("emit", seconds):
         sources = emit(plan, options)
     with _stage("build", seconds):

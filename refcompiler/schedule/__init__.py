@@ -6,6 +6,7 @@ y[i0]     = sum over i1 < 8 of t[i0, i1]      launch kernel0(x, y)    # y[i0] = 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from refcompiler.backends.device import Targets
@@ -33,20 +34,37 @@ class Schedule:
     kernel_names: dict[tuple[str, Kernel], str] = field(default_factory=dict)  # by device type and structure
 
 
-def schedule(program: Program, targets: Targets, options: Options, record: Schedule | None = None) -> Plan:
-    record = Schedule() if record is None else record
+@dataclass
+class Handover:
+    """How a forward graph tells its backward about the values that it saves."""
 
-    def run(program: Program, is_body: bool = True) -> Plan:
-        program = unroll_windows(program)
-        program = remove_dead_steps(share_common_steps(program))
-        program = update_in_place(program)
-        program = inline(program, keep_wide=options.numerics == "fast")
-        program = choose_layouts(program, targets)
-        program = split_long_reductions(program, targets)
-        verify_program(program, "schedule")
-        groups, refusals = fuse(program, targets)
-        record.programs.append(program)
-        record.refusals += refusals
-        return plan_memory(make_plan(program, groups, record.kernel_names, run, is_body))
+    first_saved: int | None = None  # the forward's outputs from this one on are saved, so their layout is free
+    moved_outputs: Sequence[int] = ()  # those that scheduling then made channels-last
+    moved_inputs: Sequence[int] = ()  # the same values, as the backward's inputs
+    # Dynamo's guards vouch for the strides of a forward's inputs. Hooks may have changed those of a backward's.
+    checks_inputs: bool = False
 
-    return run(program, is_body=False)
+
+def schedule(
+    program: Program,
+    targets: Targets,
+    options: Options,
+    record: Schedule | None = None,
+    handover: Handover | None = None,
+) -> Plan:
+    record, handover = record or Schedule(), handover or Handover()
+    program = unroll_windows(program)
+    program = remove_dead_steps(share_common_steps(program))
+    program = update_in_place(program)
+    program = inline(program, keep_wide=options.numerics == "fast")
+    program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
+    program = split_long_reductions(program, targets)
+    verify_program(program, "schedule")
+    groups, refusals = fuse(program, targets)
+    record.programs.append(program)
+    record.refusals += refusals
+
+    def schedule_body(body: Program) -> Plan:
+        return schedule(body, targets, options, record, Handover(checks_inputs=True))
+
+    return plan_memory(make_plan(program, groups, record.kernel_names, schedule_body, handover.checks_inputs))

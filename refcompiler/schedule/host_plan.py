@@ -24,11 +24,10 @@ def make_plan(
     work: list[Group | pg.Step],
     kernel_names: dict[tuple[str, Kernel], str],
     schedule_body: Callable[[pg.Program], pl.Plan],
-    is_body: bool,
+    checks_inputs: bool,
 ) -> pl.Plan:
     planner = _Planner(program, kernel_names, schedule_body)
-    # Dynamo's guards vouch for a graph's inputs. Nothing does for those of a higher-order op's body.
-    unchecked = [x for x in program.inputs if isinstance(x, Value)] if is_body else []
+    unchecked = [x for x in program.inputs if isinstance(x, Value)] if checks_inputs else []
     for item in work:
         if unchecked and not (isinstance(item, pg.Bind) and not item.origins):
             planner.conform(unchecked)

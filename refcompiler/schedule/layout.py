@@ -1,8 +1,146 @@
-"""Layout."""
+"""Layout: keeps images channels-last from one convolution to the next, where the device's library prefers that.
+
+Every other value keeps its traced strides. So do outputs and the arguments of other library calls: if one of those
+is made channels-last, it gets a twin that is, and a copy in the traced layout for those who need it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 from refcompiler.backends.device import Targets
+from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.expr import Load, Value
+from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
+
+# How many of each op's leading arguments are images or filters. Its results of rank 4 follow their layout.
+_IMAGE_ARGUMENTS = {"aten.convolution.default": 2, "aten.convolution_backward.default": 3}
 
 
-def choose_layouts(program: pg.Program, targets: Targets) -> pg.Program:
-    return program
+def channels_last(shape: ix.Shape) -> ix.Shape:
+    return ix.dense_strides(shape, order=(0, 2, 3, 1))
+
+
+def _is_whole(ref: pg.Ref) -> bool:
+    return ref.shape == ref.value.shape and ref.at == pg.own_indices(ref.shape)
+
+
+def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
+    """The arguments that a step would rather have channels-last."""
+    if not isinstance(step, pg.Extern) or step.aliases:
+        return ()
+    refs = step.args[: _IMAGE_ARGUMENTS.get(step.op.path, 0)]
+    device = targets(refs[0].value.device) if refs else None
+    if device is None or any(len(ref.shape) != 4 or 0 in ref.shape for ref in refs):
+        return ()
+    dtype = refs[0].value.dtype
+    return refs if dtype in device.capabilities.dtypes and device.prefers_channels_last(step.op.path, dtype) else ()
+
+
+def choose_layouts(
+    program: pg.Program, targets: Targets, first_saved: int | None = None, moved_inputs: Collection[int] = ()
+) -> tuple[pg.Program, list[int]]:
+    """Also returns which outputs are now channels-last.
+
+    Outputs from number `first_saved` on go to our own backward graph, so they may be. `moved_inputs` are such values.
+    """
+    images = {step: refs for step in program.steps if (refs := _images(step, targets))}
+    if not images and not moved_inputs:
+        return program, []
+    saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))
+    flexible = [ref for refs in images.values() for ref in refs] + [program.outputs[k] for k in saved]
+    flexible_ids = {id(ref) for ref in flexible if isinstance(ref, pg.Ref) and _is_whole(ref)}
+    refs = pg.flat([program.outputs, [step.arguments for step in program.steps if isinstance(step, pg.Host)]])
+    image_ids = {id(ref) for refs in images.values() for ref in refs}
+    free = flexible_ids | image_ids
+    pinned = {program.root(x.value) for x in refs if isinstance(x, pg.Ref) and id(x) not in free}
+    chooser = _Chooser(program, pinned | {root for root in program.storage.values() if root in program.inputs})
+    chooser.wanted = {ref.value for refs in images.values() for ref in refs if _is_whole(ref)}
+
+    inputs = list(program.inputs)
+    for number in moved_inputs:
+        inputs[number] = chooser.arrives_moved(inputs[number])
+    for step in program.steps:
+        chooser.visit(step, images.get(step, ()))
+    outputs = list(program.outputs)
+    moved_outputs = [k for k in saved if id(outputs[k]) in flexible_ids and chooser.is_moved(outputs[k].value)]
+    for k in moved_outputs:
+        outputs[k] = chooser.as_channels_last(outputs[k], ())
+    steps = (*chooser.steps, *chooser.restores.values())
+    result = replace(program, inputs=tuple(inputs), steps=steps, outputs=tuple(outputs))
+    return remove_dead_steps(replace(result, strides=chooser.strides)), moved_outputs
+
+
+class _Chooser:
+    def __init__(self, program: pg.Program, pinned: set[Value]) -> None:
+        self.program, self.pinned = program, pinned
+        self.wanted: set[Value] = set()
+        self.strides = dict(program.strides)
+        self.steps: list[pg.Step] = []
+        self.twins: dict[Value, Value] = {}
+        self.restores: dict[Value, pg.Map] = {}  # copies back to the traced layout, held until someone needs one
+        self.copies: dict[pg.Ref, Value] = {}
+        self.moved: set[Value] = set()
+
+    def is_moved(self, value: Value) -> bool:
+        return self.twins.get(value, value) in self.moved
+
+    def _move(self, value: Value) -> Value:
+        self.strides[value] = channels_last(value.shape)
+        self.moved.add(value)
+        return value
+
+    def arrives_moved(self, value: Value, origins: tuple[pg.Origin, ...] = ()) -> Value:
+        """For a value whose layout is not ours to choose: the value that really arrives."""
+        if value not in self.pinned or self.strides[value] == channels_last(value.shape):
+            return self._move(value)
+        twin = self.twins[value] = self._move(Value(f"{value.name}_nhwc", value.dtype, value.shape, value.device))
+        origins = origins or (pg.Origin(value.name, "aten.clone.default"),)
+        self.restores[value] = pg.Map(value, Load(twin, pg.own_indices(value.shape)), origins=origins)
+        return twin
+
+    def as_channels_last(self, ref: pg.Ref, origins: tuple[pg.Origin, ...]) -> pg.Ref:
+        value, wanted = self.twins.get(ref.value, ref.value), channels_last(ref.shape)
+        address = ix.flatten(ref.at, self.strides[value], ref.shape)
+        dims = [dim for dim, size in enumerate(ref.shape) if size != 1]
+        if all(ix.stride_of(address, ix.axis(dim)) == wanted[dim] for dim in dims):
+            return replace(ref, value=value, strides=wanted)
+        if ref not in self.copies:
+            name = f"{value.name}_nhwc{len(self.copies)}"
+            self.copies[ref] = self._move(Value(name, value.dtype, ref.shape, value.device))
+            self.steps.append(pg.Map(self.copies[ref], Load(value, ref.at), origins=origins))
+        return pg.Ref.whole(self.copies[ref], wanted)
+
+    def visit(self, step: pg.Step, images: tuple[pg.Ref, ...]) -> None:
+        if isinstance(step, pg.Extern) and images:
+            args = (*(self.as_channels_last(ref, step.origins) for ref in images), *step.args[len(images) :])
+
+            def result(x: Any) -> Any:
+                return self.arrives_moved(x, step.origins) if isinstance(x, Value) and len(x.shape) == 4 else x
+
+            step = replace(step, args=args, results=pg.map_tree(result, step.results))
+        elif isinstance(step, pg.Bind) and not step.origins:
+            # It reads a size of an input, which the twin has too.
+            step = step.with_arguments(
+                lambda x: pg.Ref.whole(self.twins.get(x.value, x.value), None) if isinstance(x, pg.Ref) else x
+            )
+        else:
+            step = with_loads_renamed(step, self.twins)
+            if isinstance(step, pg.Map | pg.Scatter):
+                self._follow(step)
+        if not (isinstance(step, pg.Bind) and not step.origins):
+            self.steps += [self.restores.pop(value) for value in step.reads if value in self.restores]
+        self.steps.append(step)
+
+    def _follow(self, step: pg.Map | pg.Scatter) -> None:
+        """A result goes channels-last if a convolution reads it, or if it is computed channel by channel from such."""
+        root = self.program.root(step.output)
+        if len(root.shape) != 4 or root in self.pinned:
+            return
+        follows = any(load.value in self.moved and load.at[1] == ix.axis(1) for load in step.loads)
+        if follows or step.output in self.wanted or root in self.moved:
+            for version in (root, *(value for value, first in self.program.storage.items() if first is root)):
+                self._move(version)
