@@ -38,4 +38,7 @@ def overlay(name: str, requirements: Sequence[str]) -> Path:
 def run_module(python: Path, module: str, arguments: Sequence[str]) -> int:
     """Runs `python -m module`, with a Triton cache of that environment's own."""
     environment = {**os.environ, "TRITON_CACHE_DIR": str(python.parent.parent / "triton-cache")}
-    return subprocess.run([python, "-m", module, *arguments], cwd=ROOT, env=environment).returncode
+    status = subprocess.run([python, "-m", module, *arguments], cwd=ROOT, env=environment).returncode
+    if status < 0:
+        print(f"{module} was killed by signal {-status} before it finished.", file=sys.stderr)
+    return status if status >= 0 else 1

@@ -18,10 +18,9 @@ import numpy as np
 import pyopencl as cl
 import triton
 
-from refcompiler.backends import xpu
 from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
 from refcompiler.backends.triton import compat, launch
-from refcompiler.backends.triton.device import EmulatedDevice
+from refcompiler.backends.triton.device import EmulatedDevice, GpuFamily
 from refcompiler.backends.triton.faults import FLAG_BYTES, FaultFlags, decode
 from refcompiler.backends.triton.spec import LaunchSpec
 from tools import spirv
@@ -112,8 +111,8 @@ class _UnpinnedFlags(FaultFlags):
 
 
 class OpenCLDevice(EmulatedDevice):
-    def __init__(self) -> None:
-        super().__init__(xpu.XPU)
+    def __init__(self, family: GpuFamily) -> None:
+        super().__init__(family)
         self.driver = Driver()
         triton.runtime.driver.set_active(self.driver)
         runtime = SimpleNamespace(device=contextlib.nullcontext)

@@ -27,6 +27,10 @@ REQUIREMENTS = [
 ]
 STAGES = ("cases", "build", "run")
 
+# The workloads are compiled for a GPU with no float64, so that any that Intel's library brings in will show. That also
+# leaves out its square root by way of float64, on which the CPU runtime's vectorizer crashes in cosine_similarity.
+_WITHOUT_FP64 = replace(XPU, typical=replace(XPU.typical, fp64=False))
+
 # What was checked, whether it passed, and a remark.
 Outcome = tuple[str, bool, str]
 
@@ -35,7 +39,7 @@ def _cases() -> Iterator[Outcome]:
     from tests.triton.kernels import CASES
     from tools.opencl import OpenCLDevice
 
-    device = OpenCLDevice()
+    device = OpenCLDevice(XPU)
     for name, make in CASES.items():
         case = make()
         (launch,) = device.build([device.emit(name, case.kernel)], BuildOptions(None))
@@ -49,12 +53,10 @@ def _cases() -> Iterator[Outcome]:
 
 
 def _builds(names: Sequence[str]) -> Iterator[Outcome]:
-    """For a GPU with no float64, which is the harder case: Intel's own library may bring float64 in."""
     from tools import opencl
 
-    family = replace(XPU, typical=replace(XPU.typical, fp64=False))
     for name in names:
-        sources = workloads.kernels_of(name, family)
+        sources = workloads.kernels_of(name, _WITHOUT_FP64)
         wide = [source.name for source in sources if any(map(spirv.needs_float64, opencl.binaries(source.text)))]
         yield name, bool(sources) and not wide, f"{len(sources)} kernels" + f", and float64 in {wide}" * bool(wide)
 
@@ -62,7 +64,7 @@ def _builds(names: Sequence[str]) -> Iterator[Outcome]:
 def _runs(names: Sequence[str]) -> Iterator[Outcome]:
     from tools.opencl import OpenCLDevice
 
-    device = OpenCLDevice()
+    device = OpenCLDevice(_WITHOUT_FP64)
     for name in names:
         workload, before = workloads.WORKLOADS[name](small=True), device.driver.loaded
         verdict = Reference(workload).check(workloads.compiled_for(device, workload))
