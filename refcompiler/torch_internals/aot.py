@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._prims_common import suggest_memory_format as _suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -22,6 +23,7 @@ from refcompiler.torch_internals.runtime import Boxed
 
 min_cut_partition = min_cut_rematerialization_partition
 stock_decompositions = get_decompositions
+suggest_memory_format = _suggest_memory_format
 
 _SETTINGS = {
     "cse": False,  # PyTorch's pass imports Inductor, and we have our own
