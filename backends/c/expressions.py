@@ -116,6 +116,8 @@ class ExpressionWriter:
             block.lines.append(f"if ({failed}) fault |= {int(node.fault)};")
             return is_vector, spell.op("where", node.dtype, args)
         if isinstance(node, ex.Op):
+            if spelling.is_approximated(node.name, node.dtype):
+                self.widest = max(self.widest, node.dtype.itemsize)
             return is_vector, spell.op(node.name, operands[-1].dtype, args)
         convert = spell.cast if isinstance(node, ex.Cast) else spell.bitcast
         return is_vector, convert(args[0], operands[0].dtype, node.dtype)

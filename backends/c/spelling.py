@@ -64,6 +64,11 @@ def constant(value: float, dtype: torch.dtype) -> str:
     return f"({text})" if text[0] in "-(" else text
 
 
+def is_approximated(name: str, dtype: torch.dtype) -> bool:
+    """Whether an op is one of our own polynomials, which take a vector even where the operand is a scalar."""
+    return name in _APPROXIMATED.get(register_type(dtype), ())
+
+
 class Spelling:
     """With `width` 0, it writes scalars. A scalar bool is 0 or 1, and a lane of a vector bool is 0 or -1."""
 
@@ -122,7 +127,7 @@ class Spelling:
             return ("-" if name == "neg" else "!" if dtype == torch.bool and not self.width else "~") + a
         if name == "where":
             return f"select_{self.type(dtype)}({', '.join(args)})" if self.width else f"{a} ? {args[1]} : {b}"
-        approximated = name in _APPROXIMATED.get(register, ())
+        approximated = is_approximated(name, dtype)
         if self.width and (approximated or name in _EXACT):
             return f"{name}_{self.type(dtype)}({', '.join(args)})"
         if approximated:
