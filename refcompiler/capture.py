@@ -77,7 +77,7 @@ class Backend:
         name, index = (registry.HOST, None) if options.emulate else (options.device, options.device_index)
         if not any(where.type == name and index in (None, where.index or 0) for where in seen):
             log.warning(
-                "this call was compiled for %s but never touches it: its tensors are on %s, and tensors are never moved",
+                "this call was compiled for %s but never touches it: its tensors are on %s, and are never moved",
                 name if index is None else f"{name}:{index}",
                 ", ".join(sorted(map(str, seen))),
             )

@@ -38,7 +38,7 @@ def failure(stage: str, origin: Origin | None, error: Exception) -> str:
     cause = str(error).partition("\n\nWhile executing")[0].strip()
     return (
         f"stage '{stage}' failed{f' in {origin}' if origin else ''}\n  {type(error).__name__}: {cause}\n"
-        "  To get round it, move that code into a function marked @torch.compiler.disable, which then runs in eager mode."
+        "  To get round it, move that code into a function marked @torch.compiler.disable, which runs in eager mode."
     )
 
 

@@ -48,7 +48,9 @@ def guard_overlap(
     compiled: Callable[..., Any], eager: Callable[..., Any], inputs: Sequence[Any], written: set[int]
 ) -> Callable[..., Any]:
     """`compiled`, except that a call whose inputs overlap in a new way goes to `eager`, with a warning."""
-    numbers = [number for number, x in enumerate(inputs) if _has_memory(x)]
+    # Weights that are only read are left out: they are most of a model's inputs, and each would cost time.
+    checked = (n for n, x in enumerate(inputs) if n in written or not isinstance(x, torch.nn.Parameter))
+    numbers = [number for number in checked if _has_memory(inputs[number])]
     if written.isdisjoint(numbers) or len(numbers) < 2:
         return compiled
     traced = _overlaps({number: inputs[number] for number in numbers}, written)

@@ -29,8 +29,25 @@ def fresh_start():
 @pytest.fixture(params=["cpu", "emulated-cuda", "emulated-xpu", "cuda", "xpu"])
 def target(request):
     """Each device that can run or be emulated here."""
-    name = request.param.removeprefix("emulated-")
-    emulate = name != request.param
+    return _target(request.param)
+
+
+@pytest.fixture(params=["cpu", "emulated-cuda", "cuda", "xpu"])
+def one_target(request):
+    """As `target`, with one emulated device: the two share nearly all their code."""
+    return _target(request.param)
+
+
+@pytest.fixture
+def whole_graphs():
+    """Keeps `.item()` and `nonzero` inside the graph."""
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        yield
+
+
+def _target(label):
+    name = label.removeprefix("emulated-")
+    emulate = name != label
     if name != "cpu" and importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
     if name != "cpu" and not emulate and not getattr(torch, name).is_available():

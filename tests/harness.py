@@ -7,6 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import refcompiler
+from refcompiler.capture import Backend, capture
+from refcompiler.ir.plan import Call
+from refcompiler.options import parse
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Target:
 
     def copy(self, x):
         """A fresh leaf on this target, with the same strides and offset."""
+        if x.layout != torch.strided:
+            return x.detach().to(self.tensors, copy=True).requires_grad_(x.requires_grad)
         storage = x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
         fresh = storage.to(self.tensors, copy=True).as_strided(x.shape, x.stride(), x.storage_offset())
         return fresh.detach().requires_grad_(x.requires_grad)
@@ -60,6 +65,31 @@ class Target:
         torch.autograd.backward(live, [torch.randn(x.shape).to(x) for x in live])
         inputs = [x for x in tree_leaves(args) + state if isinstance(x, torch.Tensor)]
         return {"outputs": outputs, "inputs": inputs, "gradients": [x.grad for x in inputs if x.requires_grad]}
+
+
+class Counted:
+    """A function compiled once for many calls, with a record of the graphs that it took."""
+
+    def __init__(self, target, fn, dynamic=None, fullgraph=False, mode=None):
+        self.target, self.fn, self.seen = target, fn, []
+        backend = Backend(parse(target.name, target.emulate, mode), self.seen.append)
+        self.compiled = capture(fn, backend, dynamic, fullgraph)
+
+    @property
+    def graphs(self):
+        return [graph.role for graph in self.seen]
+
+    @property
+    def library_ops(self):
+        plans = [plan for graph in self.seen for plan in graph.plan.with_bodies()]
+        return {call.op.path for plan in plans for call in plan.instructions if isinstance(call, Call)}
+
+    def check(self, *args, eager=None, tolerance=None):
+        """One call, compared as `Target.check` does. `eager` stands in where the function itself is no reference."""
+        want, got = (self.target._observe(fn, args, lambda fn: fn) for fn in (eager or self.fn, self.compiled))
+        assert self.seen, "nothing was compiled"
+        torch.testing.assert_close(got, want, equal_nan=True, rtol=tolerance, atol=tolerance)
+        assert _layout(got) == _layout(want)
 
 
 def _layout(seen):

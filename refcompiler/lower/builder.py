@@ -136,8 +136,16 @@ class Builder:
         self.emit(pg.Extern(pg.Operator(op), (pg.Into(value), *args), {}, value, "a draw from PyTorch's generator"))
         return Array.of(value)
 
+    def constant(self, x: object) -> pg.Constant:
+        name = self.fresh_name("constant")
+        self.constants[name] = x
+        return pg.Constant(name)
+
+    def new_symbol(self, stem: str, integer: bool) -> Symbol:
+        return (ix.size_symbol if integer else ix.host_symbol)(self.fresh_name(stem))
+
     def bind(self, stem: str, integer: bool, formula: str, *operands: Any) -> Symbol:
-        symbol = (ix.size_symbol if integer else ix.host_symbol)(self.fresh_name(stem))
+        symbol = self.new_symbol(stem, integer)
         self.emit(pg.Bind(formula, operands, symbol))
         return symbol
 

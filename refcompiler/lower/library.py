@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.expr import Value
+from refcompiler.ir.expr import Load, Value
 from refcompiler.lower.array import Array
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.scalars import is_integer
 
 # These write into a buffer of ours, which the memory planner can then reuse.
 _OUT_VARIANTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
+
+_LITERALS = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 _BY_DESIGN = {
     "matmul is a library call": ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"),
@@ -45,6 +49,31 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return strided and not tensor.is_conj() and not tensor.is_neg() and tensor.device.type != "meta"
 
 
+def for_host(b: Builder, env: Mapping[fx.Node, Any], tree: Any) -> Any:
+    """A node's arguments as Python code takes them: real tensors, laid out as traced."""
+
+    def convert(x: Any, traced: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return type(x)(convert(item, t) for item, t in zip(x, traced, strict=True))
+        if not isinstance(x, Array):
+            return x
+        assert isinstance(x.expr, Load), "between nodes, an array is a view of a value"
+        if x.expr.value not in b.strides:
+            return pg.Ref.whole(x.expr.value, None)
+        return pg.Ref(x.expr.value, x.shape, x.expr.at, b.sizes.shape(traced.stride()))
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, fx.Node):
+            return convert(env[x], x.meta.get("val"))
+        if isinstance(x, torch.SymInt):
+            return b.sizes(x)
+        if internals.is_operator(x):
+            return pg.Operator(internals.op_path(x))
+        return x if isinstance(x, _LITERALS) else b.constant(x)
+
+    return pg.map_tree(leaf, tree)
+
+
 def describe(b: Builder, tensor: torch.Tensor, name: str) -> tuple[Value, list[tuple[ix.Symbol, Value, str]]]:
     """The value for a tensor that we did not make, and the new symbols in its layout, with how to read each."""
     plain = is_plain(tensor)
@@ -71,12 +100,12 @@ def call(
             value, symbols = describe(b, x, b.origin.node)
             reveals.extend(symbols)
             return value
-        if isinstance(x, torch.SymInt) and (learned := b.sizes.learn(x)):
-            return learned[0]
         if x is None:
             return None
-        integer = isinstance(x, int | torch.SymInt | torch.SymBool)
-        return (ix.size_symbol if integer else ix.host_symbol)(b.fresh_name(b.origin.node))
+        symbol = b.new_symbol(b.origin.node, is_integer(x))
+        if isinstance(x, torch.SymInt) and (learned := b.sizes.learn(x)):
+            b.emit(pg.Bind(f"{{0}}{learned[1]}", (symbol,), learned[0]))
+        return symbol
 
     results = pg.map_tree(result, traced)
     path = internals.op_path(op)
@@ -89,7 +118,8 @@ def call(
     step = pg.Extern(
         pg.Operator(path), args, kwargs, results, reason, tuple(reveals), aliases, mutates, origins=(b.origin,)
     )
-    # Describing the results may have bound sizes that are computed from the revealed ones.
-    later = b.steps[position:]
-    b.steps.insert(position if reveals else position + len(later), step)
+    # Describing the results may have named sizes. They come first, up to one that needs what the call reveals.
+    while position < len(b.steps) and b.steps[position].symbols.isdisjoint(step.binds):
+        position += 1
+    b.steps.insert(position, step)
     return pg.map_tree(lambda x: Array.of(x) if isinstance(x, Value) else x, results)

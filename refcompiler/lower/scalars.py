@@ -21,6 +21,10 @@ _METADATA = {aten.sym_size: "size", aten.sym_stride: "stride", aten.sym_numel: "
 _METADATA[aten.sym_storage_offset] = "storage_offset"
 
 
+def is_integer(traced: Any) -> bool:
+    return isinstance(traced, int | torch.SymInt | torch.SymBool)
+
+
 def is_scalar_op(op: Any, traced: Any) -> bool:
     packet = getattr(op, "overloadpacket", None)
     if packet is not None:
@@ -29,9 +33,13 @@ def is_scalar_op(op: Any, traced: Any) -> bool:
 
 
 def lower_scalar(b: Builder, op: Any, args: tuple[Any, ...], traced: Any) -> Any:
-    """Follows the graph's own arithmetic. What was traced has the assertions folded in, so it could not test them."""
-    integer = isinstance(traced, int | torch.SymInt | torch.SymBool)
-    packet = getattr(op, "overloadpacket", None)
+    """On numbers read from data, this follows the graph's own arithmetic.
+
+    What was traced for those has the graph's assertions folded in, so it could not test them.
+    """
+    integer, packet = is_integer(traced), getattr(op, "overloadpacket", None)
+    if packet is None and isinstance(traced, torch.SymInt) and pg.symbols_in(args) <= b.sizes.hints.keys():
+        return b.sizes(traced)
     if packet in _METADATA:
         ref = args[0]
         if ref.strides is not None and packet is not aten.sym_storage_offset:
@@ -54,6 +62,11 @@ def lower_scalar(b: Builder, op: Any, args: tuple[Any, ...], traced: Any) -> Any
         name = op.__name__ if module != "torch." or hasattr(torch, op.__name__) else f"_{op.__name__}"
         formula = f"{module}{name}({', '.join(f'{{{k}}}' for k in range(len(args)))})"
     if isinstance(traced, torch.SymInt) and (learned := b.sizes.learn(traced)):
-        b.emit(pg.Bind(f"({formula}){learned[1]}" if learned[1] else formula, args, learned[0]))
-        return b.sizes(traced)
+        if not learned[1]:
+            b.emit(pg.Bind(formula, args, learned[0]))
+            return learned[0]
+        # Tracing knows it as a multiple of another symbol, which an assertion has yet to prove.
+        number = b.bind(b.origin.node, integer, formula, *args)
+        b.emit(pg.Bind(f"{{0}}{learned[1]}", (number,), learned[0]))
+        return number
     return b.bind(b.origin.node, integer, formula, *args)

@@ -32,19 +32,22 @@ class Sizes:
         return tuple(map(self, sizes))
 
     def learn(self, x: Any) -> tuple[Symbol, str] | None:
-        """Given that the value of x will be at hand, defines its one unknown symbol, if it has one.
+        """Given that the value of x will be at hand, defines a symbol for it, unless it can be computed already.
 
         Returns the symbol, and what to append to the text for x to compute it.
         """
         expr = sympy.S.Zero if isinstance(x, int) else internals.sympy_of(x)
-        unknown = [symbol for symbol in expr.free_symbols if symbol not in self._known]
-        if len(unknown) != 1:
+        if self._is_computable(expr):
             return None
-        factor, rest = expr.as_coeff_Mul()
-        if rest != unknown[0] or not factor.is_Integer:
-            return None
-        symbol = self._known[rest] = self._new_symbol(rest.name, rest, x)
-        return symbol, "" if factor == 1 else f" // {factor}"
+        offset, term = expr.as_coeff_Add()
+        factor, rest = term.as_coeff_Mul()
+        if not (offset.is_Integer and factor.is_Integer and offset % factor == 0):
+            offset, factor, rest = 0, 1, expr
+        symbol = self._known[rest] = self._new_symbol(rest.name if rest.is_Symbol else "n", rest, x)
+        return symbol, (f" // {factor}" if factor != 1 else "") + (f" - {offset // factor}" if offset else "")
+
+    def _is_computable(self, expr: sympy.Expr) -> bool:
+        return expr in self._known or (not expr.is_Symbol and all(map(self._is_computable, expr.args)))
 
     def _new_symbol(self, name: str, expr: sympy.Expr, source: Any) -> Symbol:
         symbol = ix.size_symbol(self._fresh_name(name), internals.lower_bound(expr, source))
@@ -56,8 +59,8 @@ class Sizes:
         if expr.is_Integer:
             return int(expr)
         if expr not in self._known:
-            if missing := [symbol for symbol in expr.free_symbols if symbol not in self._known]:
-                raise UnboundSize(f"nothing in the graph gives a value to the size {missing[0]}")
+            if not self._is_computable(expr):
+                raise UnboundSize(f"nothing in the graph gives a value to the size {expr}")
             found = self._by_algebra(expr, source)
             self._known[expr] = self._on_host(expr, source) if found is None else found
         return self._known[expr]
@@ -79,8 +82,8 @@ class Sizes:
 
     def _on_host(self, expr: sympy.Expr, source: Any) -> Symbol:
         """Whatever is not integer arithmetic, such as int(1.5 * s0), is computed in Python and gets a name."""
-        symbols = sorted(expr.free_symbols, key=str)
-        fields = {s: sympy.Symbol(f"{{{k}}}", **s.assumptions0) for k, s in enumerate(symbols)}
+        symbols = list(dict.fromkeys(part for part in sympy.preorder_traversal(expr) if part in self._known))
+        fields = {s: sympy.Symbol(f"{{{k}}}", integer=True) for k, s in enumerate(symbols)}
         symbol = self._new_symbol("n", expr, source)
         self._emit(Bind(internals.python_text(expr.xreplace(fields)), tuple(self._known[s] for s in symbols), symbol))
         return symbol

@@ -1,0 +1,114 @@
+"""Gives one node to its lowering, and stores the results with the dtypes and layouts that were traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from refcompiler import torch_internals as internals
+from refcompiler.backends.device import Targets
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.lower import library, registry
+from refcompiler.lower.array import Array, as_array
+from refcompiler.lower.builder import Builder
+from refcompiler.lower.registry import Unsupported
+
+Env = dict[fx.Node, Any]  # what each node has become: an Array, an index, a constant, or a list of them
+
+
+def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[torch.Tensor], traced: Any) -> Any:
+    """The node's results, or Unsupported. `given` and `traced` are its tensor arguments and results, as traced."""
+    lowering = registry.find(node.target)
+    if lowering is None or internals.mutates_arguments(node.target):
+        raise Unsupported(library.reason_without_lowering(node.target))
+    many = isinstance(traced, list | tuple)
+    enter(b, given, list(traced) if many else [traced])
+    if not lowering.is_view:
+        choose_target(b, targets, node, given)
+    if not lowering.takes_empty and any(0 in b.sizes.shape(x.shape) for x in given):
+        # Empty results need no lowering, but indices that remain must still be checked.
+        has_indices = any(x.dtype == torch.int64 and 0 not in b.sizes.shape(x.shape) for x in given)
+        if has_indices or any(x is not None and 0 not in b.sizes.shape(x.shape) for x in b.traced):
+            raise Unsupported("an argument is empty")
+        lowering = lowering._replace(function=lambda *_, **__: [None] * len(b.traced) if many else None)
+    b.updates_input = _updates_input(node)
+    args, kwargs = operands(b, env, node)
+    mark = len(b.steps)
+    lowered = lowering.function(b, *args, **kwargs)
+    if lowering.is_view:
+        return lowered
+    made = {value for step in b.steps[mark:] for value in step.writes}
+    stored = [_store(b, x, t, made) for x, t in zip(lowered if many else [lowered], b.traced, strict=True)]
+    return stored if many else stored[0]
+
+
+def enter(b: Builder, given: list[torch.Tensor], results: list[Any]) -> None:
+    """Points the builder at an op's results."""
+    made = [x for x in results if isinstance(x, torch.Tensor)]
+    if not made or not all(map(library.is_plain, given + made)):
+        raise Unsupported("a tensor is sparse, nested, conjugated or has no data")
+    b.traced, b.device = results, made[0].device
+    for x in made:
+        b.sizes.shape((*x.shape, *x.stride()))  # raises if only running the op can tell
+
+
+def choose_target(b: Builder, targets: Targets, node: fx.Node, given: list[torch.Tensor]) -> None:
+    """Finds the device that runs the op's kernel, or raises Unsupported if none could take its arguments."""
+    if (target := targets(b.device)) is None:
+        raise Unsupported(f"no back end is registered for {b.device.type}")
+    b.target = target
+    if any(isinstance(x, complex) for x in pg.flat([node.args, node.kwargs])):
+        raise Unsupported(f"{target.name} kernels have no complex numbers")
+    for x in (*given, *(x for x in b.traced if isinstance(x, torch.Tensor))):
+        is_number = x.device != b.device and x.is_cpu and x.dim() == 0
+        if x.device != b.device and not is_number:
+            raise Unsupported("it copies between devices")
+        if x.is_complex() or not (is_number or x.dtype in target.capabilities.dtypes):
+            raise Unsupported(f"{target.name} kernels have no {x.dtype}")
+
+
+def operands(b: Builder, env: Env, node: fx.Node) -> Any:
+    def operand(source: fx.Node) -> Any:
+        x, traced = env[source], source.meta.get("val")
+        if not isinstance(x, Array) or traced is None or traced.device == b.device:
+            return x
+        # A 0-d CPU tensor in an accelerator's op travels as a kernel argument.
+        number = b.bind("number", not x.dtype.is_floating_point, "{0}.item()", library.for_host(b, env, source))
+        return as_array(number, x.dtype)
+
+    return fx.node.map_arg((node.args, node.kwargs), operand)
+
+
+def _updates_input(node: Any) -> bool:
+    """Whether a node is the last of a run of writes into views, made on an input that the graph writes back to."""
+    while internals.is_operator(node.target) and internals.op_path(node.target).split(".")[1].endswith("_scatter"):
+        node = node.args[0]
+    return any(user.target is registry.aten.copy_.default and user.args[0] is node for user in node.users)
+
+
+def _store(b: Builder, x: Array | None, traced: torch.Tensor | None, made: set[ex.Value]) -> Array | None:
+    if traced is None:
+        return None
+    shape, strides = b.sizes.shape(traced.shape), b.sizes.shape(traced.stride())
+    if 0 in shape or x is None:
+        x = as_array(0, traced.dtype)
+    if any(stride == 0 and size != 1 for size, stride in zip(shape, strides, strict=True)) and 0 not in shape:
+        raise Unsupported("its result overlaps itself")
+    x = (x.reshape(shape) if x.rank > len(shape) else x.expand(shape)).to(traced.dtype)
+    if isinstance(x.expr, ex.Load) and x.expr.value in made and _is_whole(b, x.expr, shape, strides):
+        made.remove(x.expr.value)  # two results never share a buffer
+        return x
+    value = b.new_value(traced.dtype, shape, strides)
+    b.emit(pg.Map(value, x.expr))
+    return Array.of(value)
+
+
+def _is_whole(b: Builder, load: ex.Load, shape: ix.Shape, strides: ix.Shape) -> bool:
+    """Whether a load is all of its value, with this layout already, and so needs no copy."""
+    own = zip(load.at, load.value.shape, b.strides[load.value], strict=True)
+    wanted = zip(ix.axes(len(shape)), shape, strides, strict=True)
+    return [dim for dim in own if dim[1] != 1] == [dim for dim in wanted if dim[1] != 1]
