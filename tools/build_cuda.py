@@ -25,6 +25,8 @@ def is_contiguous_pointwise(text: str) -> bool:
     streamed = re.findall(r"tl\.load\((\w+) \+ x, x_mask\)", text)
     if "None]" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
         return False
+    if any(hint % ALIGNMENT for hint in spec.hints.values()):
+        return False
     length = evaluate(spec.main.grid["XBLOCK"], spec.hints)
     return length % ALIGNMENT == 0 and length >= _ONE_WARP_OF_HALVES
 

@@ -16,7 +16,7 @@ _INEXACT = re.compile(r"\.approx\b|\.ftz\b|^div\.full")
 _FUSED = re.compile(r"^(fma|mad)\.(rn\.)?b?f\d+")
 # Without a rounding mode, ptxas is free to fuse a product and a sum.
 _FUSABLE = re.compile(r"^(add|sub|mul)\.b?f\d+")
-_BF16_ONE = ("0x3F80", "1065369472")  # alone, and packed in pairs
+_BF16_UNIT = ("0x3F80", "0xBF80", "1065369472", "-1082081408")  # 1 and -1: alone, and packed in pairs
 _BF16_MINUS_ZERO = ("0x8000", "-2147450880")
 
 
@@ -88,8 +88,8 @@ class _Instruction(NamedTuple):
     def is_inexact(self) -> bool:
         if not _FUSED.match(self.opcode):
             return bool(_INEXACT.search(self.opcode) or _FUSABLE.match(self.opcode))
-        # sm_80 has no bfloat16 sum or product, and writes them as x * 1 + y and x * y + -0.
-        is_one_op = "bf16" in self.opcode and (self.operands[2] in _BF16_ONE or self.operands[3] in _BF16_MINUS_ZERO)
+        # sm_80 has only fma in bfloat16, and writes a sum as x * 1 + y, a difference with -1, a product as x * y + -0.
+        is_one_op = "bf16" in self.opcode and (self.operands[2] in _BF16_UNIT or self.operands[3] in _BF16_MINUS_ZERO)
         return not is_one_op and "tl.fma" not in self.line
 
 

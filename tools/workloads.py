@@ -37,13 +37,15 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _training_step(architecture: str, config: dict[str, Any], small: bool) -> Workload:
+def _training_step(
+    architecture: str, config: dict[str, Any], small: bool, dtype: torch.dtype = torch.float32
+) -> Workload:
     import transformers
 
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     model_class = getattr(transformers, architecture)
-    network = model_class(model_class.config_class(**config))
+    network = model_class(model_class.config_class(**config)).to(dtype)
     if "vocab_size" in config:
         tokens = torch.randint(config["vocab_size"], (2, 16) if small else (8, 64))
         batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens.clone()}
@@ -57,6 +59,7 @@ def _training_step(architecture: str, config: dict[str, Any], small: bool) -> Wo
 # Each takes `small`, and makes a workload on CPU tensors.
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     **{f"{name}_train": functools.partial(_training_step, *model) for name, model in _MODELS.items()},
+    "llama_bf16_train": functools.partial(_training_step, *_MODELS["llama"], dtype=torch.bfloat16),
     **PROGRAMS,
 }
 
