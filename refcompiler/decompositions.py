@@ -7,18 +7,21 @@ covers an op but not its backward can give wrong gradients.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from refcompiler import torch_internals as internals
+from refcompiler.lower.registry import rounds_between_steps
 
 aten = torch.ops.aten
 
 # PyTorch's own definitions serve for these.
 _STOCK = """
-    addr channel_shuffle glu_backward logit_backward native_channel_shuffle pixel_shuffle pixel_unshuffle rot90
+    _chunk_cat addr block_diag channel_shuffle glu_backward logit_backward native_channel_shuffle
+    pixel_shuffle pixel_unshuffle rot90
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
@@ -57,7 +60,31 @@ def _foreach_entries() -> dict[Any, Callable[..., Any]]:
     return table
 
 
+def _max_unpool(x: torch.Tensor, indices: torch.Tensor, size: list[int], *_: Any) -> torch.Tensor:
+    """Eager keeps an image channels-last, and the op's own meta function does not."""
+    n = len(size)
+    planes = x.new_zeros(*x.shape[:-n], math.prod(size)).scatter(-1, indices.flatten(-n), x.flatten(-n))
+    layout = internals.suggest_memory_format(x) if n == 2 else torch.contiguous_format
+    return planes.unflatten(-1, size).contiguous(memory_format=layout)
+
+
+def _normal(mean: torch.Tensor, std: torch.Tensor, *, generator: Any = None) -> Any:
+    """Eager gives the dtype of the mean, and the op's own meta function promotes."""
+    if mean.dtype == std.dtype:
+        return NotImplemented
+    aten._assert_async.msg((std >= 0).all(), "normal expects all elements of std >= 0.0")
+    noise = aten.normal_functional(mean.new_empty(torch.broadcast_shapes(mean.shape, std.shape)), generator=generator)
+    return (noise * std).to(mean.dtype) + mean
+
+
+def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    keep_whole = isinstance(x, torch.Tensor) and rounds_between_steps(op, x)
+    return NotImplemented if keep_whole else decomposition(x, *args, **kwargs)
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     stock = internals.stock_decompositions([getattr(aten, name) for name in _STOCK.split()])
-    return {**stock, **_foreach_entries()}
+    stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
+    unpooling = dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
+    return {**stock, **unpooling, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}

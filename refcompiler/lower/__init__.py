@@ -9,14 +9,19 @@
 from refcompiler.lower import (  # noqa: F401
     activations,
     creation,
+    distances,
     indexing,
     joining,
     losses,
     norms,
     pointwise,
     pooling,
+    products,
     random,
     reductions,
+    sampling,
+    searching,
+    special,
     views,
 )
 from refcompiler.lower.graph import lower

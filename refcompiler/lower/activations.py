@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from refcompiler.lower.array import Array, Operand, as_array, erf, exp, expm1, log, log1p, tanh, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import elementwise, promote
@@ -73,7 +75,6 @@ def glu(b: Builder, x: Array, dim: int = -1) -> Array:
 
 # Gradients. Each takes the incoming gradient, then the forward's input x or its output y.
 
-elementwise(aten.sigmoid_backward, operands=2)(lambda g, y: g * (1 - y) * y)
 elementwise(aten.tanh_backward, operands=2)(lambda g, y: g * (1 - y * y))
 elementwise(aten.threshold_backward, operands=2)(lambda g, x, limit: where(x <= limit, 0, g))
 elementwise(aten.silu_backward, operands=2)(lambda g, x: g * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
@@ -85,6 +86,13 @@ elementwise(aten.hardshrink_backward, aten.softshrink_backward, operands=3)(
     lambda g, x, gap: where(abs(x) <= gap, 0, g)
 )
 elementwise(aten.native_dropout_backward, operands=2)(lambda g, mask, scale: g * mask * scale)
+
+
+@lowers(aten.sigmoid_backward)
+def sigmoid_backward(b: Builder, g: Array, y: Array) -> Array:
+    g, y = promote(g, b.dtype), promote(y, b.dtype)
+    between = b.dtype if b.dtype == torch.float16 else g.dtype  # eager rounds each step in fp16, but not in bf16
+    return (g * (1 - y).rounded(between)).rounded(between) * y
 
 
 @elementwise(aten.gelu_backward, operands=2)

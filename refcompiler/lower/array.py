@@ -56,6 +56,10 @@ class Array:
         """fp16 and bf16 as float32, ready for arithmetic."""
         return self.to(compute_dtype(self.dtype))
 
+    def rounded(self, dtype: torch.dtype) -> Array:
+        """Rounded to `dtype` and widened again, as happens to an intermediate in some of eager's kernels."""
+        return self.to(dtype).widen()
+
     def reindex(self, shape: Sequence[Index], indices: Iterable[Index]) -> Array:
         """The array of that shape whose element [i0, i1, ...] is self[indices]."""
         shape = tuple(shape)

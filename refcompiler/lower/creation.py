@@ -8,7 +8,7 @@ import torch
 
 from refcompiler.ir import index as ix
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, as_array, in_range, index_array, non_negative, where
+from refcompiler.lower.array import Array, Operand, apply, as_array, in_range, index_array, non_negative, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims
 
@@ -25,7 +25,8 @@ def _filled(b: Builder, value: Operand, options: dict[str, Any]) -> Array:
 
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, empty=True)
-@lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)
+@lowers(aten.empty, aten.empty_like, aten.new_empty, empty=True)
+@lowers(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted, empty=True)
 def zeros(b: Builder, *_: Any, **options: Any) -> Array:
     return _filled(b, 0, options)
 
@@ -43,7 +44,7 @@ def copy_of(b: Builder, x: Array, *_: Any, **options: Any) -> Array:
     return x
 
 
-lowers(aten.copy.default)(lambda b, destination, source, non_blocking=False: source)
+lowers(aten.copy.default, empty=True)(lambda b, destination, source, non_blocking=False: source)
 
 
 def _progression(b: Builder, start: Operand, step: Operand) -> Array:
@@ -59,17 +60,28 @@ lowers(aten.arange.start, aten.arange.start_step)(lambda b, start, end, step=1, 
 lowers(prims.iota)(lambda b, length, *, start, step, **_: _progression(b, start, step))
 
 
-@lowers(aten.linspace.default)
+@lowers(aten.linspace)
 def linspace(b: Builder, start: Operand, end: Operand, steps: ix.Index, **_: Any) -> Array:
     if not b.dtype.is_floating_point or b.dtype.itemsize < 4:
         raise Unsupported("eager rounds the steps of an integer or half-precision linspace in its own way")
-    first, last = as_array(start, b.dtype), as_array(end, b.dtype)
-    if steps == 1:
+    return _evenly(b, as_array(start, b.dtype), as_array(end, b.dtype), steps)
+
+
+@lowers(aten.logspace)
+def logspace(b: Builder, start: Operand, end: Operand, steps: ix.Index, base: Operand = 10.0, **_: Any) -> Array:
+    if not b.dtype.is_floating_point or b.dtype.itemsize < 4:
+        raise Unsupported("eager rounds the steps of an integer or half-precision logspace in its own way")
+    first, last = (as_array(x, b.dtype).to(torch.promote_types(b.dtype, b.wide_dtype)) for x in (start, end))
+    return apply("pow", base, _evenly(b, first, last, steps))
+
+
+def _evenly(b: Builder, first: Array, last: Array, steps: ix.Index) -> Array:
+    if steps in (0, 1):
         return first
     # Each half counts from its own end, so that both ends are exact.
-    position, step = index_array(b.shape, ix.axis(0)).to(b.dtype), (last - first) / ix.add(steps, -1)
+    position, step = index_array(b.shape, ix.axis(0)).to(first.dtype), (last - first) / ix.add(steps, -1)
     early = non_negative(b.shape, ix.sub(ix.add(ix.floordiv(steps, 2), -1), ix.axis(0)))
-    return where(early, first + step * position, last - step * (as_array(ix.add(steps, -1), b.dtype) - position))
+    return where(early, first + step * position, last - step * (as_array(ix.add(steps, -1), step.dtype) - position))
 
 
 @lowers(aten.eye)

@@ -29,6 +29,8 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
     enter(b, given, list(traced) if many else [traced])
     if not lowering.is_view:
         choose_target(b, targets, node, given)
+    if b.options.numerics == "eager" and any(registry.rounds_between_steps(node.target, x) for x in b.traced):
+        raise Unsupported("in half precision, eager rounds between its steps")
     if not lowering.takes_empty and any(0 in b.sizes.shape(x.shape) for x in given):
         # Empty results need no lowering, but indices that remain must still be checked.
         has_indices = any(x.dtype == torch.int64 and 0 not in b.sizes.shape(x.shape) for x in given)

@@ -24,6 +24,7 @@ from refcompiler.lower.array import (
     where,
 )
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.promotion import promote
 from refcompiler.lower.registry import Unsupported, aten, lowers
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
@@ -41,8 +42,13 @@ def position(
     if wraps:
         data = where(data < 0, data + size, data)
     valid = (data >= 0) & (data < size)
-    safe = where(ignored, 0, checked(valid | ignored, data, 0, Fault.INDEX)).expr
-    return (safe.value if isinstance(safe, Const) else ix.Indirect(safe, size)), valid & ~ignored
+    return trusted(where(ignored, 0, checked(valid | ignored, data, 0, Fault.INDEX)), size), valid & ~ignored
+
+
+def trusted(data: Array, size: Index) -> Index:
+    """An index read from data that is known to lie in range(size)."""
+    expr = data.to(torch.int64).expr
+    return expr.value if isinstance(expr, Const) else ix.Indirect(expr, size)
 
 
 def _at_least_1d(x: Array) -> Array:
@@ -87,7 +93,16 @@ def take(b: Builder, x: Array, indices: Array) -> Array:
     return x.reshape([x.numel]).reindex(indices.shape, [position(b, indices, x.numel, wraps=True)[0]])
 
 
-def _advanced(b: Builder, x: Array, indices: Sequence[Array | None]) -> tuple[Shape, list[Index], Array]:
+@lowers(aten.put)
+def put(b: Builder, x: Array, indices: Array, source: Array, accumulate: bool = False) -> Array:
+    at, valid = position(b, indices, x.numel, wraps=True)
+    flat = b.scatter(x.reshape([x.numel]), [at], source.reshape(indices.shape), "sum" if accumulate else None, valid)
+    return flat.reshape(x.shape)
+
+
+def _advanced(
+    b: Builder, x: Array, indices: Sequence[Array | None], ignored: Array = ~ALWAYS
+) -> tuple[Shape, list[Index], Array]:
     """x[indices] as its shape, the position in x of each element, and which are valid."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
@@ -101,7 +116,7 @@ def _advanced(b: Builder, x: Array, indices: Sequence[Array | None]) -> tuple[Sh
     at, valid = dict(zip(others, own[:start] + own[start + len(block) :], strict=True)), ALWAYS
     for dim, index in given.items():
         spread = index.expand(block).reindex(shape, own[start : start + len(block)])
-        at[dim], inside = position(b, spread, x.shape[dim], wraps=True)
+        at[dim], inside = position(b, spread, x.shape[dim], wraps=True, ignored=ignored)
         valid = valid & inside
     return shape, [at[dim] for dim in range(x.rank)], valid
 
@@ -116,13 +131,27 @@ def masked_index(b: Builder, x: Array, mask: Array, indices: Sequence[Array | No
     return guarded(mask, index(b, x, indices), fill)
 
 
+@lowers(aten._unsafe_masked_index_put_accumulate)
+def masked_index_add(b: Builder, x: Array, mask: Array, indices: Sequence[Array | None], values: Array) -> Array:
+    if not x.rank:
+        raise Unsupported("it indexes a 0-d tensor")
+    shape, at, valid = _advanced(b, x, indices, ignored=~mask)
+    return b.scatter(x, at, values.to(x.dtype).expand(shape), "sum", valid)
+
+
 @lowers(aten.index_put, aten._unsafe_index_put)
 def index_put(b: Builder, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False) -> Array:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     values = values.to(x.dtype)
-    if len(given) == 1 and given[0][1].dtype == torch.bool and values.numel == 1 and not accumulate:
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
         dim, mask = given[0]
-        return where(mask.placed(range(dim, dim + mask.rank), x.rank), values.reshape([]), x)
+        # Values that are the same for each selected slice need no count of the slices.
+        within = min(values.rank, x.rank - dim - mask.rank)
+        if all(size == 1 for size in values.shape[: values.rank - within]):
+            values = values.reshape(values.shape[values.rank - within :])
+            if accumulate:
+                values = (promote(x, x.dtype) + promote(values, x.dtype)).to(x.dtype)
+            return where(mask.placed(range(dim, dim + mask.rank), x.rank), values, x)
     shape, at, valid = _advanced(b, x, indices)
     values = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
     return b.scatter(x, at, values, "sum" if accumulate else None, valid)

@@ -76,8 +76,10 @@ def _unpadded(shape: Shape, padding: Sequence[Index]) -> list[Index]:
     return list(map(ix.sub, own_indices(shape), before))
 
 
-@lowers(aten.constant_pad_nd)
+@lowers(aten.constant_pad_nd, empty=True)
 def constant_pad(b: Builder, x: Array, padding: Sequence[Index], value: Operand = 0) -> Array:
+    if 0 in x.shape:
+        return as_array(value, b.dtype)
     at, inside = _unpadded(b.shape, padding), ALWAYS
     for i, size in zip(at, x.shape, strict=True):
         inside = inside & in_range(b.shape, i, size)

@@ -83,12 +83,14 @@ def _error(b: Builder, x: Array, target: Array) -> Array:
 
 @lowers(aten.mse_loss)
 def mse_loss(b: Builder, x: Array, target: Array, reduction: int = MEAN) -> Array:
-    return _reduced(b, _error(b, x, target) * _error(b, x, target), reduction)
+    error = _error(b, x, target).rounded(b.dtype)
+    return _reduced(b, (error * error).rounded(b.dtype), reduction)
 
 
 @lowers(aten.mse_loss_backward)
 def mse_loss_backward(b: Builder, g: Array, x: Array, target: Array, reduction: int) -> Array:
-    return _spread(b, g, _error(b, x, target) * 2, reduction)
+    scale = promote(2, b.dtype) / (x.numel if reduction == MEAN else 1)
+    return (_error(b, x, target).rounded(b.dtype) * scale.rounded(b.dtype)).rounded(b.dtype) * promote(g, b.dtype)
 
 
 @lowers(aten.smooth_l1_loss)

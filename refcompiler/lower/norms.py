@@ -34,7 +34,8 @@ lowers(aten._safe_softmax)(lambda b, x, dim, dtype=None: softmax(b, x.to(b.dtype
 def log_softmax(b: Builder, x: Array, dim: int, half_to_float: bool) -> Array:
     x, dims = x.widen(), dims_of(x, dim)
     shifted = x - b.reduce("max", x, dims)
-    return shifted - b.store(log(b.reduce("sum", exp(shifted), dims)))
+    between = b.dtype if b.target.eager.narrow_intermediates and dims == [x.rank - 1] else x.dtype
+    return shifted - b.store(log(b.reduce("sum", exp(shifted), dims).rounded(between)).rounded(between))
 
 
 @lowers(aten._softmax_backward_data)
@@ -147,16 +148,27 @@ def batch_norm(b: Builder, x: Array, *args: Any) -> Results:
     dims, dtype = [0, *range(2, x.rank)], x.widen().dtype
     if training:
         centre, squares = moments(b, x, dims, torch.promote_types(dtype, b.wide_dtype))
-        size = count(x, dims)
-        centre, variance = b.store(centre.to(dtype)), (squares / size).to(dtype)
+        # Eager normalizes with the statistics that it saves, which may be of half precision.
+        size, saved = count(x, dims), b.traced[1].dtype
+        squares = squares.rounded(saved)
+        centre, variance = b.store(centre.rounded(saved)), (squares / size).to(dtype)
         if running_mean is not None:
             running_mean = running_mean + (centre - running_mean) * momentum
             running_variance = running_variance + ((squares / ix.add(size, -1)).to(dtype) - running_variance) * momentum
     else:
         centre, variance = running_mean, running_variance
     scale = 1 / sqrt(variance + eps)
+    scale = scale.rounded(saved) if training else scale
     result = _affine(x.widen() - centre, b.store(_affine(scale, weight)), bias)
     return result, centre, scale, running_mean, running_variance
+
+
+@lowers(aten._batch_norm_with_update_functional)
+def batch_norm_with_update(b: Builder, x: Array, *args: Any) -> Results:
+    if 0 not in b.sizes.shape(b.traced[3].shape):
+        raise Unsupported("the library keeps a workspace for its backward")
+    result, centre, scale, *running = batch_norm(b, x, *args[:4], True, *args[4:])
+    return result, centre, scale, None, *running
 
 
 @lowers(aten._native_batch_norm_legit_no_training)

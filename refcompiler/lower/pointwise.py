@@ -76,6 +76,7 @@ elementwise(aten.addcdiv, operands=3)(lambda x, y, z, *, value=1: x + y * value 
 elementwise(aten.reciprocal)(lambda x: 1 / x)
 elementwise(aten.rsqrt)(lambda x: 1 / sqrt(x))
 elementwise(aten.frac)(lambda x: x - trunc(x))
+elementwise(aten.angle)(lambda x: where(x < 0, math.pi, where(x.ne(x), x, 0)))
 elementwise(aten.deg2rad)(lambda x: x * (math.pi / 180))
 elementwise(aten.rad2deg)(lambda x: x * (180 / math.pi))
 
@@ -141,7 +142,7 @@ def div(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None)
             raise Unsupported("eager rounds each stage of a half-precision floor division in its own way")
         return _floor_divide(x, y)
     if rounding_mode == "trunc" and x.dtype.is_floating_point:
-        return trunc((x / y).to(b.dtype).widen() if whole_tensors else x / y)
+        return trunc((x / y).rounded(b.dtype) if whole_tensors else x / y)
     return _integer_division(x, y)[0] if rounding_mode else x / y
 
 
@@ -161,16 +162,15 @@ def _whole_power(x: Array, exponent: int) -> Array:
 def power(b: Builder, base: Operand, exponent: Operand) -> Array:
     x, floating = promote(base, b.dtype), b.dtype.is_floating_point
     if isinstance(exponent, int | float):
+        if exponent in (3, -2) and b.dtype == torch.bfloat16:
+            square = (x * x).rounded(b.dtype)
+            return square * x if exponent == 3 else 1 / square
         if exponent in (0, 1, 2, 3) or (not floating and exponent > 0):
-            # In bf16, eager rounds the square before it multiplies again.
-            return (
-                (x * x).to(b.dtype).widen() * x
-                if exponent == 3 and b.dtype == torch.bfloat16
-                else _whole_power(x, int(exponent))
-            )
+            return _whole_power(x, int(exponent))
         if floating and exponent in (-1, -2):
             return 1 / _whole_power(x, int(-exponent))
-        if floating and abs(exponent) == 0.5:
+        # A root and a power differ at -0.0 and -inf.
+        if floating and abs(exponent) == 0.5 and not (b.dtype == torch.float16 and b.target.eager.narrow_intermediates):
             return sqrt(x) if exponent > 0 else 1 / sqrt(x)
     if not floating:
         raise Unsupported("an integer power whose exponent is not a constant")
@@ -201,6 +201,30 @@ def nextafter(b: Builder, x: Array, y: Array) -> Array:
     if b.dtype.itemsize < 4:
         raise Unsupported("the next number after a half-precision one")
     return apply("nextafter", x.to(b.dtype), y.to(b.dtype))
+
+
+@lowers(aten.frexp.Tensor)
+def frexp(b: Builder, x: Array) -> tuple[Array, Array]:
+    x = x.widen()
+    info, integer = torch.finfo(x.dtype), _same_width(x.dtype)
+    digits, bias = round(-math.log2(info.eps)), round(-math.log2(info.tiny))
+    subnormal = abs(x) < info.tiny
+    bits = Array(x.shape, Bitcast(where(subnormal, x / info.eps, x).expr, integer))
+    exponent = ((bits >> digits) & (2 * bias + 3)) - bias
+    fraction = Array(x.shape, Bitcast((bits - (exponent << digits)).expr, x.dtype))
+    ordinary = x.ne(0) & (abs(x) < math.inf)
+    return where(ordinary, fraction, x), where(ordinary, where(subnormal, exponent - digits, exponent), 0)
+
+
+def _same_width(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype == torch.float32 else torch.int64
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(b: Builder, x: Array, exponent: Array) -> Array:
+    if not exponent.dtype.is_floating_point or not x.dtype == exponent.dtype == b.dtype:
+        raise Unsupported("eager scales by an exponent of another dtype in its own way")
+    return x.widen() * apply("exp2", exponent.widen()).rounded(b.dtype)
 
 
 # Comparisons and choices
@@ -240,7 +264,7 @@ def sign(x: Array) -> Array:
 @elementwise(aten.signbit, by_inputs=True)
 def signbit(x: Array) -> Array:
     if x.dtype.is_floating_point:
-        x = Array(x.shape, Bitcast(x.expr, torch.int32 if x.dtype == torch.float32 else torch.int64))
+        x = Array(x.shape, Bitcast(x.expr, _same_width(x.dtype)))
     return x < 0
 
 

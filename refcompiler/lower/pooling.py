@@ -1,4 +1,4 @@
-"""Lowerings for pooling, in two and three dimensions. A window is a reduction over extra axes."""
+"""Lowerings for pooling and patches, in two and three dimensions. A window is a reduction over extra axes."""
 
 from __future__ import annotations
 
@@ -137,6 +137,32 @@ def _adaptive_avg_pool_backward(n: int, b: Builder, g: Array, x: Array) -> Array
 
 def _adaptive_max_pool(n: int, b: Builder, x: Array, size: Shape) -> list[Array]:
     return _largest(b, x, _adaptive(n, x.shape, b.shape)[0])
+
+
+def _patches(image: Shape, size: Any, dilation: Any, pad: Any, stride: Any) -> tuple[Windows, Shape]:
+    """The windows of `im2col`, and the order of their axes in its result."""
+    sizes, strides, pads, dilations = _per_dim(2, size, stride, pad, dilation)
+    spans = [ix.add(ix.mul(d, ix.add(k, -1)), 1) for k, d in zip(sizes, dilations, strict=True)]
+    slack = [ix.sub(ix.add(extent, p, p), span) for extent, p, span in zip(image[-2:], pads, spans, strict=True)]
+    result = (*image[:-2], *(ix.add(ix.floordiv(room, s), 1) for room, s in zip(slack, strides, strict=True)))
+    n = len(image) - 2
+    order = (*range(n), n + 2, n + 3, n, n + 1)
+    return _windows(image, result, sizes, _starts(result, strides, pads), dilations), order
+
+
+@lowers(aten.im2col)
+def im2col(b: Builder, x: Array, *settings: Any) -> Array:
+    windows, order = _patches(x.shape, *settings)
+    return windows.read(x, 0).permute(order).reshape(b.shape)
+
+
+@lowers(aten.col2im)
+def col2im(b: Builder, columns: Array, image: Shape, *settings: Any) -> Array:
+    if not b.dtype.is_floating_point:
+        raise Unsupported(f"it adds up {b.dtype}")
+    windows, order = _patches(b.shape, *settings)
+    patches = columns.widen().reshape([windows.domain[dim] for dim in order]).permute(order)
+    return b.scatter(as_array(0, patches.dtype).expand(b.shape), windows.at, patches, "sum", windows.inside)
 
 
 _POOLS: dict[str, Any] = {

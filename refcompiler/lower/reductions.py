@@ -41,22 +41,22 @@ def mean_over(b: Builder, x: Array, dims: Sequence[int]) -> Array:
 # Results keep their reduced dimensions here. The caller drops them if the traced result has none.
 
 
-@lowers(aten.sum)
+@lowers(aten.sum, empty=True)
 def sum_(b: Builder, x: Array, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     return _fold(b, "sum", x.to(b.dtype), dims)
 
 
-@lowers(aten.nansum)
+@lowers(aten.nansum, empty=True)
 def nansum(b: Builder, x: Array, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     return sum_(b, where(x.widen().ne(x.widen()), 0, x) if x.dtype.is_floating_point else x, dims)
 
 
-@lowers(aten.prod)
+@lowers(aten.prod, empty=True)
 def prod(b: Builder, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     return _fold(b, "prod", x.to(b.dtype), dim)
 
 
-@lowers(aten.mean)
+@lowers(aten.mean, empty=True)
 def mean(b: Builder, x: Array, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     return mean_over(b, x.to(compute_dtype(b.dtype)), dims_of(x, dims))
 
@@ -74,7 +74,7 @@ def _require_elements(b: Builder, x: Array, dims: Sequence[int]) -> None:
 lowers(aten.amax, aten.max.default)(functools.partial(_extreme, "max"))
 lowers(aten.amin, aten.min.default)(functools.partial(_extreme, "min"))
 lowers(aten.aminmax)(lambda b, x, *, dim=None, keepdim=False: [_extreme(name, b, x, dim) for name in ("min", "max")])
-lowers(aten.count_nonzero)(lambda b, x, dims=None: _fold(b, "sum", x.to(torch.bool).to(torch.int64), dims))
+lowers(aten.count_nonzero, empty=True)(lambda b, x, dims=None: sum_(b, x.to(torch.bool), dims))
 
 
 def _logical(combiner: str, b: Builder, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
@@ -82,8 +82,8 @@ def _logical(combiner: str, b: Builder, x: Array, dims: Dims = None, keepdim: bo
     return x.to(torch.bool) if reduces_nothing else _fold(b, combiner, x.to(torch.bool), dims)
 
 
-lowers(aten.any)(functools.partial(_logical, "max"))
-lowers(aten.all)(functools.partial(_logical, "min"))
+lowers(aten.any, empty=True)(functools.partial(_logical, "max"))
+lowers(aten.all, empty=True)(functools.partial(_logical, "min"))
 
 
 def _with_positions(x: Array, dims: Sequence[int]) -> list[Array]:
@@ -130,22 +130,26 @@ def _variance_and_mean(
     return squares / freedom.max(0), centre
 
 
-lowers(aten.var_mean.correction)(_variance_and_mean)
-lowers(aten.var.correction)(lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0])
-lowers(aten.std.correction)(lambda *args, **kwargs: sqrt(_variance_and_mean(*args, **kwargs)[0]))
+lowers(aten.var_mean.correction, empty=True)(_variance_and_mean)
+lowers(aten.var.correction, empty=True)(lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0])
+lowers(aten.std.correction, empty=True)(lambda *args, **kwargs: sqrt(_variance_and_mean(*args, **kwargs)[0]))
 
 
-@lowers(aten.std_mean.correction)
+@lowers(aten.std_mean.correction, empty=True)
 def std_mean(*args: Any, **kwargs: Any) -> tuple[Array, Array]:
     variance, centre = _variance_and_mean(*args, **kwargs)
     return sqrt(variance), centre
 
 
-@lowers(aten.linalg_vector_norm)
+@lowers(aten.linalg_vector_norm, aten.norm)
 def vector_norm(b: Builder, x: Array, order: Operand = 2, dims: Dims = None, keepdim: bool = False, **_: Any) -> Array:
+    return norm_over(b, x.to(b.dtype), 2 if order is None else order, dims)
+
+
+def norm_over(b: Builder, x: Array, order: Operand, dims: Dims) -> Array:
     if not isinstance(order, int | float):
         raise Unsupported("its order is not a constant")
-    x = x.to(b.dtype).widen()
+    x = x.widen()
     if order == 2:
         return sqrt(_fold(b, "sum", x * x, dims))
     if abs(order) == math.inf:
@@ -160,7 +164,9 @@ def logsumexp(b: Builder, x: Array, dims: Dims, keepdim: bool = False) -> Array:
     x = x.to(b.dtype).widen()
     top = _fold(b, "max", x, dims)
     top = b.store(where(abs(top).eq(math.inf), 0, top))
-    return log(_fold(b, "sum", exp(x - top), dims)) + top
+    # Eager composes this from other ops, and each rounds.
+    total = _fold(b, "sum", exp((x - top).rounded(b.dtype)).rounded(b.dtype), dims)
+    return log(total.rounded(b.dtype)).rounded(b.dtype) + top
 
 
 @lowers(aten.trace)
@@ -174,7 +180,7 @@ def trace(b: Builder, x: Array) -> Array:
 
 def _running(combiner: str, b: Builder, x: Array, dim: int, *, dtype: Any = None) -> Array:
     if not x.rank:
-        raise Unsupported("a scan of a 0-d tensor")
+        return x
     x = x.to(b.dtype).widen()
     return b.scan(combiner, [x.to(b.wide_dtype) if b.dtype == torch.float32 else x], x.dim(dim))[0]
 

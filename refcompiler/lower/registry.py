@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from refcompiler.ir.ops import HALVES
+
 aten = torch.ops.aten
 prims = torch.ops.prims
 
@@ -26,6 +28,17 @@ class Lowering(NamedTuple):
 
 
 LOWERINGS: dict[Any, Lowering] = {}
+
+# In fp16 and bf16, eager's kernels for these round between their own steps, and not alike on every device.
+_STEPWISE = """
+    addbmm addr arange binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits col2im
+    glu_backward huber_loss huber_loss_backward linalg_cross log_sigmoid_backward logit logit_backward mvlgamma renorm
+    smooth_l1_loss soft_margin_loss soft_margin_loss_backward softshrink special_entr special_xlog1py xlogy
+"""
+
+
+def rounds_between_steps(op: Any, tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype in HALVES and op.__name__.partition(".")[0] in _STEPWISE.split()
 
 
 def lowers(*ops: Any, view: bool = False, empty: bool = False) -> Callable[[F], F]:

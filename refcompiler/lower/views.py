@@ -68,6 +68,11 @@ def slice_(b: Builder, x: Array, dim: int = 0, start: Index = None, end: Index =
     return narrow(x, dim, ix.minimum(first, x.shape[dim]) if b.shape[dim] == 0 else first, b.shape[dim], step)
 
 
+@lowers(aten.narrow_copy)
+def narrow_copy(b: Builder, x: Array, dim: int, start: Index, length: Index) -> Array:
+    return narrow(x, dim, from_end(start, x.shape[dim]), length)
+
+
 def select_at(x: Array, dim: int, position: Index) -> Array:
     shape = x.shape[:dim] + x.shape[dim + 1 :]
     own = own_indices(shape)
