@@ -16,7 +16,7 @@ from refcompiler.ir.kernel import Kernel
 class Cpu(Device):
     name = "cpu"
     capabilities = Capabilities(scratch=True, cross_row_reductions=True, parallel_rows=os.cpu_count() or 1)
-    eager = EagerTraits(wide_accumulation=True, rounds_scalars=True, fused_dropout=False)
+    eager = EagerTraits(wide_accumulation=True, rounds_scalars=True, narrow_intermediates=True, fused_dropout=False)
 
     def unavailable(self) -> str | None:
         try:

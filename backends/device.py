@@ -39,6 +39,8 @@ class EagerTraits:
     wide_accumulation: bool = False
     # Whether a number that is added to an fp16 or bf16 tensor, or multiplies it from the left, is first rounded.
     rounds_scalars: bool = False
+    # Whether log-softmax keeps a row's sum in fp16 or bf16, and an fp16 power is never computed as a root.
+    narrow_intermediates: bool = False
     # Whether dropout is one op with its own way of drawing, and not a Bernoulli draw and a product.
     fused_dropout: bool = True
 
