@@ -6,10 +6,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from refcompiler import doctor
 from refcompiler.conformance import command as conformance
 from refcompiler.ir.errors import RefcompilerError
 
 _COMMANDS = {
+    "doctor": (doctor, "show what is installed, and why each device is or is not usable"),
     "conformance": (conformance, "compare a device's compiled results with eager's"),
 }
 

@@ -62,7 +62,7 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
 
     def cut(plan: pl.Plan) -> pl.Plan:
         runs = list(_runs(_without_memory_plan(plan), has_graphs, result.outside))
-        needed = set(_uses(plan.outputs))
+        needed = set(uses(plan.outputs))
         symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pl.Compute) for i in plan.instructions)
         instructions: list[pl.Instruction] = []
         for number, run in reversed(list(enumerate(runs))):
@@ -75,7 +75,7 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
                     lambda x: cut(x) if isinstance(x, pl.Plan) else x, (run.args, {**run.kwargs})
                 )
                 run = replace(run, args=args, kwargs=kwargs)
-            needed.update(_reads(run))
+            needed.update(reads(run))
             instructions.append(run)
         return plan_memory(replace(plan, instructions=tuple(reversed(instructions))))
 
@@ -120,9 +120,9 @@ def _runs(
             closes = where != device
         else:
             # Host work that does not depend on the open region moves ahead of it, and so does not cut it in two.
-            needs = {*_reads(i), *(name for allocation in allocations for name in _reads(allocation))}
+            needs = {*reads(i), *(name for allocation in allocations for name in reads(allocation))}
             closes = isinstance(i, pl.Call) or not touched.isdisjoint(needs)
-        if run and (closes or any(not touched.isdisjoint(_reads(a)) for a in allocations if a.device != where)):
+        if run and (closes or any(not touched.isdisjoint(reads(a)) for a in allocations if a.device != where)):
             yield run
             run, touched = [], set()
         yield from (allocation for allocation in allocations if allocation.device != where)
@@ -167,7 +167,7 @@ def _why_not_recorded(
         return f"it runs on {call.devices[0].type}"
     if not call.op.path.startswith("aten."):
         return "an op from outside ATen may do host work, which a replay would skip"
-    if isinstance(following, pl.Compute) and set(_reads(following)) & set(pl.tensors_of(call)) & set(_defines(call)):
+    if isinstance(following, pl.Compute) and set(reads(following)) & set(pl.tensors_of(call)) & set(_defines(call)):
         return "the size of its result depends on data"
     op = find_operator(call.op.path)
     if _WAITING_TAGS.intersection(getattr(op, "tags", ())) or any(part in call.op.path for part in _WAITING):
@@ -181,28 +181,28 @@ def _why_not_recorded(
     return None
 
 
-def _uses(tree: Any) -> Iterator[Any]:
+def uses(tree: Any) -> Iterator[Any]:
     """The names of the tensors, and the symbols, among arguments."""
     for leaf in pg.flat(tree):
         if isinstance(leaf, pl.View):
             yield leaf.tensor
-            yield from _uses([leaf.shape, leaf.strides, leaf.offset])
+            yield from uses([leaf.shape, leaf.strides, leaf.offset])
         elif ix.is_symbolic(leaf):
             yield from sorted(ix.symbols(leaf), key=str)
 
 
-def _reads(i: pl.Instruction) -> list[Any]:
+def reads(i: pl.Instruction) -> list[Any]:
     match i:
         case pl.Allocate():
-            return list(_uses([i.shape, i.strides]))
+            return list(uses([i.shape, i.strides]))
         case pl.Conform():
-            return [i.tensor, *_uses([i.shape, i.strides])]
+            return [i.tensor, *uses([i.shape, i.strides])]
         case pl.Launch():
             return [*i.tensors, *i.scalars]
         case pl.Call():
-            return list(_uses([i.args, dict(i.kwargs)]))
+            return list(uses([i.args, dict(i.kwargs)]))
         case pl.Compute() | pl.Require():
-            return list(_uses(i.operands))
+            return list(uses(i.operands))
     raise TypeError(f"graph trees do not know the instruction {i}")
 
 
@@ -223,7 +223,7 @@ def _writes(i: pl.Instruction, plan: pl.Plan) -> list[str]:
 
 def _region(plan: pl.Plan, name: str, run: list[pl.Instruction], needed: set[Any], symbolic: bool) -> Region:
     defined = dict.fromkeys(x for i in run for x in _defines(i))
-    taken = dict.fromkeys(x for i in run for x in _reads(i) if x not in defined)
+    taken = dict.fromkeys(x for i in run for x in reads(i) if x not in defined)
     tensors, numbers = [x for x in taken if isinstance(x, str)], [x for x in taken if not isinstance(x, str)]
     outputs = tuple(pl.View(x) if isinstance(x, str) else x for x in defined if x in needed)
     written = frozenset(x for i in run for x in _writes(i, plan) if x in taken)

@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,11 +16,23 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, KernelSource, Launcher
 from refcompiler.graphs import regions
 from refcompiler.graphs.tree import RegionRunner, Tree, tree_of
-from refcompiler.ir.plan import Allocate, Call, Launch, Plan
+from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
 from refcompiler.options import Options
 from refcompiler.runtime import host, printer
 from refcompiler.torch_internals import Boxed
+
+
+def _without_kernel_numbers(plan: Plan) -> Plan:
+    """Fake tensors have no values to read. A number that only kernels take is not needed, since none is launched."""
+    needed, instructions = set(regions.uses(plan.outputs)), []
+    for i in reversed(plan.instructions):
+        if isinstance(i, Compute) and i.symbol not in needed:
+            i = replace(i, formula="0", operands=())
+        if not isinstance(i, Launch | Free):
+            needed.update(regions.reads(i))
+        instructions.append(i)
+    return replace(plan, instructions=tuple(reversed(instructions)))
 
 
 class Executable:
@@ -98,7 +111,7 @@ class Executable:
             # Tracing has baked autocast in already.
             with internals.autocast_disabled(), contextlib.ExitStack() as stack:
                 if internals.fake_mode_active():
-                    return self.link(plan, fake=True)(args)
+                    return self.link(_without_kernel_numbers(plan), fake=True)(args)
                 for context in contexts:
                     stack.enter_context(context())  # type: ignore[arg-type]
                 return run(args)

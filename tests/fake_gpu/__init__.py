@@ -1,0 +1,49 @@
+"""Programs traced on fake `cuda` and `xpu` tensors, and so under those devices' own autocast and promotion rules.
+
+That needs a change to PyTorch that cannot be undone, so each device type gets a process: see `worker.py`.
+"""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+GPUS = ("cuda", "xpu")
+
+
+@functools.cache
+def _run_worker(gpu):
+    root = Path(torch.__file__).parent
+    with tempfile.TemporaryDirectory() as folder:
+        library, results = Path(folder, "accelerator.so"), Path(folder, "results.json")
+        flags = ["-std=c++20", "-w", "-shared", "-fPIC", f"-DGPU={gpu.upper()}", f"-I{root}/include"]
+        libraries = [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lc10", "-ltorch_cpu"]
+        subprocess.run(["c++", *flags, HERE / "accelerator.cpp", *libraries, "-o", library], check=True)
+        done = subprocess.run(
+            [sys.executable, "-P", HERE / "worker.py", gpu, library, results],
+            env={**os.environ, "PYTHONPATH": str(HERE.parents[1])},
+            capture_output=True,
+            text=True,
+        )
+        return json.loads(results.read_text()) if done.returncode == 0 else done.stderr
+
+
+def outcome(gpu, case):
+    """What a function of `cases.py` returned. The test fails here if it raised."""
+    pytest.importorskip("triton")
+    if torch.accelerator.current_accelerator() is not None:
+        pytest.skip("needs a CPU build of PyTorch")
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    results = _run_worker(gpu)
+    assert isinstance(results, dict), results
+    assert "error" not in results[case], results[case]["error"]
+    return results[case]
