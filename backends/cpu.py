@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, library, toolchain
-from refcompiler.backends.device import BuildOptions, Capabilities, Device, EagerTraits, KernelSource, Launcher
+from refcompiler.backends.c import emit, library, product, toolchain
+from refcompiler.backends.device import (
+    BuildOptions,
+    Capabilities,
+    Device,
+    EagerTraits,
+    KernelSource,
+    Launcher,
+    ProductShape,
+)
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
+
+_SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
+_FEWEST_ROWS = 16
 
 
 class Cpu(Device):
@@ -34,6 +46,14 @@ class Cpu(Device):
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # oneDNN converts any other image to a blocked layout and back, on every call.
         return torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)
+
+    def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
+        panel = product.panel_width(toolchain.find().vector_bytes)
+        if not panel or dtype != torch.float32 or math.prod(shape) < _SMALLEST_PRODUCT:
+            return None
+        # With few rows the time goes to reading the other operand, and a part-filled panel wastes its lanes.
+        filled = shape.columns / (math.ceil(shape.columns / panel) * panel)
+        return panel if shape.rows >= _FEWEST_ROWS and shape.depth >= 16 and filled >= 0.75 else None
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)

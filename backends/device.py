@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -61,6 +61,15 @@ class BuildOptions:
     autotune: bool = False
 
 
+class ProductShape(NamedTuple):
+    """The typical sizes of a matrix product."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
 class GraphDriver(Protocol):
     """Records device work once and replays it, for `mode="reduce-overhead"`."""
 
@@ -105,6 +114,13 @@ class Device(abc.ABC):
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""
         return False
+
+    def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
+        """None leaves a matrix product to the library. Otherwise `emit` gets it, as a kernel that `is_product`.
+
+        A positive number says that the kernel is fastest with its right operand stored in panels of so many columns.
+        """
+        return None
 
     def context(self, index: int | None) -> contextlib.AbstractContextManager[object] | None:
         """What to enter around a plan's work on device number `index`, if anything."""

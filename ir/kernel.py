@@ -23,10 +23,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Checked, Expr, Value, Var, indirect_exprs, walk
-from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.ir.expr import Checked, Expr, Load, Value, Var, indirect_exprs, loads, walk
+from refcompiler.ir.index import Index, Shape, Symbol, axes
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,16 @@ class Phase:
     statements: tuple[Statement, ...]
 
 
+class Operands(NamedTuple):
+    """A product's parts. The last outer axis runs over the columns, and only `right` depends on it."""
+
+    fold: Fold
+    left: Load
+    right: Load
+    batch_axes: tuple[int, ...]  # the other outer axes that `right` depends on
+    row_axes: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """It is launched with a tensor for each of `buffers`, then a number for each of `scalars`.
@@ -131,6 +142,8 @@ class Kernel:
     phases: tuple[Phase, ...]
     hints: Mapping[Symbol, int] = field(compare=False, default_factory=dict)
     columnar: bool = False  # whether it is rows, and not the iterations of a phase, that are neighbours in memory
+    # Whether the first phase is a matrix product, and the second its epilogue: see `product_operands`.
+    is_product: bool = False
 
     @property
     def statements(self) -> Iterator[Statement]:
@@ -153,6 +166,14 @@ class Kernel:
     @property
     def can_fault(self) -> bool:
         return any(isinstance(node, Checked) for node in self.nodes)
+
+    def product_operands(self) -> Operands:
+        (fold,) = self.phases[0].statements
+        assert isinstance(fold, Fold)
+        *others, column = axes(len(self.outer))
+        left, right = sorted(loads(fold.state), key=lambda load: column in load.symbols)
+        batch = tuple(k for k, axis in enumerate(others) if axis in right.symbols)
+        return Operands(fold, left, right, batch, tuple(k for k in range(len(others)) if k not in batch))
 
     def __str__(self) -> str:
         from refcompiler.ir.printer import format_kernel

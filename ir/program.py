@@ -216,6 +216,11 @@ class Reduce(Folding):
 
 
 @dataclass(frozen=True, eq=False)
+class Product(Reduce):
+    """A matrix product: the sum of one load times another. It means what any Reduce means, and is tiled differently."""
+
+
+@dataclass(frozen=True, eq=False)
 class Scan(Folding):
     """Each output element combines the body over all positions up to its own along `dim`."""
 

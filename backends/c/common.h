@@ -12,7 +12,7 @@ typedef double f64;
 typedef u32 lanes; /* bit k says whether lane k of a vector is in use */
 
 #define INLINE static inline __attribute__((always_inline))
-#define OUTLINE static __attribute__((noinline))
+#define OUTLINE static __attribute__((noinline, noclone)) /* GCC's specialized copies allocate registers badly */
 #define UNROLL _Pragma("GCC unroll 16")
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
@@ -24,6 +24,11 @@ typedef u32 lanes; /* bit k says whether lane k of a vector is in use */
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define HAS_AVX2 1
 #endif
+#define VECTOR_BYTES (HAS_AVX512 ? 64 : HAS_AVX2 ? 32 : 16)
+#define LANE_NUMBERS_x2 0, 1
+#define LANE_NUMBERS_x4 LANE_NUMBERS_x2, 2, 3
+#define LANE_NUMBERS_x8 LANE_NUMBERS_x4, 4, 5, 6, 7
+#define LANE_NUMBERS_x16 LANE_NUMBERS_x8, 8, 9, 10, 11, 12, 13, 14, 15
 
 /* Indices round down, where C rounds toward zero. Divisors are positive. */
 INLINE i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }

@@ -31,14 +31,17 @@ def _header(name: str) -> str:
 
 
 @functools.cache
-def _vector_headers(lanes: int) -> str:
-    return re.sub(r"(?<=x)W\b|\bW\b", str(lanes), _header("vector.h") + _header("math.h"))
+def _for_width(name: str, lanes: int) -> str:
+    return re.sub(r"(?<=x)W\b|\bW\b", str(lanes), _header(name))
 
 
 def translation_unit(sources: Sequence[KernelSource]) -> str:
     """A whole C file for some kernels."""
-    widths = sorted({source.settings["lanes"] for source in sources})
-    return "\n".join([_header("common.h"), *map(_vector_headers, widths), *(source.text for source in sources)])
+    products = {source.settings["product_lanes"] for source in sources if "product_lanes" in source.settings}
+    widths = sorted(products.union(source.settings["lanes"] for source in sources))
+    headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
+    headers += [_for_width("product.h", lanes) for lanes in products]
+    return "\n".join([_header("common.h"), *headers, *(source.text for source in sources)])
 
 
 def _shards(sources: Sequence[KernelSource]) -> list[list[KernelSource]]:

@@ -38,14 +38,12 @@
         return sum;                                                                                         \
     }
 FLOATING_xW(f32, f32xW, i32xW, "ps", f, 0x1p23f)
-FLOATING_xW(f64, f64xW, i64xW, "pd", , 0x1p52)
 
 #define INTEGER_xW(V)                                                                                       \
     INLINE V max_##V(V a, V b) { return (a & (a > b)) | (b & ~(a > b)); }                                   \
     INLINE V min_##V(V a, V b) { return (a & (a < b)) | (b & ~(a < b)); }                                   \
     INLINE V abs_##V(V x) { return (x ^ (x < 0)) - (x < 0); }
 INTEGER_xW(i32xW)
-INTEGER_xW(i64xW)
 
 #define POLY_xW(T, x, ...) horner_##T##xW(x, (const T[]){__VA_ARGS__}, sizeof((const T[]){__VA_ARGS__}) / sizeof(T))
 
@@ -78,14 +76,6 @@ INLINE f32xW exp2_f32xW(f32xW x) {
 }
 INLINE f32xW expm1_f32xW(f32xW x) {
     return pick_f32xW(abs_f32xW(x) < 0.3466f, copysign_f32xW(small_expm1_f32xW(x), x), exp_f32xW(x) - 1);
-}
-INLINE f64xW exp_f64xW(f64xW x) {
-    x = max_f64xW(min_f64xW(x, splat_f64xW(710)), splat_f64xW(-746));
-    f64xW shifted = mad_f64xW(x, splat_f64xW(0x1.71547652b82fep0), 0x1.8p52), n = shifted - 0x1.8p52;
-    f64xW r = add_times_f64xW(add_times_f64xW(x, n, -0x1.62e42fee00000p-1), n, -0x1.a39ef35793c76p-33);
-    f64xW series = POLY_xW(f64, r, 1 / 6227020800., 1 / 479001600., 1 / 39916800., 1 / 3628800., 1 / 362880., 1 / 40320., 1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 0.5);
-    i64xW whole = ((i64xW)shifted & 0xfff ^ 0x800) - 0x800, half = whole >> 1;
-    return (MAD_xW(f64xW, r * r, series, r) + 1) * (f64xW)((half + 1023 & 0x7ff) << 52) * (f64xW)((whole - half + 1023 & 0x7ff) << 52);
 }
 
 /* x = m * 2^e with m near 1. Gives log(m) and sets e. */
@@ -144,3 +134,16 @@ INLINE f32xW wave_f32xW(f32xW x, i32 quarters) {
 }
 INLINE f32xW sin_f32xW(f32xW x) { return wave_f32xW(x, 0); }
 INLINE f32xW cos_f32xW(f32xW x) { return wave_f32xW(x, 1); }
+
+#if 8 * W <= VECTOR_BYTES
+FLOATING_xW(f64, f64xW, i64xW, "pd", , 0x1p52)
+INTEGER_xW(i64xW)
+INLINE f64xW exp_f64xW(f64xW x) {
+    x = max_f64xW(min_f64xW(x, splat_f64xW(710)), splat_f64xW(-746));
+    f64xW shifted = mad_f64xW(x, splat_f64xW(0x1.71547652b82fep0), 0x1.8p52), n = shifted - 0x1.8p52;
+    f64xW r = add_times_f64xW(add_times_f64xW(x, n, -0x1.62e42fee00000p-1), n, -0x1.a39ef35793c76p-33);
+    f64xW series = POLY_xW(f64, r, 1 / 6227020800., 1 / 479001600., 1 / 39916800., 1 / 3628800., 1 / 362880., 1 / 40320., 1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 0.5);
+    i64xW whole = ((i64xW)shifted & 0xfff ^ 0x800) - 0x800, half = whole >> 1;
+    return (MAD_xW(f64xW, r * r, series, r) + 1) * (f64xW)((half + 1023 & 0x7ff) << 52) * (f64xW)((whole - half + 1023 & 0x7ff) << 52);
+}
+#endif

@@ -3,17 +3,18 @@
    Arithmetic happens in four types: f32, f64, i32 and i64. A bool is an i32 lane of all ones or all zeros.
    Inline assembly stands in for intrinsics, whose headers take longer to compile than our kernels do. */
 
-typedef f32 f32xW __attribute__((vector_size(4 * W), aligned(4), may_alias));
-typedef f64 f64xW __attribute__((vector_size(8 * W), aligned(8), may_alias));
-typedef i32 i32xW __attribute__((vector_size(4 * W), aligned(4), may_alias));
-typedef i64 i64xW __attribute__((vector_size(8 * W), aligned(8), may_alias));
-typedef u32 u32xW __attribute__((vector_size(4 * W), aligned(4), may_alias));
+typedef f32 f32xW __attribute__((vector_size(4 * W)));
+typedef f64 f64xW __attribute__((vector_size(8 * W)));
+typedef i32 i32xW __attribute__((vector_size(4 * W)));
+typedef i64 i64xW __attribute__((vector_size(8 * W)));
+typedef u32 u32xW __attribute__((vector_size(4 * W)));
 
-
+/* A vector in memory, at any address. */
+#define IN_MEMORY_xW(V, p) (((struct __attribute__((packed, may_alias)) { V v; } *)(p))->v)
 #define ALL_xW ((lanes)((1ull << W) - 1))
 
 INLINE lanes first_xW(i64 count) { return count >= W ? ALL_xW : (1u << count) - 1; }
-INLINE i32xW lane_xW(void) { return *(const i32xW *)(const i32[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+INLINE i32xW lane_xW(void) { return (i32xW){LANE_NUMBERS_xW}; }
 INLINE i32xW mask_xW(lanes on) { return ((i32xW){0} + (i32)on & 1 << lane_xW()) != 0; }
 
 INLINE lanes lanes_xW(i32xW mask) {
@@ -55,8 +56,6 @@ INLINE lanes lanes_xW(i32xW mask) {
     }
 BASICS_xW(f32, f32xW, i32xW)
 BASICS_xW(i32, i32xW, i32xW)
-BASICS_xW(f64, f64xW, i64xW)
-BASICS_xW(i64, i64xW, i64xW)
 
 /* Whether `start + step * lane` is not negative. Far from zero only the sign of `start` matters. */
 INLINE i32xW non_negative_xW(i64 start, i32 step) {
@@ -100,29 +99,35 @@ INLINE i32xW non_negative_xW(i64 start, i32 step) {
 #endif
 WORDS_xW(f32xW, f32, f32xW)
 WORDS_xW(i32xW, i32, i32xW)
-MASKED_xW(f64xW, f64, f64xW, "vmovupd", "vmovupd")
-MASKED_xW(i64xW, i64, i64xW, "vmovupd", "vmovupd")
 
 #define FULL_WIDTH_xW(T, V)                                                                                 \
-    INLINE V load_##V(const T *p, lanes on) { return KNOWN_ALL_xW(on) ? *(const V *)p : load_some_##V(p, on); } \
-    INLINE void store_##V(T *p, V x, lanes on) { if (KNOWN_ALL_xW(on)) *(V *)p = x; else store_some_##V(p, x, on); }
+    INLINE V load_##V(const T *p, lanes on) { return KNOWN_ALL_xW(on) ? IN_MEMORY_xW(V, p) : load_some_##V(p, on); } \
+    INLINE void store_##V(T *p, V x, lanes on) { if (KNOWN_ALL_xW(on)) IN_MEMORY_xW(V, p) = x; else store_some_##V(p, x, on); }
 FULL_WIDTH_xW(f32, f32xW)
 FULL_WIDTH_xW(i32, i32xW)
+
+/* 64-bit lanes exist only where they fit a register. */
+#if 8 * W <= VECTOR_BYTES
+BASICS_xW(f64, f64xW, i64xW)
+BASICS_xW(i64, i64xW, i64xW)
+MASKED_xW(f64xW, f64, f64xW, "vmovupd", "vmovupd")
+MASKED_xW(i64xW, i64, i64xW, "vmovupd", "vmovupd")
 FULL_WIDTH_xW(f64, f64xW)
 FULL_WIDTH_xW(i64, i64xW)
+#endif
 
 #if HAS_AVX2
 #define WIDEN_xW(name, T, widen, p) ({ i32xW r_; __asm__(widen " %1, %0" : "=v"(r_) : "m"(AT_xW(const T, p))); r_; })
 #else
-#define WIDEN_xW(name, T, widen, p) __builtin_convertvector(*(const name *)(p), i32xW)
+#define WIDEN_xW(name, T, widen, p) __builtin_convertvector(IN_MEMORY_xW(name, p), i32xW)
 #endif
 #if HAS_AVX512
 #define SHRINK_xW(name, T, shrink, p, x) __asm__(shrink " %1, %0" : "=m"(AT_xW(T, p)) : "v"(x))
 #else
-#define SHRINK_xW(name, T, shrink, p, x) *(name *)(p) = __builtin_convertvector(__builtin_convertvector(x, i16xW), name)
+#define SHRINK_xW(name, T, shrink, p, x) IN_MEMORY_xW(name, p) = __builtin_convertvector(__builtin_convertvector(x, i16xW), name)
 #endif
 #define NARROW_xW(name, T, widen, shrink)                                                                   \
-    typedef T name __attribute__((vector_size(sizeof(T) * W), aligned(sizeof(T)), may_alias));              \
+    typedef T name __attribute__((vector_size(sizeof(T) * W)));                                             \
     MASKED_xW(name, T, i32xW, widen, shrink)                                                                \
     INLINE i32xW load_##name(const T *p, lanes on) { return on == ALL_xW ? WIDEN_xW(name, T, widen, p) : load_some_##name(p, on); } \
     INLINE void store_##name(T *p, i32xW x, lanes on) { if (on == ALL_xW) SHRINK_xW(name, T, shrink, p, x); else store_some_##name(p, x, on); }
@@ -166,6 +171,6 @@ INLINE void store_f16xW(u16 *p, f32xW x, lanes on) { store_some_f16xW(p, x, on);
 
 /* Every second element, as in interleaved pairs. It stops at the last element that it needs. */
 INLINE f32xW load_even_f32xW(const f32 *p) {
-    f32xW a = *(const f32xW *)p, b = *(const f32xW *)(p + W - 1);
+    f32xW a = IN_MEMORY_xW(f32xW, p), b = IN_MEMORY_xW(f32xW, p + W - 1);
     return SHUFFLE_xW(f32xW, a, b, lane_xW() * 2 - (lane_xW() * 2 >= W));
 }

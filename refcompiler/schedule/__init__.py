@@ -21,6 +21,7 @@ from refcompiler.schedule.in_place import update_in_place
 from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
 from refcompiler.schedule.memory import plan_memory
+from refcompiler.schedule.products import generate_products
 from refcompiler.schedule.reductions import split_long_reductions, unroll_windows
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 
@@ -58,6 +59,7 @@ def schedule(
     program = update_in_place(program)
     program = inline(program, keep_wide=options.numerics == "fast")
     program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
+    program = generate_products(program, targets, options.autotune, frozenset())
     program = split_long_reductions(program, targets)
     verify_program(program, "schedule")
     groups, refusals = fuse(program, targets)

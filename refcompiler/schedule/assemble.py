@@ -39,6 +39,8 @@ class _Assembler:
         self.vars: dict[ex.Value, ex.Var] = {}
         self.lets: dict[ex.Var, kn.Let] = {}  # those inside loops, which a later phase may have to repeat
         self.flows = {(d.later, d.value, d.later_address): d for d in group.dependencies if d.value}
+        if group.product:
+            self.inner.append(group.inner_extents[group.product])
         for nest in nests:
             self._assign_phase(nest)
         self.stored = {value for nest in nests for value in nest.step.writes if escapes(value)}
@@ -166,4 +168,5 @@ class _Assembler:
         hints = {symbol: self.program.hints[symbol] for symbol in scalars if symbol in self.program.hints}
         roots = sorted(self.buffers, key=lambda root: self.buffers[root].name.startswith("out"))
         buffers, scratch = tuple(self.buffers[root] for root in roots), tuple(self.scratch.values())
-        return kn.Kernel(buffers, scalars, scratch, self.group.outer, phases, hints, self.group.columnar), roots
+        traits = self.group.columnar, self.group.product is not None
+        return kn.Kernel(buffers, scalars, scratch, self.group.outer, phases, hints, *traits), roots

@@ -40,7 +40,7 @@ class Dependency(NamedTuple):
 
 def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> bool:
     """Whether a reduction should stream through memory, with its reduced axes as the rows."""
-    if not isinstance(nest.step, pg.Reduce) or not capabilities.cross_row_reductions:
+    if type(nest.step) is not pg.Reduce or not capabilities.cross_row_reductions:
         return False
     kept = len(nest.extents) - nest.folded
     width, length = (ix.estimate(ix.mul(*part), hints) for part in (nest.extents[:kept], nest.extents[kept:]))
@@ -83,6 +83,10 @@ class Group:
     @functools.cached_property
     def folds(self) -> list[Nest]:
         return [nest for nest in self.members if isinstance(nest.step, pg.Folding)]
+
+    @functools.cached_property
+    def product(self) -> Nest | None:
+        return next((nest for nest in self.members if isinstance(nest.step, pg.Product)), None)
 
     @functools.cached_property
     def columnar(self) -> bool:
@@ -142,6 +146,10 @@ class Group:
         tensors = {value for nest in self.members for value in (*nest.step.reads, *nest.step.writes)}
         if len(self.members) > _MOST_NESTS or len(tensors) > _MOST_TENSORS + len(self.members):
             yield "the kernel would be too large"
+        if self.product and (len(looped) > 1 or len(self.folds) > 1):
+            yield "a matrix product finishes its results tile by tile, not row by row"
+        if self.product and self.outer[-1] != self.members[self.product][-1].extent:
+            yield "a matrix product's columns would be split"
         if looped and not any(nest in self.folds for nest in looped):
             yield "a broadcast would cost the larger one its parallelism"
         if any(isinstance(nest.step, pg.Scan) and len(self.inner_extents[nest]) > 1 for nest in self.members):
@@ -156,7 +164,7 @@ class Group:
             sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
             if max(sizes.values()) > max(_SHORTEST_SHARED_TOTAL, *(2 * sizes[nest] for nest in self.folds)):
                 yield "there would be too few rows to keep the device busy"
-        if self.inner_extents and looped and not self.capabilities.scratch:
+        if self.inner_extents and looped and not self.capabilities.scratch and not self.product:
             yield from self._needs_scratch(looped)
 
     def _needs_scratch(self, looped: list[Nest]) -> Iterator[str]:

@@ -27,14 +27,14 @@ def make_plan(
     checks_inputs: bool,
 ) -> pl.Plan:
     planner = _Planner(program, kernel_names, schedule_body)
-    unchecked = [x for x in program.inputs if isinstance(x, Value)] if checks_inputs else []
+    input_sizes = [item for item in work if isinstance(item, pg.Bind) and not item.origins]
+    for bind in input_sizes:
+        planner.step(bind)
+    planner.conform([x for x in program.inputs if isinstance(x, Value)] if checks_inputs else [])
     for item in work:
-        if unchecked and not (isinstance(item, pg.Bind) and not item.origins):
-            planner.conform(unchecked)
-            unchecked = []
         if isinstance(item, Group):
             planner.launch(item)
-        else:
+        elif item not in input_sizes:
             planner.step(item)
     inputs = tuple(x.name if isinstance(x, Value) else x for x in program.inputs)
     outputs = pg.map_tree(planner.argument, program.outputs)

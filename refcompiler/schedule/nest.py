@@ -93,7 +93,12 @@ def _can_merge(slow: _Axis, fast: _Axis, indices: Shape) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _arrange(
-    given: tuple[_Axis, ...], indices: Shape, ranked: int, in_order: bool, hints: tuple[tuple[Symbol, int], ...]
+    given: tuple[_Axis, ...],
+    indices: Shape,
+    ranked: int,
+    in_order: bool,
+    splits: bool,
+    hints: tuple[tuple[Symbol, int], ...],
 ) -> tuple[tuple[Shape, Shape, Shape], Shape, int, tuple[int, ...]]:
     """Returns the change of axes (split, its extents, merged), the new extents, the folded count, the order by speed.
 
@@ -101,7 +106,7 @@ def _arrange(
     """
     loops, old = list(given), tuple(loop.symbol for loop in given)
     extents = [loop.extent for loop in given]
-    while split := _find_split(indices, loops, not in_order):
+    while splits and (split := _find_split(indices, loops, not in_order)):
         (k, factor), fast = split, ix.axis(len(extents))
         slow = loops[k]._replace(extent=ix.exact_div(loops[k].extent, factor))
         loops[k : k + 1] = [slow, _Axis(fast, factor, slow.folded)]
@@ -143,12 +148,13 @@ def make_nest(step: pg.Loop, program: pg.Program) -> Nest:
         (node for node in nodes if isinstance(node, ex.Load)), key=lambda load: -len(ix.linear(load.at[0])[0])
     )
     reads = tuple(load.at[0] for load in loads)
-    ranked = reads + writes if isinstance(step, pg.Reduce | pg.Scatter) else writes
+    is_product = isinstance(step, pg.Product)
+    ranked = reads + writes if isinstance(step, pg.Reduce | pg.Scatter) and not is_product else writes
     indices = (*ranked, *reads, *(index for node in nodes if not isinstance(node, ex.Load) for index in node.indices))
     loops = tuple(_Axis(ix.axis(k), extent, ix.axis(k) in folded) for k, extent in enumerate(extents))
-    in_order = isinstance(step, pg.Scan | pg.Scatter)
+    in_order = isinstance(step, pg.Scan | pg.Scatter | pg.Product)
     (split, split_extents, merged), new_extents, count, by_speed = _arrange(
-        loops, indices, len(ranked), in_order, tuple(program.hints.items())
+        loops, indices, len(ranked), in_order, not is_product, tuple(program.hints.items())
     )
     # Splitting comes first and on its own, because it is the split axes' ranges that remove the divisions.
     changes = [(split, split_extents)] if len(split_extents) > len(extents) else []

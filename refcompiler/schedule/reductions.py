@@ -50,6 +50,8 @@ def unroll_windows(program: pg.Program) -> pg.Program:
 
 
 def _piece_count(step: pg.Reduce, program: pg.Program, targets: Targets) -> int:
+    if isinstance(step, pg.Product):
+        return 1
     device = targets(step.device)
     assert device is not None
     rows = ix.estimate(step.outputs[0].numel, program.hints)

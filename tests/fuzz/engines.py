@@ -19,10 +19,20 @@ def _evaluated_kernels(graph):
     return executable.link(graph.plan)
 
 
+def _as_traced(aten, args):
+    """Compiled outputs have the traced strides, so a trace that predicts others than eager's is at fault itself."""
+    outputs = Interpreter(aten).boxed_run(args)
+    for x, node in zip(outputs, aten.graph.output_node().args[0], strict=True):
+        if isinstance(x, torch.Tensor) and x.numel():
+            traced = [k if isinstance(k, int) else k.node.hint for k in node.meta["val"].stride()]
+            assert all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), traced, strict=True))
+    return outputs
+
+
 def _engines(aten, role):
     on_cpu = pipeline.compile_aten(aten, role, parse("cpu"))
     return {
-        "PyTorch's own trace": Interpreter(aten).boxed_run,
+        "PyTorch's own trace": lambda args: _as_traced(aten, args),
         "the program evaluator": lambda args: evaluate_program(on_cpu.program, args, host.operator),
         "C": on_cpu.executable.link(on_cpu.plan),
         "the kernel evaluator": _evaluated_kernels(on_cpu),
