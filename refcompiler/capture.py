@@ -16,9 +16,9 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.ir.errors import RefcompilerError
-from refcompiler.ir.expr import Value
 from refcompiler.ir.program import flat
 from refcompiler.options import Options
+from refcompiler.origins import failure, origin_of
 from refcompiler.pipeline import CompiledGraph, compile_captured
 from refcompiler.regions import refuse_mistraced_autocast
 
@@ -45,23 +45,19 @@ class Backend:
         return hash(self.options)
 
     def __call__(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced = [inputs, [node.meta.get("example_value") for node in captured.graph.nodes]]
+        self._devices_seen.update(x.device for x in flat(traced) if isinstance(x, torch.Tensor))
         try:
             if not internals.tracing_is_autocast_aware():
                 refuse_mistraced_autocast(
                     captured, {x.device.type for x in flat(inputs) if isinstance(x, torch.Tensor)}
                 )
-            compiled = compile_captured(captured, inputs, self.options, self._observe)
+            compiled = compile_captured(captured, inputs, self.options, self._observer)
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__
         if not hasattr(self, "backend_ctx_ctor"):
             self.warn_if_device_unused()
         return compiled
-
-    def _observe(self, graph: CompiledGraph) -> None:
-        values = [*graph.program.inputs, *(value for step in graph.program.steps for value in step.writes)]
-        self._devices_seen.update(value.device for value in values if isinstance(value, Value))
-        if self._observer:
-            self._observer(graph)
 
     @contextlib.contextmanager
     def _around_call(self) -> Iterator[None]:
@@ -84,4 +80,9 @@ class Backend:
 
 
 def capture(fn: Any, backend: Backend, dynamic: bool | None, fullgraph: bool) -> Any:
-    return internals.optimize(backend, fn, dynamic=dynamic, fullgraph=fullgraph)
+    return internals.optimize(backend, fn, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward)
+
+
+def _untraceable_backward(node: fx.Node | None, error: Exception) -> Exception:
+    cause = NotImplementedError("compiled autograd cannot take a saved tensor that is sparse") if node else error
+    return failure("capture", origin_of(node) if node else None, cause)

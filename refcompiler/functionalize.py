@@ -12,7 +12,7 @@ from torch import fx
 
 from refcompiler import decompositions, origins
 from refcompiler import torch_internals as internals
-from refcompiler.ir.errors import CompileError, RefcompilerError
+from refcompiler.ir.errors import RefcompilerError
 from refcompiler.overlap import guard_overlap
 from refcompiler.regions import inline_regions
 from refcompiler.torch_internals import Boxed
@@ -31,14 +31,15 @@ def functionalize(
         origins.name_inputs(graph, names)
         return compile_graph(graph, role)
 
+    log = internals.TracingLog()
     try:
         inline_regions(captured)
-        compiled = internals.trace_to_aten(captured, inputs, compile_named, partition, decompositions.table())
+        with log:
+            compiled = internals.trace_to_aten(captured, inputs, compile_named, partition, decompositions.table())
     except (RefcompilerError, *internals.REQUESTS_TO_DYNAMO):
         raise
     except Exception as error:
-        node = internals.node_being_traced(error)
-        raise CompileError(
-            origins.failure("functionalize", origins.origin_of(node) if node else None, error)
-        ) from error
+        at = log.failed_in(error)
+        origin = origins.origin_of(at) if isinstance(at, fx.Node) else at and origins.origin_of_derivative(*at)
+        raise origins.failure("functionalize", origin, error) from error
     return internals.not_traced(guard_overlap(compiled, captured, inputs, internals.mutated_inputs(len(inputs))))

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
 import re
+import traceback
 
 import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.ir.errors import CompileError
 from refcompiler.ir.program import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = (_TORCH, os.path.dirname(__file__) + os.sep, contextlib.__file__, "<eval_with_key>")
+_AUTOGRAD_NODE = re.compile(r"(\S+) \(NodeCall")  # how compiled autograd marks the source of its nodes
 _NOISE = re.compile(r"\b(L|G|self|_modules|_parameters|_buffers)\b")
 
 
@@ -33,12 +39,26 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(node.name, op, *_user_frame(node.meta.get("stack_trace") or ""))
 
 
-def failure(stage: str, origin: Origin | None, error: Exception) -> str:
-    """The message for an op that a stage could not handle."""
-    cause = str(error).partition("\n\nWhile executing")[0].strip()
-    return (
-        f"stage '{stage}' failed{f' in {origin}' if origin else ''}\n  {type(error).__name__}: {cause}\n"
-        "  To get round it, move that code into a function marked @torch.compiler.disable, which runs in eager mode."
+def origin_of_derivative(name: str, stack: str) -> Origin:
+    return Origin(name, name, *_user_frame(stack))
+
+
+def failure(stage: str, origin: Origin | None, error: Exception) -> CompileError:
+    """Names what a stage could not handle, the user's line and a way round."""
+    way_round = "move that code into a function marked @torch.compiler.disable, which runs in eager mode"
+    if internals.in_compiled_autograd():
+        way_round = "run this backward with compiled autograd off; a compiled forward still has a compiled backward"
+    place = f" in {origin}" if origin else ""
+    if origin and (autograd_node := _AUTOGRAD_NODE.match(origin.code)):
+        place = f" in autograd node {autograd_node[1]} ({origin.op})"
+    if not origin or not origin.file or origin.file.startswith(_NOT_THE_USERS):
+        callers = (
+            frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_NOT_THE_USERS)
+        )
+        place += "".join(f", called from {f.filename}:{f.lineno}: {f.line}" for f in itertools.islice(callers, 1))
+    cause = re.split(r"\n+(While executing|from user code)", str(error))[0].strip()
+    return CompileError(
+        f"stage '{stage}' failed{place}\n  {type(error).__name__}: {cause}\n  To get round it, {way_round}."
     )
 
 

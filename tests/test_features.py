@@ -325,6 +325,17 @@ def test_sparse_tensors(one_target):
     one_target.check(fn, torch.randn(3, 4), leaf(5, 2), torch.tensor([4, 1, 1]))
 
 
+def test_jagged_tensors():
+    def fn(x):
+        return (x.sin() * 2).softmax(-1).values()
+
+    compiled = Counted(CPU, fn, fullgraph=True)
+    for lengths in (2, 3), (4, 1):
+        x = torch.nested.nested_tensor([torch.randn(n, 3) for n in lengths], layout=torch.jagged)
+        torch.testing.assert_close(compiled.compiled(x), fn(x))
+    assert compiled.seen[0].plan.kernels
+
+
 # Inputs that alias each other
 
 

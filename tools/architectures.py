@@ -8,6 +8,7 @@ library calls by design (matmul, convolution, attention).
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -110,7 +111,7 @@ ARCHITECTURES = {
         "ConvNextForImageClassification", _images(16), _STAGES | {"num_stages": 2, "layer_scale_init_value": 0.5}
     ),
     "MobileNetV2": Architecture(
-        "MobileNetV2ForImageClassification", _images(32), {"num_labels": CLASSES, "depth_multiplier": 0.1}
+        "MobileNetV2ForImageClassification", _images(64), {"num_labels": CLASSES, "depth_multiplier": 0.1}
     ),
 }
 
@@ -145,6 +146,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--emulate", action="store_true")
     given = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints lines into the table
     compile_fn = refcompiler.compile(device=given.device, emulate=given.emulate)
     failures = 0
     print("| Model | Precision | Against eager | Compiled away | Calls left |\n|---|---|---|---|---|")

@@ -12,9 +12,8 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
-from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.errors import CompileError, RefcompilerError
+from refcompiler.ir.errors import RefcompilerError
 from refcompiler.lower import generate, library, scalars
 from refcompiler.lower.array import Array
 from refcompiler.lower.builder import Builder
@@ -54,7 +53,7 @@ class _GraphLowering:
                 except RefcompilerError:
                     raise
                 except Exception as error:
-                    raise CompileError(failure("lower", b.origin, error)) from error
+                    raise failure("lower", b.origin, error) from error
         # The graph is functional: no node sees an input change. So all the changes come last.
         for old, (new, b.origin) in self.write_backs.items():
             b.emit(pg.Map(b.new_version(old), new.expr))

@@ -3,4 +3,5 @@
 from refcompiler.torch_internals.aot import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
+from refcompiler.torch_internals.signature import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403

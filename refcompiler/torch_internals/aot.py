@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -16,6 +17,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format as _suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils._python_dispatch import _disable_current_modes
 
 from refcompiler.torch_internals.dynamo import not_traced
@@ -69,8 +72,19 @@ def trace_to_aten(
             )
 
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd passes lists
-        return flatten_graph_inputs(module, inputs, trace)
+        return flatten_graph_inputs(module, inputs, lambda wrapper, flat: trace(_node_by_node(wrapper), flat))
     return trace(module, inputs)
+
+
+def _node_by_node(wrapper: Any) -> Any:
+    """AOTAutograd would call a wrapped graph as plain Python, which loses the source of each node."""
+
+    def forward(*flat: Any) -> Any:
+        with fx_traceback.preserve_node_meta():
+            return PropagateUnbackedSymInts(wrapper.gm).run(*wrapper.unflatten_fn(list(flat)))
+
+    wrapper.forward = forward
+    return wrapper
 
 
 def input_number(node: fx.Node) -> int | None:
@@ -89,7 +103,31 @@ def mutated_inputs(count: int) -> set[int]:
     return written if not written or len(metadata.input_info) == count else set(range(count))
 
 
-def node_being_traced(error: BaseException) -> fx.Node | None:
-    """The innermost node of a captured graph that was running when tracing failed."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "run_node"]
-    return next((node for frame in reversed(frames) if isinstance(node := frame.f_locals.get("n"), fx.Node)), None)
+class TracingLog:
+    """Follows AOTAutograd while it is entered, to say afterwards where tracing failed."""
+
+    def __init__(self) -> None:
+        self._last_derivative: tuple[str, str] | None = None
+        self._set_stack_trace = fx_traceback.set_stack_trace
+        self._patch = mock.patch.object(fx_traceback, "set_stack_trace", self._record)
+
+    def __enter__(self) -> None:
+        self._patch.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._patch.stop()
+
+    def _record(self, stack: list[str], *args: Any, **kwargs: Any) -> None:
+        # AOTAutograd calls this before each autograd node runs, with the lines of its forward op.
+        if (node := torch._C._current_autograd_node()) is not None:
+            self._last_derivative = node.name(), "".join(stack)
+        self._set_stack_trace(stack, *args, **kwargs)
+
+    def failed_in(self, error: BaseException) -> fx.Node | tuple[str, str] | None:
+        """A node of the captured graph, or an autograd node's name and stack trace."""
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if frame.f_code.co_name == "_engine_run_backward":
+                return self._last_derivative
+            if frame.f_code.co_name == "run_node" and isinstance(node := frame.f_locals.get("n"), fx.Node):
+                return node
+        return None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,7 +14,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch import fx
-from torch._dynamo import convert_frame, exc, trace_rules
+from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, trace_rules
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 
@@ -26,29 +27,59 @@ FUSED_ATTENTION_LAYERS = (torch._transformer_encoder_layer_fwd, torch._native_mu
 # What Dynamo answers by tracing again, or by a warning and a graph break. None of them is raised by our own stages.
 REQUESTS_TO_DYNAMO = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
 
+# Makes the error for a graph of compiled autograd that Dynamo cannot trace, given the node at fault if it is known.
+ExplainFailure = Callable[[fx.Node | None, Exception], Exception]
+
 _this_thread = threading.local()
 
 
-def optimize(backend: Callable[..., Any], fn: Any, *, dynamic: bool | None, fullgraph: bool) -> Any:
-    context: Any = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)
-    if type(getattr(context, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
-        context.callback.__class__ = _AutocastAwareTracer
-    return context(fn)
+def optimize(
+    backend: Callable[..., Any], fn: Any, *, dynamic: bool | None, fullgraph: bool, explain: ExplainFailure
+) -> Any:
+    def context(whole: bool) -> Any:
+        made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
+        if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
+            made.callback.__class__, made.callback.explain = _Tracer, explain
+        return made
+
+    def for_compiled_autograd() -> Any:
+        return context(torch._dynamo.config.compiled_autograd_kwargs_override.get("fullgraph", fullgraph))
+
+    return context(fullgraph)(fn)
 
 
-class _AutocastAwareTracer(convert_frame.CatchErrorsWrapper):
+class _Tracer(convert_frame.CatchErrorsWrapper):
     """Dynamo calls this only for a frame that it has no code for, so a call that is already compiled pays nothing.
 
     What it changes is read by Dynamo's tracing alone, which the lock keeps to one thread. Eager code never sees it.
     """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    explain: ExplainFailure
+
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         with convert_frame.compile_lock, _regions_inlined_under_autocast(), _no_fast_path_under_autocast():
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
             try:
-                return super().__call__(*args, **kwargs)
+                return super().__call__(frame, *args, **kwargs)
+            except (IndexError, AssertionError, exc.InternalTorchDynamoError, exc.TorchRuntimeError) as error:
+                graph = frame.f_locals.get("self")
+                if not (in_compiled_autograd() and isinstance(graph, fx.GraphModule)):
+                    raise
+                raise self.explain(_autograd_node_at_fault(graph, frame.f_locals.get("inputs", ())), error) from error
             finally:
                 _this_thread.autocast_aware = outer
+
+
+def in_compiled_autograd() -> bool:
+    return compiled_autograd.in_compiled_autograd_region
+
+
+def _autograd_node_at_fault(graph: fx.GraphModule, saved: Sequence[torch.Tensor]) -> fx.Node | None:
+    """The first use of a saved tensor that has no strides, which Dynamo asks it for."""
+    uses = graph.graph.find_nodes(op="placeholder")[0].users
+    items = (node for node in uses if node.target is operator.getitem)
+    sparse = (node for node in items if saved[node.args[1]].layout != torch.strided)  # type: ignore[index]
+    return next((user for node in sparse for user in node.users), None)
 
 
 def tracing_is_autocast_aware() -> bool:
@@ -111,7 +142,7 @@ def code_being_compiled() -> Any:
 
 
 def forget_compiles(code: Any) -> None:
-    torch._dynamo.eval_frame.reset_code(code)
+    eval_frame.reset_code(code)
 
 
 @contextlib.contextmanager

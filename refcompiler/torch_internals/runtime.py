@@ -38,3 +38,12 @@ def fast_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 def allocate(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+bump_versions = torch._C._increment_version
+is_view = torch.Tensor._is_view
+
+
+def version_of(x: torch.Tensor) -> int:
+    """How often a tensor has been changed in place. Those made in inference mode do not count."""
+    return 0 if x.is_inference() else x._version

@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch._guards import detect_fake_mode
+from torch._jit_internal import boolean_dispatched
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
@@ -59,8 +60,8 @@ def depends_on_data(x: torch.SymInt) -> bool:
 
 def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
     """A size read from data is not known to be positive until its checks have run."""
-    least = source.node.shape_env.bound_sympy(expr).lower
-    if not least.is_Integer:
+    bounds = source.node.shape_env.bound_sympy(expr)  # None for the ragged size of a nested tensor
+    if bounds is None or not (least := bounds.lower).is_Integer:
         return None
     return min(int(least), 0) if free_unbacked_symbols(expr) else int(least)
 
@@ -68,8 +69,30 @@ def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
 def traced_value(expr: sympy.Expr, source: torch.SymInt) -> int | None:
     shape_env = source.node.shape_env
     value = expr.xreplace(getattr(shape_env, "backed_var_to_val", None) or getattr(shape_env, "var_to_val", {}))
-    return int(value) if value.is_number else None
+    return int(value) if value.is_Integer else None
 
 
 def python_text(expr: sympy.Expr) -> str:
     return PythonPrinter().doprint(expr)
+
+
+def is_plain_fake(x: object) -> bool:
+    """Whether a traced value is an ordinary floating-point tensor."""
+    return type(x) is FakeTensor and x.is_floating_point() and x.layout == torch.strided
+
+
+def is_static(x: object) -> bool:
+    """Whether a traced value has no symbol in it."""
+    if isinstance(x, torch.Tensor):
+        return type(x) is FakeTensor and not x._has_symbolic_sizes_strides
+    return not isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def typical(size: int | torch.SymInt) -> int:
+    """A size as it was when traced, read without a guard. 0 if it comes from data."""
+    return size if isinstance(size, int) else traced_value(sympy_of(size), size) or 0
+
+
+def is_builtin_dispatcher(function: Any) -> bool:
+    """Whether it is one of PyTorch's functions that only pick between two others, as `max_pool2d` does."""
+    return getattr(function, "__module__", "") == "torch.nn.functional" and function in boolean_dispatched
