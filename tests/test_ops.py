@@ -26,12 +26,13 @@ def named(namespace, names):
 
 
 def check(target, ops, *args, library=(), **keywords):
-    """Each op gets its own copy of the arguments, so that no gradient hides another."""
+    """If there are gradients, each op gets its own copy of the arguments, so that no gradient hides another."""
 
     def run_all(copies):
-        return [op(*copy) for op, copy in zip(ops, copies, strict=True)]
+        return [op(*copies[k % len(copies)]) for k, op in enumerate(ops)]
 
-    report = target.check(run_all, [args] * len(ops), fullgraph=True, **keywords)
+    count = len(ops) if any(x.requires_grad for x in args) else 1
+    report = target.check(run_all, [args] * count, fullgraph=True, **keywords)
     assert {call.op.split(".")[1] for call in report.library_calls} == set(library)
 
 
@@ -67,7 +68,8 @@ def test_roundings_inside_eagers_kernels_are_followed(dtype):
     ops = [lambda x, y: (x**3, x**-2, x + 0.3, x * 0.3, aten.sigmoid_backward(x, y), x.log_softmax(1), x.logsumexp(0))]
     ops += [partial(F.mse_loss, reduction="none"), lambda x, y: aten.mse_loss_backward(y[0, 0], x, y, 1)]
     ops += [lambda x, y: F.batch_norm(x, None, None, y[0], y[1], training=True)]
-    check(CPU, ops, torch.randn(5, 19).to(dtype), torch.randn(5, 19).to(dtype), tolerance=0)
+    library = ["_native_batch_norm_legit"] * (dtype == torch.bfloat16)
+    check(CPU, ops, torch.randn(5, 19).to(dtype), torch.randn(5, 19).to(dtype), tolerance=0, library=library)
 
 
 def test_activations_and_their_gradients(target):
@@ -95,6 +97,15 @@ def test_booleans(target):
     check(target, ops, torch.rand(3, 19) > 0.5, torch.rand(3, 19) > 0.5)
 
 
+@pytest.mark.parametrize(
+    "op", [lambda x: x.masked_fill(x > 0, -1e9), lambda x: x.clamp(max=1e9), lambda x: F.pad(x, (1, 1), value=1e9)]
+)
+def test_a_number_that_overflows_the_dtype_is_refused_as_in_eager(op):
+    for fn in (op, CPU.compile(op)):
+        with pytest.raises(RuntimeError, match="overflow"):
+            fn(torch.ones(3, dtype=torch.float16))
+
+
 SPECIAL = named(special, "i0 i0e i1 i1e erfcx log_ndtr digamma spherical_bessel_j0 bessel_j0 bessel_j1 bessel_y0")
 SPECIAL += named(special, "bessel_y1 modified_bessel_k0 modified_bessel_k1 scaled_modified_bessel_k0")
 SPECIAL += [
@@ -102,7 +113,13 @@ SPECIAL += [
     partial(torch.mvlgamma, p=3),
     *[partial(torch.polygamma, n) for n in (2, 3)],
 ]
-SPECIAL += [lambda x: torch.polygamma(1, x.abs()), lambda x: special.ndtri(x / 4), lambda x: (x / 2.875).erfinv()]
+SPECIAL += [
+    lambda x: torch.polygamma(1, x.abs()),
+    lambda x: special.ndtri(x / 4),
+    lambda x: special.zeta(x, x.flip(0)),
+    partial(special.zeta, 3),
+    lambda x: (x / 2.875).erfinv(),
+]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-7)], ids=str)
@@ -163,6 +180,7 @@ def test_only_tiny_matrix_products_are_generated(target):
         lambda x, y: (torch.baddbmm(y[:, :1], x, y, beta=2, alpha=3), torch.addbmm(y[0, 0], x, y)),
         lambda x, y: torch.addmm(torch.full_like(y[0, 0], math.nan), x[0], y[0], beta=0),
         lambda x, y: torch.linalg.cross(x, y.mT[:, :1]),
+        lambda x, y: F.bilinear(x[0], x[1], y[..., :3]),
     ]
     check(target, ops, leaf(7, 4, 3), leaf(7, 3, 5))
     check(target, [torch.mm], torch.randn(8, 8), torch.randn(8, 4), library=["mm"])
@@ -209,7 +227,7 @@ def test_gathers_and_scatters(one_target):
         lambda x, i: x.detach().scatter_reduce(1, i[None], x.detach(), "amax", include_self=False),
         lambda x, i: x.detach().index_reduce(1, i, x[:, :6].detach(), "mean"),
         lambda x, i: x.detach().index_put((x[:, 0] > 0,), x[0].detach(), accumulate=True),
-        lambda x, i: x.detach().masked_scatter(x > 0, x.detach() * 2),
+        lambda x, i: x.masked_scatter(x > 0, x * 2),
         lambda x, i: torch.nonzero_static(x > 1, size=20),
     ]
     check(one_target, ops, leaf(5, 19), torch.tensor([4, 1, 0, 1, 3, 4]))
@@ -230,6 +248,14 @@ def test_searches(target):
     ]
     x = with_edges()
     check(target, ops, x.sort().values, x)
+
+
+def test_bins_and_segments(one_target):
+    ops = [lambda x, n: (x.histc(7, -1, 2), x.histc(5), x[0, :1].histc(3))]
+    ops += [lambda x, n, how=how: torch.segment_reduce(x, how, lengths=n) for how in ("mean", "max", "prod")]
+    ops += [lambda x, n: torch.segment_reduce(x, "mean", offsets=n.cumsum(0)[:-1], initial=2)]
+    ops += [lambda x, n: F.embedding(n, x.clone(), max_norm=4)]
+    check(one_target, ops, torch.randn(9, 19), torch.tensor([2, 0, 3, 3, 1]))
 
 
 def test_creation(target):
@@ -256,6 +282,11 @@ def test_pooling_and_patches(one_target):
         lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(7, 9)),
     ]
     check(one_target, ops, leaf(2, 3, 7, 9))
+
+
+def test_max_pooling_points_at_the_first_maximum_and_the_last_nan(target):
+    x = torch.tensor([[[math.nan, 1, 2, 2, -math.inf], [0, math.nan, 2, 1, -math.inf]]])
+    check(target, [partial(F.max_pool2d, kernel_size=2, ceil_mode=True, return_indices=True)], x)
 
 
 def test_unpooling_keeps_channels_last():

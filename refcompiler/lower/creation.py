@@ -10,18 +10,14 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.array import Array, Operand, apply, as_array, in_range, index_array, non_negative, where
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims
 
 
 def _filled(b: Builder, value: Operand, options: dict[str, Any]) -> Array:
     if options.get("pin_memory"):
         raise Unsupported("it asks for pinned memory")
-    if isinstance(value, int | float) and b.dtype != torch.bool:
-        info = (torch.finfo if b.dtype.is_floating_point else torch.iinfo)(b.dtype)
-        in_reach = -info.max - 1 <= value <= info.max
-        if not in_reach and not (b.dtype.is_floating_point and (value != value or abs(value) == float("inf"))):
-            raise Unsupported("the number does not fit the dtype")
-    return as_array(value, b.dtype)
+    return fitted(value, b.dtype)
 
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, empty=True)

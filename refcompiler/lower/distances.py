@@ -8,7 +8,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.array import Array, Operand, apply, as_array, index_array, where
 from refcompiler.lower.builder import Builder
-from refcompiler.lower.indexing import trusted
+from refcompiler.lower.indexing import slices_at, trusted
 from refcompiler.lower.pointwise import sign
 from refcompiler.lower.promotion import promote
 from refcompiler.lower.reductions import norm_over
@@ -70,3 +70,10 @@ def pdist(b: Builder, x: Array, order: Operand = 2) -> Array | None:
 def renorm(b: Builder, x: Array, order: Operand, dim: int, limit: Operand) -> Array:
     norm = norm_over(b, x, order, [d for d in range(x.rank) if d != x.dim(dim)])
     return x.widen() * b.store(where(norm > limit, limit / (norm + 1e-7), 1))
+
+
+@lowers(aten.embedding_renorm)
+def embedding_renorm(b: Builder, table: Array, indices: Array, limit: Operand, order: Operand) -> Array:
+    shape, at, valid = slices_at(b, table, 0, indices, wraps=True)
+    # The rows are stored first, so that one that is named twice is scaled once.
+    return b.scatter(table, at, b.store(renorm(b, table.reindex(shape, at), order, 0, limit).to(b.dtype)), None, valid)

@@ -24,7 +24,7 @@ from refcompiler.lower.array import (
     where,
 )
 from refcompiler.lower.builder import Builder
-from refcompiler.lower.promotion import promote
+from refcompiler.lower.promotion import fitted, promote
 from refcompiler.lower.registry import Unsupported, aten, lowers
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
@@ -57,7 +57,7 @@ def _at_least_1d(x: Array) -> Array:
 
 def _corner(x: Operand, shape: Shape, dtype: torch.dtype) -> Array:
     """The leading corner of a tensor, or a number, in that shape."""
-    x = as_array(x, dtype)
+    x = fitted(x, dtype)
     return x.reindex(shape, own_indices(shape)) if x.rank else x.expand(shape)
 
 
@@ -68,7 +68,7 @@ def gather(b: Builder, x: Array, dim: int, indices: Array, *, sparse_grad: bool 
     return x.reindex(indices.shape, at)
 
 
-def _slices_at(b: Builder, x: Array, dim: int, indices: Array, wraps: bool = False) -> tuple[Shape, Shape, Array]:
+def slices_at(b: Builder, x: Array, dim: int, indices: Array, wraps: bool = False) -> tuple[Shape, Shape, Array]:
     """Picks whole slices along one dimension. Returns their shape, their positions in x, and which are valid."""
     dim, indices = x.dim(dim), indices.reshape([indices.numel])
     shape = replaced(x.shape, dim, indices.numel)
@@ -79,7 +79,7 @@ def _slices_at(b: Builder, x: Array, dim: int, indices: Array, wraps: bool = Fal
 @lowers(aten.index_select)
 def index_select(b: Builder, x: Array, dim: int, indices: Array) -> Array:
     x = _at_least_1d(x)
-    return x.reindex(*_slices_at(b, x, dim, indices)[:2])
+    return x.reindex(*slices_at(b, x, dim, indices)[:2])
 
 
 @lowers(aten.embedding)
@@ -157,7 +157,7 @@ def index_put(b: Builder, x: Array, indices: Sequence[Array | None], values: Arr
     return b.scatter(x, at, values, "sum" if accumulate else None, valid)
 
 
-def _scatter_reduce(
+def scatter_reduce(
     b: Builder, x: Array, at: Sequence[Index], valid: Array, update: Array, how: str | None, include_self: bool = True
 ) -> Array:
     combiner = "sum" if how == "mean" else _COMBINERS[how] if how else None
@@ -188,7 +188,7 @@ def scatter(
     x, indices = _at_least_1d(x), _at_least_1d(indices)
     at, valid = position(b, indices, x.shape[dim])
     update = _corner(source, indices.shape, x.dtype)
-    return _scatter_reduce(
+    return scatter_reduce(
         b, x, replaced(own_indices(indices.shape), x.dim(dim), at), valid, update, reduce, include_self
     )
 
@@ -201,8 +201,8 @@ def index_reduce(
     b: Builder, x: Array, dim: int, indices: Array, source: Array, how: str | None = None, *, include_self: bool = True
 ) -> Array:
     x = _at_least_1d(x)
-    shape, at, valid = _slices_at(b, x, dim, indices)
-    return _scatter_reduce(b, x, at, valid, source.reshape(shape), how, include_self)
+    shape, at, valid = slices_at(b, x, dim, indices)
+    return scatter_reduce(b, x, at, valid, source.reshape(shape), how, include_self)
 
 
 @lowers(aten.index_add)
@@ -215,8 +215,8 @@ def index_add(b: Builder, x: Array, dim: int, indices: Array, source: Array, *, 
 @lowers(aten.index_fill)
 def index_fill(b: Builder, x: Array, dim: int, indices: Array, value: Operand) -> Array:
     x = _at_least_1d(x)
-    shape, at, valid = _slices_at(b, x, dim, indices, wraps=True)
-    return b.scatter(x, at, as_array(value, x.dtype).expand(shape), None, valid)
+    shape, at, valid = slices_at(b, x, dim, indices, wraps=True)
+    return b.scatter(x, at, fitted(value, x.dtype).expand(shape), None, valid)
 
 
 @lowers(aten.embedding_dense_backward)

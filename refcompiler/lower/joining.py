@@ -9,6 +9,7 @@ from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.array import ALWAYS, Array, Operand, as_array, guarded, in_range, non_negative, replaced
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import from_end, narrow, slice_start
 
@@ -79,11 +80,11 @@ def _unpadded(shape: Shape, padding: Sequence[Index]) -> list[Index]:
 @lowers(aten.constant_pad_nd, empty=True)
 def constant_pad(b: Builder, x: Array, padding: Sequence[Index], value: Operand = 0) -> Array:
     if 0 in x.shape:
-        return as_array(value, b.dtype)
+        return fitted(value, b.dtype)
     at, inside = _unpadded(b.shape, padding), ALWAYS
     for i, size in zip(at, x.shape, strict=True):
         inside = inside & in_range(b.shape, i, size)
-    return guarded(inside, x.reindex(b.shape, at), value)
+    return guarded(inside, x.reindex(b.shape, at), fitted(value, b.dtype))
 
 
 def _reflect(i: Index, last: Index, extents: Shape) -> Index:

@@ -12,7 +12,7 @@ import torch
 from refcompiler.ir.expr import Bitcast, Const, Fault
 from refcompiler.lower.array import Array, Operand, apply, as_array, checked, floor, log, log1p, sqrt, trunc, where
 from refcompiler.lower.builder import Builder
-from refcompiler.lower.promotion import elementwise, promote
+from refcompiler.lower.promotion import elementwise, fitted, promote
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims
 
 for _name in "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan neg abs".split():  # noqa: SIM905
@@ -239,8 +239,8 @@ for _op, _test in {
 }.items():
     elementwise(_op, operands=2, by_inputs=True)(_test)
 
-elementwise(aten.maximum, aten.max.other, aten.clamp_min, operands=2)(Array.max)
-elementwise(aten.minimum, aten.min.other, aten.clamp_max, operands=2)(Array.min)
+elementwise(aten.maximum, aten.max.other, operands=2)(Array.max)
+elementwise(aten.minimum, aten.min.other, operands=2)(Array.min)
 elementwise(aten.fmax, operands=2)(lambda x, y: where(x.ne(x), y, where(y.ne(y), x, x.max(y))))
 elementwise(aten.fmin, operands=2)(lambda x, y: where(x.ne(x), y, where(y.ne(y), x, x.min(y))))
 elementwise(aten.isnan, by_inputs=True)(lambda x: x.ne(x))
@@ -268,10 +268,15 @@ def signbit(x: Array) -> Array:
     return x < 0
 
 
-@elementwise(aten.clamp, operands=3)
-def clamp(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    x = x if low is None else x.max(low)
-    return x if high is None else x.min(high)
+@lowers(aten.clamp, aten.clamp_min)
+def clamp(b: Builder, x: Array, low: Operand = None, high: Operand = None) -> Array:
+    x = promote(x, b.dtype)
+    x = x if low is None else x.max(promote(fitted(low, b.dtype), b.dtype))
+    return x if high is None else x.min(promote(fitted(high, b.dtype), b.dtype))
+
+
+lowers(aten.clamp_max)(lambda b, x, high: clamp(b, x, None, high))
+lowers(aten.hardtanh)(lambda b, x, low=-1, high=1: clamp(b, x, low, high))
 
 
 @lowers(aten.where.self)
@@ -279,7 +284,7 @@ def where_(b: Builder, condition: Array, x: Array, y: Array) -> Array:
     return where(condition.to(torch.bool), x.to(b.dtype), y.to(b.dtype))
 
 
-lowers(aten.masked_fill)(lambda b, x, mask, value: where(mask, as_array(value, b.dtype), x))
+lowers(aten.masked_fill)(lambda b, x, mask, value: where(mask, fitted(value, b.dtype), x))
 
 
 @lowers(aten.nan_to_num)

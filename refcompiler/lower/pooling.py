@@ -68,8 +68,10 @@ def _largest(b: Builder, x: Array, windows: Windows) -> list[Array]:
     plane = x.shape[-len(windows.dims) :]
     values, dtype = windows.read(x.widen(), lowest(x.widen().dtype)), position_dtype(ix.mul(*plane))
     place = index_array(windows.domain, ix.flatten(windows.at[-len(plane) :], ix.dense_strides(plane)), dtype)
-    state = [values, where(windows.inside, place, highest(dtype))]
-    return [b.reduce("max", values, windows.dims), b.reduce_state("argmax", state, windows.dims)[1]]
+    # Eager takes the first of equal numbers but the last NaN. Complementing a position reverses the order.
+    state = [values, where(windows.inside, where(values.ne(values), ~place, place), highest(dtype))]
+    found = b.reduce_state("argmax", state, windows.dims)[1]
+    return [b.reduce("max", values, windows.dims), found.max(~found)]
 
 
 def _max_pool(

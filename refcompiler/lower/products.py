@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from refcompiler.ir import index as ix
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.array import Array, Operand, guarded, non_negative
@@ -9,7 +11,8 @@ from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import select_at
 
-_TINY = 256  # multiplications for each matrix: from here on, the library's blocked kernels are faster
+# Multiplications in one matrix, and in a batch. From there on, the library's kernels make up for the call.
+_TINY_MATRIX, _TINY_BATCH = 256, 4096
 
 
 def _require_one_dtype(b: Builder, *operands: Array) -> None:
@@ -29,7 +32,8 @@ def matmul(b: Builder, x: Array, y: Array) -> Array:
     _require_one_dtype(b, x, y)
     if y.rank == 1:
         return matmul(b, x, y.placed([0], 2)).reshape(b.shape)
-    if type(work := ix.mul(*x.shape[-2:], y.shape[-1])) is not int or work >= _TINY:
+    work = ix.mul(*x.shape[-2:], y.shape[-1])
+    if not ix.proves_le(work, _TINY_MATRIX - 1) or not ix.proves_le(ix.mul(work, *x.shape[:-2]), _TINY_BATCH - 1):
         raise Unsupported("matmul is a library call")
     rank = x.rank
     terms = x.placed([*range(rank - 1), rank], rank + 1).widen()
@@ -45,6 +49,20 @@ def add_matmul(b: Builder, start: Array, x: Array, y: Array, *, beta: Operand = 
         raise Unsupported("matmul is a library call")
     product = matmul(b, x, y) * alpha
     return product + start.widen() * beta if beta else product  # with beta = 0, not even a NaN gets through
+
+
+@lowers(aten._trilinear)
+def trilinear(b: Builder, x: Array, y: Array, z: Array, *dims: Any) -> Array:
+    """The product of three tensors, each with some new dimensions, summed over others: `F.bilinear`."""
+    _require_one_dtype(b, x, y, z)
+    rank = x.rank + len(dims[0])
+    x, y, z = (
+        t.placed([d for d in range(rank) if d not in {new % rank for new in added}], rank).widen()
+        for t, added in zip((x, y, z), dims, strict=False)
+    )
+    if not ix.proves_le((terms := x * y * z).numel, _TINY_BATCH - 1):
+        raise Unsupported("matmul is a library call")
+    return b.reduce("sum", terms, sorted(dim % rank for dim in dims[3])).reshape(b.shape)
 
 
 @lowers(aten.linalg_cross)

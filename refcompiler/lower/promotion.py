@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.lower.array import Array, Operand, as_array
 from refcompiler.lower.builder import Builder
-from refcompiler.lower.registry import F, lowers
+from refcompiler.lower.registry import F, Unsupported, lowers
 
 
 def _kind(dtype: torch.dtype) -> int:
@@ -48,6 +49,15 @@ def promote(x: Operand, dtype: torch.dtype, exact_scalar: bool = False) -> Array
     if exact_scalar and dtype.is_floating_point and not (isinstance(x, Array) and x.rank):
         dtype = compute_dtype(dtype)
     return as_array(x, dtype).to(arithmetic_dtype(dtype))
+
+
+def fitted(x: Operand, dtype: torch.dtype) -> Array:
+    """A value to be stored as `dtype`. A number that does not fit goes to the library, which raises or wraps it."""
+    if isinstance(x, int | float) and dtype != torch.bool:
+        info = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+        if not info.min <= x <= info.max and (math.isfinite(x) or not dtype.is_floating_point):
+            raise Unsupported(f"{x} does not fit {dtype}")
+    return as_array(x, dtype)
 
 
 def elementwise(*ops: Any, operands: int = 1, by_inputs: bool = False) -> Callable[[F], F]:

@@ -31,9 +31,10 @@ LOWERINGS: dict[Any, Lowering] = {}
 
 # In fp16 and bf16, eager's kernels for these round between their own steps, and not alike on every device.
 _STEPWISE = """
-    addbmm addr arange binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits col2im
-    glu_backward huber_loss huber_loss_backward linalg_cross log_sigmoid_backward logit logit_backward mvlgamma renorm
-    smooth_l1_loss soft_margin_loss soft_margin_loss_backward softshrink special_entr special_xlog1py xlogy
+    _trilinear addbmm addr arange binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    col2im embedding_renorm glu_backward histc huber_loss huber_loss_backward linalg_cross log_sigmoid_backward logit
+    logit_backward mvlgamma renorm segment_reduce smooth_l1_loss soft_margin_loss soft_margin_loss_backward
+    softshrink special_entr special_xlog1py xlogy
 """
 
 

@@ -14,7 +14,18 @@ from typing import Any, NamedTuple
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import ALWAYS, Array, apply, as_array, floor, guarded, in_range, trunc, where
+from refcompiler.lower.array import (
+    ALWAYS,
+    Array,
+    apply,
+    as_array,
+    floor,
+    guarded,
+    in_range,
+    position_dtype,
+    trunc,
+    where,
+)
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import trusted
 from refcompiler.lower.registry import Unsupported, aten, lowers
@@ -74,7 +85,8 @@ def _taps(b: Builder, x: Array, size: Index, mode: int, padding: int, aligned: b
     for place, weight, change in parts:
         # Tested as floats, since NaN and huge numbers have no defined integer.
         inside = (place >= 0) & (place < size)
-        taps.append(Tap(trusted(where(inside, place, 0), size), inside, weight, change))
+        at = b.store(where(inside, place, -1).to(position_dtype(size)))  # once for all the channels
+        taps.append(Tap(trusted(at.max(0), size), at >= 0, b.store(weight), change))
     return taps
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 from numpy.polynomial import Polynomial
 from torch import special
 
-from refcompiler.lower.array import Array, apply, as_array, exp, floor, log, log1p, sqrt, trunc, where
+from refcompiler.lower.array import Array, apply, as_array, exp, floor, guarded, log, log1p, sqrt, trunc, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.fitting import Fit, polynomial
 from refcompiler.lower.promotion import elementwise, promote
@@ -75,17 +76,27 @@ def digamma(x: Array) -> Array:
     return where(x < 0, where(x.eq(trunc(x)), math.nan, value - _cotangent(x) * math.pi), value)
 
 
-def _hurwitz_zeta(s: int, q: Array) -> Array:
-    """For q > 0: the first terms of the series, and then the Euler-Maclaurin formula."""
+def _hurwitz_zeta(s: Any, q: Array) -> Array:
+    """For q > 0: the first terms of the series, and then the Euler-Maclaurin formula. `s` is an int or an array."""
     terms = 5 if q.dtype == torch.float32 else 12
-    *head, last = (1 / (q + k) for k in range(terms + 1))
+    *head, last = (
+        math.prod([1 / (q + k)] * s) if isinstance(s, int) else apply("pow", q + k, -s) for k in range(terms + 1)
+    )
+    end = q + terms
+    tail, rising = end / (s - 1) + 0.5, s / end
+    for k, weight in enumerate(_EULER_MACLAURIN):
+        tail, rising = tail + rising * weight, rising * ((s + 2 * k + 1) * (s + 2 * k + 2)) / (end * end)
+    return sum(reversed(head), where(last.eq(0) & (end < math.inf), 0, last * tail))
 
-    def power(x: Array, exponent: int) -> Array:
-        return functools.reduce(Array.__mul__, [x] * exponent)
 
-    corrections = [weight * math.perm(s + 2 * k - 1, 2 * k) * (s + 2 * k) for k, weight in enumerate(_EULER_MACLAURIN)]
-    tail = power(last, s - 1) * (1 / (s - 1) + last * (0.5 + last * polynomial(last * last, corrections)))
-    return sum((power(x, s) for x in reversed(head)), tail)
+@elementwise(aten.special_zeta, operands=2)
+def zeta(s: Array, q: Array) -> Array:
+    # Below zero it is defined for whole s only. The terms with a negative base are a difference of two series.
+    fraction, sign = q - floor(q), where(floor(s / 2).eq(s / 2), 1, as_array(-1, s.dtype))
+    below = _hurwitz_zeta(s, fraction) + sign * (_hurwitz_zeta(s, 1 - fraction) - _hurwitz_zeta(s, 1 - q))
+    value = guarded(q < 0, where(s.eq(floor(s)), below, math.nan), _hurwitz_zeta(s, q))
+    value = where(s.eq(math.inf) & (q > 1), math.nan, value)  # as in eager, whose tail is infinity times 0
+    return where(s < 1, math.nan, where(s.eq(1) | ((q <= 0) & q.eq(floor(q))), math.inf, value))
 
 
 @lowers(aten.polygamma)
@@ -99,14 +110,14 @@ def polygamma(b: Builder, n: int, x: Array) -> Array:
     if n == 1:
         # Eager does not reduce this angle, so its poles are large and finite.
         sine = apply("sin", x * math.pi)
-        return where(x < 0, math.pi**2 / (sine * sine) - value, value)
+        return where(x < 0, math.pi**2 / (sine * sine) - value, where(x.eq(math.inf), 0, value))
     # Each derivative of the cotangent is a polynomial in the cotangent.
     slope = Polynomial([0, math.pi])
     for _ in range(n):
         slope = slope.deriv() * Polynomial([-math.pi, 0, -math.pi])
     sign = 1 if n % 2 else -1
     reflected = -value - polynomial(_cotangent(x), slope.coef)
-    value = where(x < 0, reflected, where(x < math.inf, value * sign, math.nan))
+    value = where(x < 0, reflected, value * sign)
     return where((x <= 0) & x.eq(floor(x)), sign * math.inf, value)
 
 
