@@ -120,7 +120,7 @@ class EmulatedGraphDriver:
                 self._faults |= node.run()
         finally:
             for storage in graph.temporaries:
-                storage.fill_(_POISON)
+                _fill(storage, _POISON)
 
     def take_faults(self) -> int:
         faults, self._faults = self._faults, 0
@@ -141,6 +141,11 @@ def recordable(launcher: Launcher) -> Launcher:
 
 def _over(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+
+def _fill(storage: torch.UntypedStorage, byte: int) -> torch.UntypedStorage:
+    _over(storage, torch.uint8).fill_(byte)
+    return storage
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,7 @@ class _Address:
         return _over(storage, self.dtype, *self.layout)
 
     def filled_with(self, byte: int) -> torch.Tensor:
-        return _over(torch.UntypedStorage(self.length).fill_(byte), self.dtype, *self.layout)
+        return _over(_fill(torch.UntypedStorage(self.length), byte), self.dtype, *self.layout)
 
 
 @dataclass(frozen=True)
@@ -229,5 +234,5 @@ class _EmulatedGraph(TorchFunctionMode):
         return map_tree(lambda x: given.get(id(x), x), rehearsed)
 
     def _adopt(self, x: torch.Tensor) -> torch.Tensor:
-        self.temporaries.append(x.untyped_storage().fill_(_POISON))
+        self.temporaries.append(_fill(x.untyped_storage(), _POISON))
         return x

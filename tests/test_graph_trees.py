@@ -82,7 +82,7 @@ def test_a_steady_training_loop_only_replays(graphed):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.norm, self.last = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)
+            self.first, self.norm, self.last = nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Linear(16, 2)
 
         def forward(self, x, y):
             hidden = self.norm(self.first(x)).tanh()
@@ -117,7 +117,7 @@ def test_a_backward_reads_saved_activations_and_weights_where_they_are(graphed, 
     replay = tree.RegionRunner._replay
     monkeypatch.setattr(tree.RegionRunner, "_replay", lambda *args: replayed.append(args[1]) or replay(*args))
     for _ in range(4):
-        run(graphed.randn(3, 8)).backward(graphed.randn(3, 8))
+        run(graphed.randn(6, 8)).backward(graphed.randn(6, 8))
     assert [len(recording.copied) for recording in replayed[-2:]] == [1, 2]  # the batch; it and the incoming gradient
 
 
@@ -267,6 +267,19 @@ def test_inputs_with_gaps_or_repeats_are_copied_in_and_back(graphed):
     assert graphed.counts() == {"ungraphed": 1, "captures": 1, "replays": 3}
 
 
+def test_results_that_the_library_allocates_leave_the_pool(graphed):
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k)
+
+    def steps(fn):
+        outputs = [fn(q, k) for q in queries]
+        return outputs, [torch.autograd.grad(y.sum(), k) for y in outputs]
+
+    queries, k = [graphed.randn(1, 2, 4, 8) for _ in range(4)], graphed.randn(1, 2, 4, 8).requires_grad_()
+    torch.testing.assert_close(steps(graphed.compile(attend)), steps(attend))
+    assert graphed.counts()["replays"] >= 6
+
+
 def test_fast_random_numbers_are_fresh_on_each_replay(graphed):
     run, x = graphed.compile(lambda x: x + torch.rand_like(x), options={"numerics": "fast"}), graphed.randn(8)
     assert len({tuple(run(x).tolist()) for _ in range(4)}) == 4
@@ -346,12 +359,13 @@ def test_inference_mode_and_dispatch_modes(graphed):
             y = run(x, w)
         assert y.is_inference() == inference
         torch.testing.assert_close(y, layer(x, w))
+    x, w = graphed.randn(8, 16), graphed.randn(16, 16)  # large enough to be a library call
     (graph,) = graphed.explain(lambda x, w: x @ w, x, w).graphs
     call = graph.executable.entry_point()
     with FlopCounterMode(display=False) as counter:
         for _ in range(3):
             call([x, w])
-    assert counter.get_total_flops() == 3 * 2 * 2 * 4 * 4
+    assert counter.get_total_flops() == 3 * 2 * 8 * 16 * 16
 
 
 def test_threads_do_not_see_each_others_slots(graphed):

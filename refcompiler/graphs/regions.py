@@ -23,8 +23,8 @@ from refcompiler.ir.evaluate import find_operator
 from refcompiler.schedule.memory import plan_memory
 
 # Parts of the names of ATen ops that may read from the device, to check a status or size a buffer, and have no tag.
-_WAITING = ("linalg", "cholesky", "triangular_solve", ".lu_", "geqrf", "ormqr", "ctc_loss", "histc", "_rnn", "sparse")
-_WAITING += ("embedding_bag", "embedding_renorm", "segment_reduce", "nested", "_print", "_assert", "_fft_")
+_WAITING = ["linalg", "cholesky", "triangular_solve", ".lu_", "geqrf", "ormqr", "ctc_loss", "histc", "_rnn", "sparse"]
+_WAITING += ["embedding_bag", "embedding_renorm", "segment_reduce", "nested", "_print", "_assert", "_fft_"]
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
 
 
@@ -65,8 +65,10 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
         needed = set(uses(plan.outputs))
         symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pl.Compute) for i in plan.instructions)
         instructions: list[pl.Instruction] = []
-        for number, run in reversed(list(enumerate(runs))):
+        number = sum(isinstance(run, list) for run in runs)
+        for run in reversed(runs):
             if isinstance(run, list):
+                number -= 1
                 region = _region(plan, f"{plan.name}_region{number}", run, needed, symbolic)
                 result.regions.insert(0, region)
                 run = _call_of(region)

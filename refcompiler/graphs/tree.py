@@ -218,7 +218,7 @@ class RegionRunner:
                 self.tree.pool(),
             )
             recording.graph = self.tree.driver.capture(self._work(recording, args), recording.pool.handle)
-        except RuntimeError as error:
+        except Exception as error:
             # Nothing has run, so the call can still be made in the ordinary way.
             self.refusal = f"capture failed: {str(error).strip().partition(chr(10))[0]}"
             self.recordings.clear()

@@ -69,7 +69,7 @@ class Executable:
 
     def _tree(self, where: torch.device) -> Tree | None:
         target = self.options.target(where)
-        return target and tree_of(target, where.index)
+        return tree_of(target, where.index) if target else None
 
     def link(
         self, plan: Plan, fake: bool = False, recorded: bool = False, callees: Mapping[Operator, Any] | None = None
