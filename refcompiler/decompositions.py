@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from refcompiler import torch_internals as internals
+from refcompiler.ir.ops import HALVES
 from refcompiler.lower.registry import rounds_between_steps
 
 aten = torch.ops.aten
@@ -31,6 +32,14 @@ _FOREACH = """
     abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul neg pow reciprocal rsqrt sigmoid
     sign sqrt sub tanh
 """
+
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._batch_norm_with_update_functional.default,
+)
 
 
 def _each(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -77,6 +86,14 @@ def _normal(mean: torch.Tensor, std: torch.Tensor, *, generator: Any = None) -> 
     return (noise * std).to(mean.dtype) + mean
 
 
+def _normalize_in_float32(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """With float32 parameters eager saves float32 statistics, where meta functions give the input's dtype."""
+    if x.dtype not in HALVES or not any(getattr(arg, "dtype", None) == torch.float32 for arg in args):
+        return NotImplemented
+    result, *statistics = op(x.float(), *args)
+    return result.to(x.dtype), *statistics
+
+
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     keep_whole = isinstance(x, torch.Tensor) and rounds_between_steps(op, x)
     return NotImplemented if keep_whole else decomposition(x, *args, **kwargs)
@@ -87,4 +104,5 @@ def table() -> dict[Any, Callable[..., Any]]:
     stock = internals.stock_decompositions([getattr(aten, name) for name in _STOCK.split()])
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
     unpooling = dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
-    return {**stock, **unpooling, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}
+    norms = {op: functools.partial(_normalize_in_float32, op) for op in _NORMS}
+    return {**stock, **unpooling, **norms, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}

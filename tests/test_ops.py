@@ -4,6 +4,7 @@ A table's ops are compiled as one function, since a compile costs more than an o
 """
 
 import math
+import re
 from functools import partial
 
 import pytest
@@ -165,6 +166,16 @@ def test_normalizations(target):
     check(target, ops, leaf(3, 6, 6), leaf(6), torch.rand(2, 6) + 0.5)
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_float32_parameters_keep_the_statistics_in_float32(dtype):
+    ops = [
+        lambda x, w: torch.native_layer_norm(x, (6,), w, None, 1e-5),
+        lambda x, w: torch.native_group_norm(x, w, None, 3, 6, 6, 2, 1e-5),
+        lambda x, w: torch.native_batch_norm(x, w, None, torch.zeros(6), torch.ones(6), True, 0.1, 1e-5),
+    ]
+    check(CPU, ops, leaf(3, 6, 6, dtype=dtype), torch.randn(6))
+
+
 def test_losses_and_distances(one_target):
     ops = named(F, "mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits")
     ops += [torch.dist, F.pairwise_distance, *[partial(torch.cdist, p=p) for p in (1, 2, 3, math.inf)]]
@@ -238,6 +249,21 @@ def test_a_source_that_is_too_short_for_its_mask_raises(target):
     with pytest.raises(IndexFault):
         for _ in range(2):  # an accelerator raises at the next call
             target.compile(lambda x: x.masked_scatter(x.isfinite(), x[:8]))(x).cpu()
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x.masked_scatter(x.byte(), x),
+        lambda x: x.index_add(0, torch.arange(2), x[0]),
+        lambda x: torch.bucketize(x, x),
+    ],
+)
+def test_what_tracing_does_not_check_is_refused_as_in_eager(op):
+    with pytest.raises(RuntimeError) as eager:
+        op(torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match=re.escape(str(eager.value))):
+        CPU.compile(op)(torch.ones(2, 2))
 
 
 def test_searches(target):

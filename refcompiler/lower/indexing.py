@@ -25,7 +25,7 @@ from refcompiler.lower.array import (
 )
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted, promote
-from refcompiler.lower.registry import Unsupported, aten, lowers
+from refcompiler.lower.registry import Unsupported, aten, expect, lowers
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 
@@ -95,6 +95,7 @@ def take(b: Builder, x: Array, indices: Array) -> Array:
 
 @lowers(aten.put)
 def put(b: Builder, x: Array, indices: Array, source: Array, accumulate: bool = False) -> Array:
+    expect(source.numel == indices.numel and source.dtype == x.dtype and indices.dtype == torch.int64)
     at, valid = position(b, indices, x.numel, wraps=True)
     flat = b.scatter(x.reshape([x.numel]), [at], source.reshape(indices.shape), "sum" if accumulate else None, valid)
     return flat.reshape(x.shape)
@@ -202,11 +203,13 @@ def index_reduce(
 ) -> Array:
     x = _at_least_1d(x)
     shape, at, valid = slices_at(b, x, dim, indices)
+    expect(_at_least_1d(source).shape == shape and indices.rank <= 1)
     return scatter_reduce(b, x, at, valid, source.reshape(shape), how, include_self)
 
 
 @lowers(aten.index_add)
 def index_add(b: Builder, x: Array, dim: int, indices: Array, source: Array, *, alpha: Operand = 1) -> Array:
+    expect(source.dtype == x.dtype)
     if alpha != 1 and x.dtype == torch.bool:
         raise Unsupported("it scales booleans")
     return index_reduce(b, x, dim, indices, source if alpha == 1 else source.widen() * alpha, "sum")

@@ -21,6 +21,12 @@ class Unsupported(Exception):
     """Raised by a lowering that does not cover these arguments. The op becomes a library call, with this reason."""
 
 
+def expect(valid: bool) -> None:
+    """For what eager checks and tracing does not. The library gets the call, and raises eager's own error."""
+    if not valid:
+        raise Unsupported("its arguments may not be valid")
+
+
 class Lowering(NamedTuple):
     function: Callable[..., Any]
     is_view: bool  # its results share the first argument's storage, so they need no step

@@ -15,7 +15,7 @@ from refcompiler.lower.array import Array, Operand, as_array, checked, index_arr
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import position, trusted
 from refcompiler.lower.promotion import common_dtype, promote
-from refcompiler.lower.registry import Unsupported, aten, lowers
+from refcompiler.lower.registry import Unsupported, aten, expect, lowers
 from refcompiler.lower.views import narrow
 
 _LONGEST_SCANNED = 32  # candidates that `isin` compares one by one. With more, the library's sort wins.
@@ -33,6 +33,9 @@ def searchsorted(
     sorter: Any = None,
     **_: Any,
 ) -> Array:
+    expect(ordered.rank == 1 or (isinstance(x, Array) and ordered.rank > 1 and ordered.shape[:-1] == x.shape[:-1]))
+    expect(side in (None, "right") or (side == "left" and not right))
+    expect(sorter is None or (sorter.shape == ordered.shape and sorter.dtype == torch.int64))
     return _search(b, ordered, x, right or side == "right", sorter)
 
 
@@ -56,12 +59,16 @@ def _search(b: Builder, ordered: Array, x: Operand, right: bool, sorter: Array |
     return low
 
 
-lowers(aten.bucketize)(lambda b, x, boundaries, **options: searchsorted(b, boundaries, x, **options))
+@lowers(aten.bucketize)
+def bucketize(b: Builder, x: Operand, boundaries: Array, *, right: bool = False, **_: Any) -> Array:
+    expect(boundaries.rank == 1)
+    return _search(b, boundaries, x, right)
 
 
 @lowers(aten.isin)
 def isin(b: Builder, x: Operand, candidates: Operand, *, assume_unique: bool = False, invert: bool = False) -> Array:
     dtype = common_dtype(x, candidates)
+    expect(all(common_dtype(operand) != torch.bool for operand in (x, candidates)))
     x, candidates = promote(x, dtype), promote(candidates, dtype)
     if not ix.proves_le(candidates.numel, _LONGEST_SCANNED):
         raise Unsupported(f"it may look among more than {_LONGEST_SCANNED} values")
@@ -78,6 +85,7 @@ def _ranks(b: Builder, mask: Array) -> Array:
 
 @lowers(aten.masked_scatter)
 def masked_scatter(b: Builder, x: Array, mask: Array, source: Array) -> Array:
+    expect(mask.dtype == torch.bool and source.dtype == x.dtype)
     mask = mask.expand(b.shape)
     at, _ = position(b, _ranks(b, mask), source.numel, ignored=~mask)
     return where(mask, source.reshape([source.numel]).reindex(b.shape, [at]), x)
@@ -124,8 +132,8 @@ def segment_reduce(
 ) -> Array:
     """Each row finds its segment by searching their ends, and is then scattered there."""
     given = lengths if offsets is None else offsets
-    if given is None or not x.dtype.is_floating_point or x.dim(options.get("axis", 0)) != given.rank - 1:
-        raise Unsupported("its segments are not of the kind that eager takes")
+    expect(given is not None and x.dtype.is_floating_point and x.dim(options.get("axis", 0)) == given.rank - 1)
+    expect(given.shape[:-1] == x.shape[: given.rank - 1])
     dim, given = given.rank - 1, given.to(torch.int64)
     count, rows = b.shape[dim], x.shape[: dim + 1]
     if offsets is None:
