@@ -170,7 +170,7 @@ def test_normalizations(target):
 def test_float32_parameters_keep_the_statistics_in_float32(dtype):
     ops = [
         lambda x, w: torch.native_layer_norm(x, (6,), w, None, 1e-5),
-        lambda x, w: torch.native_group_norm(x, w, None, 3, 6, 6, 2, 1e-5),
+        lambda x, w: torch.native_group_norm(x.detach(), w, None, 3, 6, 6, 2, 1e-5),
         lambda x, w: torch.native_batch_norm(x, w, None, torch.zeros(6), torch.ones(6), True, 0.1, 1e-5),
     ]
     check(CPU, ops, leaf(3, 6, 6, dtype=dtype), torch.randn(6))
