@@ -22,6 +22,7 @@ from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
 
 _SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
+_SMALLEST_ROW_PRODUCT = 1 << 16  # a single row is no more than a reduction
 _FEWEST_ROWS = 16
 
 
@@ -49,6 +50,8 @@ class Cpu(Device):
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         panel = product.panel_width(toolchain.find().vector_bytes)
+        if shape.rows == 1 and dtype == torch.float32 and math.prod(shape) >= _SMALLEST_ROW_PRODUCT:
+            return 0
         if not panel or dtype != torch.float32 or math.prod(shape) < _SMALLEST_PRODUCT:
             return None
         # With few rows the time goes to reading the other operand, and a part-filled panel wastes its lanes.

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy
 import torch
@@ -18,7 +18,7 @@ from refcompiler.ir.ops import OPS
 
 
 class _Interning(type):
-    _table: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
+    _table: ClassVar[weakref.WeakValueDictionary[tuple[object, ...], Any]] = weakref.WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # A float is keyed on its text, because 0.0 == -0.0 and nan != nan.

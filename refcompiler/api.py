@@ -38,7 +38,7 @@ def compile(
     emulate: run CPU tensors through the device's Triton kernels in Triton's interpreter, to check them.
     dynamic, fullgraph: as in `torch.compile`.
     mode: "default", "reduce-overhead", "max-autotune" or "max-autotune-no-cudagraphs".
-    options: {"numerics": "eager"} (the default) or {"numerics": "fast"}.
+    options: "numerics" is "eager" (the default) or "fast"; "freeze" precomputes what depends on weights alone.
     """
     parsed = parse(device, emulate, mode, options)
 

@@ -14,7 +14,11 @@ from refcompiler.backends.device import Device
 from refcompiler.ir.errors import DeviceError, UsageError
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_CHOICES: dict[str, tuple[Any, ...]] = {"numerics": ("eager", "fast"), "emulate": (False, True)}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "numerics": ("eager", "fast"),
+    "emulate": (False, True),
+    "freeze": (False, True),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Options:
     emulate: bool = False
     mode: str = "default"
     numerics: Literal["eager", "fast"] = "eager"
+    freeze: bool = False
 
     @property
     def graph_trees(self) -> bool:

@@ -16,6 +16,8 @@ import torch
 from torch import fx
 
 from refcompiler import partition
+from refcompiler import torch_internals as internals
+from refcompiler.attention import recognize_attention
 from refcompiler.backends.device import KernelSource
 from refcompiler.functionalize import functionalize
 from refcompiler.ir.errors import CompileError, RefcompilerError
@@ -26,6 +28,7 @@ from refcompiler.lower import lower
 from refcompiler.options import Options
 from refcompiler.runtime.executable import Executable
 from refcompiler.schedule import Handover, Schedule, schedule
+from refcompiler.shortcuts import Shortcuts
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
@@ -45,16 +48,35 @@ class CompiledGraph:
 
 
 def compile_captured(
-    captured: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Callable[[CompiledGraph], None]
+    captured: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    observe: Callable[[CompiledGraph], None] | None = None,
 ) -> Callable[..., Any]:
+    """With an observer, every stage runs whatever is cached, so that there is something to observe."""
+    shortcuts = Shortcuts(captured, inputs, options, use_cache=observe is None)
+    if cached := shortcuts.load_all():
+        return cached
     cut = partition.TrainingCut()
+    weights = {k for k, x in enumerate(inputs) if options.freeze and internals.stays_in_place(x)}
 
     def compile_one(aten: fx.GraphModule, role: str) -> Boxed:
-        compiled = compile_aten(aten, role, options, cut.handover(aten, role))
-        observe(compiled)
-        return compiled.executable.entry_point()
+        handover = cut.handover(aten, role)
+        if role == "inference":
+            numbers = map(internals.input_number, aten.graph.find_nodes(op="placeholder"))
+            handover.weights = [k for k, number in enumerate(numbers) if number in weights]
 
-    return functionalize(captured, inputs, cut, compile_one)
+        def run_stages() -> Executable:
+            compiled = compile_aten(aten, role, options, handover)
+            if observe:
+                observe(compiled)
+            return compiled.executable
+
+        return shortcuts.load_or_compile(aten, role, handover, run_stages)
+
+    recognize_attention(captured, any_float=options.numerics == "fast")
+    compiled = functionalize(captured, inputs, cut, compile_one)
+    return shortcuts.direct_call() or compiled
 
 
 def compile_aten(aten: fx.GraphModule, role: str, options: Options, handover: Handover | None = None) -> CompiledGraph:

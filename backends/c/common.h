@@ -104,4 +104,13 @@ OUTLINE i32 run_tasks(task_range *run, const i64 *args, i64 tasks, i64 parts, ch
     return job.fault;
 }
 
+/* Fresh memory is mapped on first touch, which can cost more than the kernel. Large pages take far fewer faults. */
+INLINE void expect_writes(i64 address, i64 bytes) {
+#ifdef __linux__
+    extern int madvise(void *, __SIZE_TYPE__, int);
+    i64 first = (address + 4095) & -4096;
+    if (bytes >= 4 << 20) madvise((void *)first, (address + bytes - first) & -4096, 14 /* MADV_HUGEPAGE */);
+#endif
+}
+
 INLINE char *line_start(char *memory) { return memory + (-(__UINTPTR_TYPE__)memory & 63); }

@@ -21,6 +21,7 @@ from refcompiler.ir.ops import OPS
 _STRETCH, _TILED_STRETCH = 4096, 256  # elements in one task of a pointwise kernel
 _GRAIN = 200_000  # the work, in vector additions times lanes, that pays for waking a thread
 _ACCESS_COST = 4
+_LARGE_OUTPUT = 4 << 20
 _LARGEST_STACK = 32 * 1024
 
 
@@ -342,6 +343,12 @@ class KernelWriter:
         entry.lines.append(
             f"i64 parts = count_parts(args[{len(kernel.buffers) + len(kernel.scalars)}], tasks, {self.size(self.work())}, {_GRAIN});"
         )
+        read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
+        for k, buffer in enumerate(kernel.buffers):
+            extent = ix.mul(buffer.shape[0], buffer.dtype.itemsize)
+            is_filled = any(isinstance(s, kn.Store) and s.buffer is buffer for s in kernel.statements)
+            if is_filled and buffer not in read and not ix.proves_le(extent, _LARGE_OUTPUT):
+                entry.lines.append(f"expect_writes(args[{k}], {self.size(extent)});")
         if size == 0:
             entry.lines.append(f"return run_tasks({self.name}_tasks, args, tasks, parts, (char *)args, 0);")
         else:

@@ -13,6 +13,8 @@ from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
 from refcompiler.options import Options
+from refcompiler.runtime.frozen import Once
+from refcompiler.schedule.freeze import ONCE
 from refcompiler.torch_internals import Boxed
 
 __all__ = ["KernelSource", "Options"]
@@ -91,4 +93,6 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
 
 
 def operator(path: str) -> Callable[..., Any]:
+    if path == ONCE.path:
+        return Once()
     return _HIGHER_ORDER.get(path) or find_operator(path)

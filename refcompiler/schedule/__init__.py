@@ -15,6 +15,7 @@ from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
+from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
 from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import update_in_place
@@ -37,8 +38,9 @@ class Schedule:
 
 @dataclass
 class Handover:
-    """How a forward graph tells its backward about the values that it saves."""
+    """What scheduling is told about a graph's inputs and outputs, and what it tells the graph that follows."""
 
+    weights: Sequence[int] = ()  # the inputs to freeze
     first_saved: int | None = None  # the forward's outputs from this one on are saved, so their layout is free
     moved_outputs: Sequence[int] = ()  # those that scheduling then made channels-last
     moved_inputs: Sequence[int] = ()  # the same values, as the backward's inputs
@@ -59,7 +61,8 @@ def schedule(
     program = update_in_place(program)
     program = inline(program, keep_wide=options.numerics == "fast")
     program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
-    program = generate_products(program, targets, options.autotune, frozenset())
+    program = generate_products(program, targets, options.autotune, frozen_values(program, handover.weights))
+    program = hoist_frozen(program, handover.weights)
     program = split_long_reductions(program, targets)
     verify_program(program, "schedule")
     groups, refusals = fuse(program, targets)

@@ -175,9 +175,10 @@ class Group:
         for dependency in self.dependencies:
             if dependency.value is None:
                 yield "an input would be overwritten before it is read again"
-            elif dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce):
-                if not self.same_iteration(dependency):
-                    yield f"{dependency.value} would need scratch memory, which the device lacks"
+                continue
+            is_array = dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce)
+            if is_array and not self.same_iteration(dependency):
+                yield f"{dependency.value} would need scratch memory, which the device lacks"
 
 
 def _refine(shapes: list[Shape]) -> Shape:

@@ -69,6 +69,8 @@ class _Rewriter:
         if not all(ix.proves_le(1, size) for size in (batch, rows, columns, depth)):
             raise _Declined
         shape = ProductShape(*(ix.estimate(size, self.program.hints) for size in (batch, rows, columns, depth)))
+        if shape.rows == 1 and rows != 1:
+            raise _Declined
         panel = self.device.product_panel(shape, self.call.writes[0].dtype, self.autotune)
         if panel is None:
             raise _Declined
@@ -106,7 +108,9 @@ class _Rewriter:
         if bias is not None or dtype != result.dtype:
             sums = self._value(result, "sums", dtype, result.shape, self.strides[result])
         product = left.widen() * right.widen()
-        step = pg.Product((sums,), Combiner("sum", (dtype,)), (product.expr,), product.shape[-summed:])
+        # With one row there is nothing to tile, and a plain reduction fuses with more.
+        kind = pg.Reduce if ix.mul(*result.shape[-2:]) == result.shape[-1] and len(result.shape) < 4 else pg.Product
+        step = kind((sums,), Combiner("sum", (dtype,)), (product.expr,), product.shape[-summed:])
         self.steps.append(replace(step, origins=self.call.origins))
         if sums is not result:
             self._store(result, Array.of(sums) if bias is None else Array.of(sums) + bias.widen())
@@ -115,6 +119,9 @@ class _Rewriter:
         """The result has a's leading dimensions and b's last."""
         panel = self._panel(ix.mul(*b.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
         across, along = self._steps_through(a)[-2:], self._steps_through(b)[-2:]
+        across = across[a.shape[-2] == 1 :]
+        if 1 in (a.shape[-1], b.shape[-1]):
+            raise _Declined
         if 1 not in across or 1 not in along or any(step in (0, None) for step in across + along):
             raise _Declined
         if panel and b.rank == 2 and ex.loads([b.expr])[0].value in self.frozen:
@@ -150,6 +157,8 @@ class _Rewriter:
         """In channels-last, a row of a window is one run of memory, so windows are read where they lie."""
         count, channels, height, width = result.shape
         panel = self._panel(1, ix.mul(count, height, width), channels, ix.mul(*filters.shape[1:]))
+        if ix.mul(count, height, width) == 1:
+            raise _Declined
         if not panel or self.strides[result] != channels_last(result.shape) or 1 in (channels, filters.shape[1]):
             raise _Declined
         if any(pads):

@@ -1,0 +1,148 @@
+"""The C back end: its vector math, its threads, and the compilers and processors that it supports."""
+
+import math
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import refcompiler
+from refcompiler.backends.c import library, toolchain
+from refcompiler.backends.c.emit import emit
+from tests.harness import CPU
+
+IS_X86 = platform.machine() == "x86_64"
+NATIVE_BYTES = toolchain.find().vector_bytes
+ULP_BOUNDS = {"exp": 1.5, "exp2": 1.5, "expm1": 4, "log": 1.5, "log2": 2.5, "log1p": 2.5, "tanh": 7, "erf": 7}
+ULP_BOUNDS |= {"sin": 3, "cos": 3}
+
+
+def toolchains():
+    for compiler in ("gcc", "clang"):
+        for flags, needs in [("", 0), ("-march=x86-64", 16), ("-march=haswell", 32)]:
+            usable = shutil.which(compiler) and (not flags or (IS_X86 and needs < NATIVE_BYTES))
+            yield pytest.param(
+                f"{compiler} {flags}".strip(), marks=pytest.mark.skipif(not usable, reason="cannot run here")
+            )
+
+
+@pytest.fixture(params=list(toolchains()))
+def any_toolchain(request, monkeypatch):
+    monkeypatch.setenv("CC", request.param)
+
+
+def test_vector_math_is_within_its_bounds(any_toolchain):
+    def everything(x):
+        return [getattr(torch, name)(x) for name in ULP_BOUNDS]
+
+    every_scale = torch.randint(-(2**31), 2**31, (300_000,)).int().view(torch.float32)
+    special = torch.tensor([0.0, -0.0, 1, -1, math.inf, -math.inf, math.nan, 88.7, 88.8, -103.9, 1e-45, 8192.5])
+    x = torch.cat([every_scale, torch.randn(300_000) * 3, torch.randn(100_000) * 60, special])
+    for (name, bound), got, want in zip(
+        ULP_BOUNDS.items(), CPU.compile(everything)(x), everything(x.double()), strict=True
+    ):
+        finite = want.float().isfinite()
+        torch.testing.assert_close(got[~finite], want.float()[~finite], equal_nan=True, msg=name)
+        spacing = torch.exp2(want.abs().clamp_min(2.0**-126).log2().floor() - 23)
+        assert ((got - want).abs() / spacing)[finite].max() <= bound, name
+        assert torch.equal(got[x == 0].signbit(), want[x == 0].signbit()), name
+
+
+def test_double_precision_exp(any_toolchain):
+    x = torch.cat([torch.linspace(-750, 712, 20_001).double(), torch.tensor([math.nan, math.inf, -math.inf])])
+    torch.testing.assert_close(CPU.compile(torch.exp)(x), x.exp(), rtol=5e-16, atol=1e-323, equal_nan=True)
+
+
+def a_bit_of_everything(x, square, ids, small, half, weights):
+    return (
+        F.layer_norm(x, x.shape[-1:]).softmax(-1),
+        (x.sum(0), x.argmax(1), x.cumsum(0), x.std(), x.round() + x.floor(), x[:, ::2] * 2, x.abs().sqrt()),
+        (square.T + square, square.double().T.contiguous(), F.pad(x, (2, 3)).flip(1), x[ids].index_add(0, ids, x[:9])),
+        (small * 3 + 1, small.to(torch.uint8) >> 1, small.short() < 3, small.long() // 3, (small > 0).any(1)),
+        (half * half + 0.1, half.bfloat16().sum(1), half.bfloat16().T.contiguous()),
+        weights @ weights.T,
+    )
+
+
+def inputs():
+    x, square, small = torch.randn(41, 37), torch.randn(35, 35), torch.randint(-100, 100, (5, 43), dtype=torch.int8)
+    return x, square, torch.randint(9, (9,)), small, torch.randn(19, 21).half(), torch.randint(3, (127, 270)).float()
+
+
+def test_each_compiler_and_vector_width(any_toolchain):
+    CPU.check(a_bit_of_everything, *inputs())
+
+
+def test_sixteen_bit_floats_round_as_eager_does(any_toolchain):
+    every = torch.arange(-(2**15), 2**15).short()
+    x = torch.cat([every.view(torch.float16).float() * 1.0004, torch.randn(1001) * 1e5, torch.randn(1001) * 1e-6])
+    CPU.check(
+        lambda x, h: (x.half(), x.bfloat16(), h.float(), h[::3].float()), x, every.view(torch.float16), tolerance=0
+    )
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_it_compiles_for_aarch64(monkeypatch):
+    monkeypatch.setenv("CC", "gcc -march=x86-64" if IS_X86 else "")
+    kernels = CPU.explain(a_bit_of_everything)(*inputs()).graphs[0].plan.kernels
+    unit = library.translation_unit([emit(name, kernel, 16) for name, kernel in kernels.items()])
+    command = ["clang", "--target=aarch64-linux-gnu", "-O2", "-w", "-S", "-xc", "-", "-o", "-"]
+    assert "fmla" in subprocess.run(command, input=unit, text=True, capture_output=True, check=True).stdout
+
+
+COUNT_THREADS = """
+import os, torch, refcompiler
+x, compiled, counts = torch.empty(1 << 22), refcompiler.compile(lambda x: x.new_ones(x.shape).exp()), []
+for threads in (1, 3):
+    torch.set_num_threads(threads)
+    before = len(os.listdir("/proc/self/task")) if counts else compiled(x) is None
+    result = compiled(x)
+    counts.append(len(os.listdir("/proc/self/task")) - before)
+    torch.set_num_threads(1)
+    assert (result == result[0]).all()
+print(counts[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_threads_follow_set_num_threads():
+    assert subprocess.check_output([sys.executable, "-c", COUNT_THREADS], text=True).strip() == "2"
+
+
+def test_results_do_not_depend_on_the_threads():
+    def fn(x):
+        return x.sum(0), x.amax(), x.argmin(0), x.softmax(1), x.T + 1
+
+    before, x = torch.get_num_threads(), torch.randint(-9, 9, (1501, 403)).float()
+    compiled = CPU.compile(fn)
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            torch.testing.assert_close(compiled(x), fn(x))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_misaligned_inputs():
+    x = torch.frombuffer(bytearray(4003), dtype=torch.float32, offset=3).copy_(torch.randn(1000))
+    torch.testing.assert_close(CPU.compile(lambda x: x.softmax(0))(x), x.softmax(0))
+
+
+@pytest.mark.parametrize("setting", [{"CC": "no-such-compiler"}, {"CC": "", "PATH": os.devnull}])
+def test_with_no_compiler_the_error_says_what_to_install(monkeypatch, setting):
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    for keywords in ({"device": "cpu"}, {}):
+        with pytest.raises(refcompiler.RefcompilerError, match="Install gcc or clang"):
+            refcompiler.compile(torch.sin, **keywords)(torch.ones(3))
+
+
+def test_a_failing_compiler_is_an_error(monkeypatch):
+    monkeypatch.setenv("CC", f"{toolchain.find().command[0]} -Wl,--no-such-flag")
+    with pytest.raises(refcompiler.RefcompilerError, match="no-such-flag"):
+        CPU.compile(torch.cos)(torch.ones(3))
