@@ -113,6 +113,8 @@ def test_empty_and_zero_dimensional_tensors(target):
     target.check(fn, torch.randn(0, 3), torch.tensor(2.5))
     with pytest.raises((RuntimeError, IndexError)):
         target.compile(lambda x: F.interpolate(x, size=4))(torch.randn(1, 1, 0, device=target.tensors))
+    with pytest.raises(RuntimeError, match="not implemented"):
+        target.compile(lambda n: n.logcumsumexp(0))(torch.tensor(3, device=target.tensors))
 
 
 def test_symbolic_sizes_floor_and_respect_strides(target):

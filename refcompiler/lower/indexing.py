@@ -42,7 +42,9 @@ def position(
     if wraps:
         data = where(data < 0, data + size, data)
     valid = (data >= 0) & (data < size)
-    return trusted(where(ignored, 0, checked(valid | ignored, data, 0, Fault.INDEX)), size), valid & ~ignored
+    # A scatter evaluates its index only where its condition holds, so the condition carries the check too.
+    counts = checked(valid | ignored, valid & ~ignored, False, Fault.INDEX)
+    return trusted(where(ignored, 0, checked(valid | ignored, data, 0, Fault.INDEX)), size), counts
 
 
 def trusted(data: Array, size: Index) -> Index:

@@ -179,6 +179,8 @@ def trace(b: Builder, x: Array) -> Array:
 
 
 def _running(combiner: str, b: Builder, x: Array, dim: int, *, dtype: Any = None) -> Array:
+    if combiner == "logsumexp" and not x.dtype.is_floating_point:
+        raise Unsupported("eager rejects integers")
     if not x.rank:
         return x
     x = x.to(b.dtype).widen()
