@@ -77,7 +77,7 @@ def test_explain():
     def fn(x, w):
         return torch.sort((x @ w).softmax(-1)).values
 
-    report = refcompiler.explain(fn)(leaf(3, 4), leaf(4, 5))
+    report = refcompiler.explain(fn)(leaf(8, 16), leaf(16, 12))
     assert [graph.role for graph in report.graphs] == ["forward", "backward"]
     kernel = report.kernels[0]
     assert (kernel.device, kernel.name in kernel.source) == ("cpu", True)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 from refcompiler.backends.c import spelling
 from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
@@ -14,6 +17,7 @@ from refcompiler.ir.kernel import Accumulate
 
 # A float sum moves into a second accumulator after this many terms, which keeps its error near that of a pairwise sum.
 RUN_LENGTH = 128
+_ELEMENT = ix.axis(0)
 
 
 def drifts(combiner: Combiner) -> bool:
@@ -117,28 +121,36 @@ class Partials:
             self.w.store(array, address, code, inside)
         inside.close("")
 
-    def sweep(
-        self, block: Block, into: Sequence[ex.Value], source: Sequence[ex.Value] = (), reset: Sequence[ex.Value] = ()
-    ) -> None:
-        """For every element: combines `source` into `into`, and sets `reset` to the identity."""
-        w, axis = self.w, ix.axis(0)
-        size = w.index(self.recent[0].shape[0], block)
-        loop = block.child([axis], axis, "on", conditional=True)
-        loop.lines.append(f"lanes on = first_x{w.width}({size} - i0);")
-        if source:
-            self.add(into, axis, self._read(source, axis, loop), loop)
-        for array, identity in zip(reset, self.combiner.identity, strict=False):
-            w.store(array, axis, w.write(identity, loop), loop)
-        loop.close(f"for (i64 i0 = 0; i0 < {size}; i0 += {w.width})")
+    @contextlib.contextmanager
+    def _each_element(self, block: Block) -> Iterator[Block]:
+        w, size = self.w, self.w.index(self.recent[0].shape[0], block)
+        loop = block.child([_ELEMENT], _ELEMENT, "on", conditional=True)
+        loop.lines.append(f"lanes on = first_x{w.width}({size} - {_ELEMENT});")
+        yield loop
+        loop.close(f"for (i64 {_ELEMENT} = 0; {_ELEMENT} < {size}; {_ELEMENT} += {w.width})")
 
-    def start(self, block: Block) -> None:
-        self.sweep(block, (), reset=self.recent)
-        if self.totals is not self.recent:
-            self.sweep(block, (), reset=self.totals)
+    def clear(self, arrays: Sequence[ex.Value], block: Block) -> None:
+        with self._each_element(block) as loop:
+            for array, identity in zip(arrays, itertools.cycle(self.combiner.identity)):
+                self.w.store(array, _ELEMENT, self.w.write(identity, loop), loop)
 
     def flush(self, block: Block) -> None:
-        if self.totals is not self.recent:
-            self.sweep(block, self.totals, self.recent, self.recent)
+        """Moves the recent sums into the totals. What the addition rounds off stays behind, for the next time."""
+        if self.totals is self.recent:
+            return
+        total, recent = (ex.Load(arrays[0], (_ELEMENT,)) for arrays in (self.totals, self.recent))
+        moved = ex.op("add", total, recent)
+        lost = ex.op("sub", recent, ex.op("sub", moved, total))
+        is_finite = ex.op("lt", ex.op("abs", lost), ex.const(math.inf, lost.dtype))
+        with self._each_element(block) as loop:
+            codes = [self.w.write(e, loop) for e in (moved, ex.op("where", is_finite, lost, *self.combiner.identity))]
+            for load, code in zip((total, recent), codes, strict=True):
+                self.w.store(load.value, _ELEMENT, code, loop)
+
+    def deliver(self, block: Block) -> None:
+        """Combines this thread's totals into the results."""
+        with self._each_element(block) as loop:
+            self.add(self.statement.buffers, _ELEMENT, self._read(self.totals, _ELEMENT, loop), loop)
 
 
 def pointer_to(array: ex.Value, qualifier: str = "") -> str:

@@ -309,7 +309,7 @@ class KernelWriter:
         function = top.child(conditional=True)
         function.lines.append("i32 fault = 0;")
         for partials in self.partials.values():
-            partials.start(function)
+            partials.clear(partials.arrays, function)
         task = function.child(ix.axes(len(kernel.outer)), conditional=True)
         self._locate(task)
         self.task(task)
@@ -366,11 +366,11 @@ class KernelWriter:
     def _gather(self, statement: kn.Accumulate, partials: Partials, entry: Block) -> None:
         """Combines the threads' partial results, always in the same order."""
         entry.lines += [f"{pointer_to(b)} = (void *)args[{self.kernel.buffers.index(b)}];" for b in statement.buffers]
-        partials.sweep(entry, (), reset=statement.buffers)
+        partials.clear(statement.buffers, entry)
         part = entry.child(conditional=True)
         places = self._carve(partials.totals, "memory + part * bytes")
         part.lines += [f"{pointer_to(array)} = {place};" for array, place in zip(partials.totals, places, strict=True)]
-        partials.sweep(part, statement.buffers, partials.totals)
+        partials.deliver(part)
         part.close("for (i64 part = 0; part < parts; part++)")
 
     def text(self) -> str:

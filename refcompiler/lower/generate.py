@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported
 
 Env = dict[fx.Node, Any]  # what each node has become: an Array, an index, a constant, or a list of them
+
+_WRITES_A_PART = re.compile(r"^aten\.(\w*scatter|index_(put|copy|add|fill|reduce))")
 
 
 def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[torch.Tensor], traced: Any) -> Any:
@@ -86,8 +89,8 @@ def operands(b: Builder, env: Env, node: fx.Node) -> Any:
 
 
 def _updates_input(node: Any) -> bool:
-    """Whether a node is the last of a run of writes into views, made on an input that the graph writes back to."""
-    while internals.is_operator(node.target) and internals.op_path(node.target).split(".")[1].endswith("_scatter"):
+    """Whether a node is the last of a run of partial writes, made on an input that the graph writes back to."""
+    while internals.is_operator(node.target) and _WRITES_A_PART.search(internals.op_path(node.target)):
         node = node.args[0]
     return any(user.target is registry.aten.copy_.default and user.args[0] is node for user in node.users)
 

@@ -68,7 +68,9 @@ def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
 
 def traced_value(expr: sympy.Expr, source: torch.SymInt) -> int | None:
     shape_env = source.node.shape_env
-    value = expr.xreplace(getattr(shape_env, "backed_var_to_val", None) or getattr(shape_env, "var_to_val", {}))
+    value = expr.xreplace(
+        getattr(shape_env, "backed_var_to_val" if hasattr(shape_env, "backed_var_to_val") else "var_to_val")
+    )
     return int(value) if value.is_Integer else None
 
 
