@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from refcompiler.backends.c import spelling
+from refcompiler.backends.c import prefetch, spelling
 from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
 from refcompiler.backends.c.folds import RUN_LENGTH, Accumulator, Partials, combine, pointer_to
 from refcompiler.ir import expr as ex
@@ -131,10 +131,14 @@ class KernelWriter:
         terms = ix.mul(*phase.inner[:-1], ix.ceildiv(phase.inner[-1], w.width if vectorized else 1))
         accumulators = self._start(phase, row, vectorized or self.lanes_are_rows, copies, terms)
 
+        def body(block: Block, copy: str) -> None:
+            if phase is max(self.kernel.phases, key=lambda each: bool(each.inner) * _cost(each)):
+                self._prefetch(prefetch.between_rows(self.kernel, phase), block)
+            self.statements(phase, block, copy, True)
+
         def innermost(block: Block) -> None:
             if vectorized:
                 span = "0", self.size(phase.inner[-1])
-                body = lambda inside, copy: self.statements(phase, inside, copy, True)  # noqa: E731
                 self.vector_loops(block, ix.axis(numbers[-1]), span, phase.inner[-1], copies, body, accumulators)
             else:
                 self.statements(phase, block)
@@ -144,6 +148,12 @@ class KernelWriter:
 
         self._scalar_loops(row, numbers[:-1] if vectorized else numbers, innermost)
         self._finish(phase, row, vectorized)
+
+    def _prefetch(self, wanted: Sequence[prefetch.Prefetch], block: Block) -> None:
+        for buffer, address, for_writing in wanted:
+            block.lines.append(
+                f"__builtin_prefetch(&{buffer.name}[{self.w.index(address, block)}], {int(for_writing)}, 2);"
+            )
 
     def _start(self, phase: kn.Phase, block: Block, is_vector: bool, copies: int, terms: Index) -> list[Accumulator]:
         for s in phase.statements:
@@ -280,7 +290,12 @@ class KernelWriter:
             block.lines.append(f"{vector} {tile}[{w.width}];")
             block.lines.append(f"UNROLL for (i64 l = 0, {axis} = tile_start; l < {w.width}; l++) {tile}[l] = {read};")
             block.lines.append(f"transpose_{vector}({tile});")
+            ahead = f"&{load.value.name}[{w.index(load.at[0], block, 'l')} + {128 // load.dtype.itemsize}]"
+            block.lines.append(
+                f"for (i64 l = 0, {axis} = tile_start; l < {w.width}; l++) __builtin_prefetch({ahead}, 0, 2);"
+            )
             rows.known[load] = Code(f"{tile}[{axis} - tile_start]", True, rows)
+        self._prefetch(prefetch.next_tile(self.kernel, block.lane, axis, w.width), rows)
         for phase in self.kernel.phases:
             self.statements(phase, rows)
         rows.close(f"for (i64 {axis} = tile_start; {axis} < tile_start + {height}; {axis}++)")

@@ -72,7 +72,7 @@ def nll_loss_backward(
     others, dtype = [d for d in range(x.rank) if d != dim], position_dtype(x.shape[dim])
     slope = -weights * (g.widen() / mass.widen() if reduction == MEAN else g.widen())
     slope = b.store(where(counts, slope.reshape([]) if x.rank == 1 else slope, 0)).placed(others, x.rank)
-    chosen = index_array(counts.shape, chosen).to(dtype).placed(others, x.rank)
+    chosen = b.store(index_array(counts.shape, chosen).to(dtype)).placed(others, x.rank)
     classes = index_array(replaced([1] * x.rank, dim, x.shape[dim]), own_indices(x.shape)[dim], dtype)
     return where(classes.eq(chosen), slope, 0)
 

@@ -96,6 +96,14 @@ def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
     return body.cost <= _CHEAP and body.large_reads <= 1
 
 
+def _evaluations(load: ex.Load, step: pg.Loop, program: pg.Program) -> int:
+    """How often a load runs. One that gives each axis a dimension, as in a cat, meets no element twice."""
+    iterations = ix.estimate(ix.mul(*step.extents), program.hints)
+    alone = {next(iter(terms)) for index in load.at if len(terms := ix.linear(index)[0]) == 1}
+    is_injective = all(extent == 1 or ix.axis(k) in alone for k, extent in enumerate(step.extents))
+    return min(iterations, ix.estimate(load.value.numel, program.hints)) if is_injective else iterations
+
+
 def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
     needed = {*returned_values(program), *program.storage, *program.storage.values()}
     evaluations: defaultdict[ex.Value, list[int]] = defaultdict(list)
@@ -103,7 +111,7 @@ def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
     for position, step in enumerate(program.steps):
         if isinstance(step, pg.Loop):
             for load in step.loads:
-                evaluations[load.value].append(ix.estimate(ix.mul(*step.extents), program.hints))
+                evaluations[load.value].append(_evaluations(load, step, program))
                 last_reader[load.value] = position
         else:
             needed.update(step.reads)
