@@ -29,7 +29,13 @@ _FEWEST_ROWS = 16
 class Cpu(Device):
     name = "cpu"
     capabilities = Capabilities(scratch=True, cross_row_reductions=True, parallel_rows=os.cpu_count() or 1)
-    eager = EagerTraits(wide_accumulation=True, rounds_scalars=True, narrow_intermediates=True, fused_dropout=False)
+    eager = EagerTraits(
+        wide_accumulation=True,
+        rounds_scalars=True,
+        narrow_intermediates=True,
+        stacked_uniques=True,
+        fused_dropout=False,
+    )
 
     def unavailable(self) -> str | None:
         try:

@@ -41,6 +41,8 @@ class EagerTraits:
     rounds_scalars: bool = False
     # Whether log-softmax keeps a row's sum in fp16 or bf16, and an fp16 power is never computed as a root.
     narrow_intermediates: bool = False
+    # Whether the unique slices along a dimension lie one after another in memory.
+    stacked_uniques: bool = False
     # Whether dropout is one op with its own way of drawing, and not a Bernoulli draw and a product.
     fused_dropout: bool = True
 
