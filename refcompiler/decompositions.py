@@ -1,5 +1,7 @@
 """The decomposition table: ops that are traced as other ops, because that is simpler than a lowering.
 
+A few more mend a meta function that disagrees with eager's kernel, since lowering believes what was traced.
+
 Every entry is chosen. A decomposition that does not end in fusable ops is slower than the library, and one that
 covers an op but not its backward can give wrong gradients.
 """
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 
 from refcompiler import torch_internals as internals
+from refcompiler.backends import registry
 from refcompiler.ir.ops import HALVES
 from refcompiler.lower.registry import rounds_between_steps
 
@@ -53,7 +56,7 @@ def _scaled(op: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
 
 
 def _foreach_entries() -> dict[Any, Callable[..., Any]]:
-    special = {"maximum": torch.clamp_min, "minimum": torch.clamp_max}
+    special: dict[str, Any] = {"maximum": torch.clamp_min, "minimum": torch.clamp_max}
     special |= {"addcmul": _scaled(torch.addcmul), "addcdiv": _scaled(torch.addcdiv)}
     table: dict[Any, Callable[..., Any]] = {}
     for name in _FOREACH.split():
@@ -94,6 +97,25 @@ def _normalize_in_float32(op: Any, x: torch.Tensor, *args: Any) -> Any:
     return result.to(x.dtype), *statistics
 
 
+def _unique_slices(x: torch.Tensor, dim: int | None, along: Callable[[torch.Tensor, int], Any]) -> Any:
+    """The meta functions give a contiguous result on every device, and one gives the wrong rank for dim=-1."""
+    device = registry.get(x.device.type)
+    if not dim or not x.dim():
+        return NotImplemented
+    if device is None or not device.eager.stacked_uniques:
+        return along(x, x.dim() + dim) if dim < 0 else NotImplemented
+    slices, *others = along(x.movedim(dim, 0), 0)
+    return slices.movedim(0, dim), *others
+
+
+def _unique_dim(x: torch.Tensor, dim: int, *flags: bool) -> Any:
+    return _unique_slices(x, dim, lambda x, dim: aten.unique_dim(x, dim, *flags))
+
+
+def _unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    return _unique_slices(x, dim, lambda x, dim: aten.unique_consecutive(x, inverse, counts, dim))
+
+
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     keep_whole = isinstance(x, torch.Tensor) and rounds_between_steps(op, x)
     return NotImplemented if keep_whole else decomposition(x, *args, **kwargs)
@@ -103,6 +125,7 @@ def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: 
 def table() -> dict[Any, Callable[..., Any]]:
     stock = internals.stock_decompositions([getattr(aten, name) for name in _STOCK.split()])
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
-    unpooling = dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
-    norms = {op: functools.partial(_normalize_in_float32, op) for op in _NORMS}
-    return {**stock, **unpooling, **norms, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}
+    mended: dict[Any, Callable[..., Any]] = {op: functools.partial(_normalize_in_float32, op) for op in _NORMS}
+    mended |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
+    mended |= {aten.unique_dim.default: _unique_dim, aten.unique_consecutive.default: _unique_consecutive}
+    return {**stock, **mended, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}

@@ -284,6 +284,11 @@ def test_bins_and_segments(one_target):
     check(one_target, ops, torch.randn(9, 19), torch.tensor([2, 0, 3, 3, 1]))
 
 
+def test_unique_rows_along_the_last_dimension(whole_graphs):
+    ops = [partial(op, return_counts=True, dim=-1) for op in (torch.unique, torch.unique_consecutive)]
+    check(CPU, ops, torch.tensor([[1.0, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
+
+
 def test_creation(target):
     def make(x):
         on = {"device": x.device}

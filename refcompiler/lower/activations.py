@@ -84,7 +84,13 @@ elementwise(aten.leaky_relu_backward, operands=2)(lambda g, x, slope, is_result:
 elementwise(aten.hardshrink_backward, aten.softshrink_backward, operands=3)(
     lambda g, x, gap: where(abs(x) <= gap, 0, g)
 )
-elementwise(aten.native_dropout_backward, operands=2)(lambda g, mask, scale: g * mask * scale)
+
+
+@lowers(aten.native_dropout_backward)
+def dropout_backward(b: Builder, g: Array, mask: Array, scale: Operand) -> Array:
+    # Without a fused op, eager multiplies by a scaled mask of the gradient's dtype, as it does in the forward.
+    exact = b.target.eager.fused_dropout or b.options.numerics == "fast"
+    return promote(g, b.dtype) * promote(mask, b.dtype) * promote(scale, b.dtype, exact_scalar=exact)
 
 
 @lowers(aten.sigmoid_backward)

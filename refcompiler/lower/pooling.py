@@ -93,7 +93,8 @@ def _average_settings(
 ) -> tuple[Sequence[Index], Sequence[Index], Sequence[Index], Array]:
     """The sizes, strides and paddings, and what each window's sum is divided by."""
     sizes, strides, pads = _per_dim(n, size, stride, pad)
-    _, counts_padding, override = (*flags, *(False, True, None)[len(flags) :])
+    defaults: tuple[Any, ...] = (False, True, None)
+    _, counts_padding, override = flags + defaults[len(flags) :]
     divisor = as_array(override or 1, torch.int64)
     for start, length, extent, margin in zip(_starts(result, strides, pads), sizes, source[-n:], pads, strict=True):
         margin = margin if counts_padding else 0

@@ -110,10 +110,12 @@ def nonzero_static(b: Builder, x: Array, *, size: ix.Index, fill_value: int = -1
     return result
 
 
-@lowers(aten.histc)
+@lowers(aten.histc, empty=True)
 def histc(b: Builder, x: Array, bins: int = 100, low: Operand = 0, high: Operand = 0) -> Array:
     if not x.dtype.is_floating_point or ix.is_symbolic(low) or ix.is_symbolic(high) or not 0 <= high - low < math.inf:
         raise Unsupported("it counts integers, or its range is not a constant interval")
+    if 0 in x.shape:
+        return as_array(0, b.dtype)
     x = x.reshape([x.numel]).widen()
     first, last = (as_array(low, x.dtype), as_array(high, x.dtype))
     if low == high:

@@ -80,7 +80,8 @@ def _hurwitz_zeta(s: Any, q: Array) -> Array:
     """For q > 0: the first terms of the series, and then the Euler-Maclaurin formula. `s` is an int or an array."""
     terms = 5 if q.dtype == torch.float32 else 12
     *head, last = (
-        math.prod([1 / (q + k)] * s) if isinstance(s, int) else apply("pow", q + k, -s) for k in range(terms + 1)
+        functools.reduce(Array.__mul__, [1 / (q + k)] * s) if isinstance(s, int) else apply("pow", q + k, -s)
+        for k in range(terms + 1)
     )
     end = q + terms
     tail, rising = end / (s - 1) + 0.5, s / end
