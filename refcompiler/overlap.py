@@ -9,6 +9,7 @@ that code, and getting a different answer from eager's.
 from __future__ import annotations
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def _overlaps(tensors: dict[int, torch.Tensor], written: set[int]) -> Overlaps:
     for number, x in tensors.items():
         if not internals.is_fake(x) and x.numel():
             extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-            start = x.storage_offset() * x.itemsize
+            start = int(x.storage_offset()) * x.itemsize
             spans.append((internals.storage_id(x), start, start + extent * x.itemsize, number))
     groups: list[list[tuple[int, int]]] = []
     reach = (0, 0)
@@ -54,11 +55,11 @@ def guard_overlap(
     if written.isdisjoint(numbers) or len(numbers) < 2:
         return compiled
     traced = _overlaps({number: inputs[number] for number in numbers}, written)
-    storage_id, warned = internals.storage_id, False
+    pick, storage_of, warned = operator.itemgetter(*numbers), torch.Tensor.untyped_storage, False
 
     def call(*args: Any) -> Any:
         nonlocal warned
-        apart = not traced and len({storage_id(args[number]) for number in numbers}) == len(numbers)
+        apart = not traced and len(set(map(storage_of, pick(args)))) == len(numbers)
         if apart or _overlaps({number: args[number] for number in numbers}, written) == traced:
             return compiled(*args)
         if not warned:

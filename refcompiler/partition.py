@@ -16,11 +16,33 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import flat
+from refcompiler.lower.library import is_plain
 from refcompiler.schedule import Handover
 
 
 def forward_and_backward(joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    return internals.min_cut_partition(joint, inputs, **counts)
+    forward, backward = internals.min_cut_partition(joint, inputs, **counts)
+    _copy_overwritten_saves(forward, counts["num_fwd_outputs"])
+    return forward, backward
+
+
+def _copy_overwritten_saves(forward: fx.GraphModule, first_saved: int) -> None:
+    """The cut may save an input to recompute from, though the forward goes on to overwrite it."""
+    graph, aten = forward.graph, torch.ops.aten
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if not (changed := [write.args[0] for write in writes] + internals.inputs_updated_afterwards(graph)):
+        return
+    overwritten = {internals.storage_id(node.meta["val"]) for node in changed if is_plain(node.meta["val"])}
+    end = min([*writes, graph.output_node()])
+    results: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
+    for number, saved in enumerate(results[first_saved:], first_saved):
+        traced = saved.meta.get("val")
+        if isinstance(traced, torch.Tensor) and is_plain(traced) and internals.storage_id(traced) in overwritten:
+            with graph.inserting_before(end if saved.op == "placeholder" else saved.next):
+                results[number] = graph.call_function(aten.clone.default, (saved,))
+            results[number].meta["val"] = internals.retrace(aten.clone.default, (traced,), {})
+    graph.output_node().args = (tuple(results),)
+    forward.recompile()
 
 
 class TrainingCut:

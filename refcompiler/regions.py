@@ -1,9 +1,10 @@
-"""Inlines each `nested_compile_region`, and finds what Dynamo traced wrongly under autocast.
+"""For graphs from `torch.compile`: inlines each `nested_compile_region`, and finds what autocast has made wrong.
 
 %out = invoke_subgraph(block, %x); %y = %out[0]      ->      %y = %x.relu()
 
 AOTAutograd would trace a region's backward apart from its callers, under whatever autocast state holds by then, so
 that half and float meet in a matmul. Inlining also lets kernels fuse across regions, and equal kernels build once.
+Under `refcompiler.compile` there is nothing to do here, since Dynamo has traced regions as plain calls.
 """
 
 from __future__ import annotations
@@ -42,6 +43,9 @@ def inline_regions(module: fx.GraphModule) -> None:
             results: Any = graph.graph_copy(body, copies)
         for node in body.find_nodes(op="get_attr"):
             copies[node].target = f"{region.target}.{node.target}"
+        for node in body.nodes:
+            if node.op == "call_function":
+                copies[node].meta.pop("unbacked_bindings", None)  # each call reads its own sizes from data
         for item in list(call.users):
             item.replace_all_uses_with(results[item.args[1]])
             graph.erase_node(item)

@@ -387,6 +387,36 @@ def test_two_forwards_then_backwards_with_the_graph_retained(one_target):
     torch.testing.assert_close(gradients(one_target.compile(fn)), gradients(fn), rtol=1e-4, atol=1e-4)
 
 
+def test_the_backward_sees_an_input_as_it_was_before_the_forward_changed_it(one_target):
+    def fn(x, scale, other):
+        y = x * (scale + 1) * (other.T[1] * 2)
+        scale.mul_(2)
+        other.zero_()
+        return y
+
+    def across_a_break(x, scale, other):
+        scale = scale * x  # now autograd must see the change
+        torch._dynamo.graph_break()
+        return fn(x, scale, other), scale
+
+    for program in fn, across_a_break:
+        one_target.check(program, leaf(2, 3), torch.randn(2, 3), torch.randn(3, 2))
+
+
+def test_experts_take_the_rows_routed_to_them(whole_graphs):
+    def fn(x, weights, scores):
+        out = torch.zeros_like(x)
+        for expert, w in enumerate(weights):
+            (rows,) = torch.where(scores.argmax(1) == expert)
+            out = out.index_add(0, rows, F.gelu(x[rows] @ w) * scores[rows, expert, None])
+        return out
+
+    compiled = Counted(CPU, fn, fullgraph=True)
+    for bias in (0.0, 9.0):  # the second leaves one expert with no rows
+        compiled.check(leaf(6, 4), leaf(2, 4, 4), torch.randn(6, 2) + torch.tensor([bias, 0]), tolerance=1e-4)
+    assert compiled.graphs == ["forward", "backward"]
+
+
 def test_inputs_change_their_shape_or_storage():
     def fn(a, b, c):
         a.t_().mul_(2)

@@ -75,6 +75,28 @@ def test_one_region_under_two_autocast_settings():
         torch.compile(fn, backend="refcompiler")(leaf(3, 4), leaf(4, 4))
 
 
+def test_a_region_may_enter_autocast_itself():
+    @region
+    def block(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (x @ x.T).float().tanh() @ x.sin()
+
+    CPU.check(lambda x: block(block(x.cos()).float()), leaf(3, 4), fullgraph=True)
+
+
+def test_nested_regions_with_sizes_read_from_data_through_torch_compile(whole_graphs):
+    inner = region(lambda x: x.sin() + torch.tensor([1.0, 2.0]))
+    outer = region(lambda x: (inner(inner(x)), x[x > 0].sum()))
+
+    def fn(x):
+        y, first = outer(x)
+        z, second = outer(y - 1)
+        return z * first + second
+
+    x, compiled = leaf(5, 2), torch.compile(fn, backend="refcompiler", fullgraph=True)
+    torch.testing.assert_close(*((y := f(x), torch.autograd.grad(y.sum(), x)) for f in (compiled, fn)))
+
+
 # 2. Longformer training
 
 

@@ -29,6 +29,10 @@ def test_low_precision_rounds_after_every_op(target):
     target.check(fn, torch.randn(41) * 30, a, torch.randn(41).to(bf16), tolerance=0)
 
 
+def test_dropout_rounds_its_scale_in_the_backward_too(target):
+    target.check(lambda x: F.dropout(x, 0.3), leaf(200, dtype=bf16), tolerance=0 if target.tensors == "cpu" else None)
+
+
 def test_autocast_and_its_float32_islands_hold_in_the_backward(target):
     def fn(x, first, second):
         with torch.autocast(target.tensors, bf16):

@@ -48,10 +48,10 @@ def trace_to_aten(
     def compiler(role: str) -> Any:
         def compile_boxed(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
             with unset_fake_temporarily(), _disable_current_modes():
-                run = compile_graph(graph, role)
+                run: Any = compile_graph(graph, role)
             # A backward runs outside the call that Dynamo has been told to leave alone.
             run = not_traced(run) if role == "backward" else run
-            run._boxed_call = True  # type: ignore[attr-defined]
+            run._boxed_call = True
             return run
 
         return not_traced(compile_boxed)
@@ -91,6 +91,12 @@ def input_number(node: fx.Node) -> int | None:
     """Which input of the captured graph an input of an ATen graph is."""
     description = node.meta.get("desc")
     return description.idx if type(description).__name__ == "PlainAOTInput" else None  # type: ignore[union-attr]
+
+
+def inputs_updated_afterwards(forward: fx.Graph) -> list[fx.Node]:
+    """The inputs whose new values a forward graph returns, for AOTAutograd to copy in where autograd can see it."""
+    updated = [getattr(result, "mutated_input", None) for result in forward.output_node().meta.get("desc") or ()]
+    return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in updated]
 
 
 def mutated_inputs(count: int) -> set[int]:

@@ -57,7 +57,7 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
     explain: ExplainFailure
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        with convert_frame.compile_lock, _regions_inlined_under_autocast(), _no_fast_path_under_autocast():
+        with convert_frame.compile_lock, _regions_as_plain_calls(), _no_fast_path_under_autocast():
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
             try:
                 return super().__call__(frame, *args, **kwargs)
@@ -78,7 +78,7 @@ def _autograd_node_at_fault(graph: fx.GraphModule, saved: Sequence[torch.Tensor]
     """The first use of a saved tensor that has no strides, which Dynamo asks it for."""
     uses = graph.graph.find_nodes(op="placeholder")[0].users
     items = (node for node in uses if node.target is operator.getitem)
-    sparse = (node for node in items if saved[node.args[1]].layout != torch.strided)  # type: ignore[index]
+    sparse = (node for node in items if saved[node.args[1]].layout != torch.strided)
     return next((user for node in sparse for user in node.users), None)
 
 
@@ -87,17 +87,10 @@ def tracing_is_autocast_aware() -> bool:
     return getattr(_this_thread, "autocast_aware", False)
 
 
-def _regions_inlined_under_autocast() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo reuses the trace of a `nested_compile_region`, dtypes and all, whatever autocast has become since."""
+def _regions_as_plain_calls() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would reuse the trace of a `nested_compile_region`, dtypes and all, whatever autocast has become since."""
     region = higher_order_ops._hop_name_to_variable_class["invoke_subgraph"]
-    as_region = region.call_function
-
-    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if any_autocast_enabled():
-            return args[0].call_function(tx, args[1:], kwargs)
-        return as_region(self, tx, args, kwargs)
-
-    return mock.patch.object(region, "call_function", call_function)
+    return mock.patch.object(region, "call_function", lambda _, tx, args, kw: args[0].call_function(tx, args[1:], kw))
 
 
 class _FastPathQuery(UserFunctionVariable):
@@ -118,7 +111,8 @@ def _no_fast_path_under_autocast() -> Iterator[None]:
 
 def as_backend_failure(error: Exception, backend: Callable[..., Any]) -> Exception:
     """The same error, as one that is a BackendCompilerFailed too. Dynamo would wrap any other in one."""
-    return _backend_failure_type(type(error))(backend, error, None).with_traceback(error.__traceback__)
+    kind: Any = type(error)
+    return _backend_failure_type(kind)(backend, error, None).with_traceback(error.__traceback__)
 
 
 @functools.cache

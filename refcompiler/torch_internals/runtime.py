@@ -32,7 +32,7 @@ def fake_mode_active() -> bool:
 
 def fast_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """(shape, strides, dtype) -> an uninitialized tensor. The caller has made `device` current."""
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)  # type: ignore[attr-defined]
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
     return direct or functools.partial(allocate, device)
 
 
