@@ -1,10 +1,13 @@
 """Turns a kernel into a self-contained Python file of Triton.
 
-parallel for i0 < 64:                     x = tl.program_id(0).to(INDEX) * XBLOCK + tl.arange(0, XBLOCK)[:, None]...
-    for i1 < 8:                           r = tl.arange(0, 8)[None, :].to(INDEX)
-        v0 = in0[8*i0 + i1]               v0 = tl.load(in0 + (8*x + r), x_mask)
-        v1 = fold sum(v0)                 v1 = tl.sum(v0, 1, keep_dims=True)
-    out0[i0] = v1                         tl.store(out0 + x, v1, x_mask)
+    parallel for i0 < 64:             x = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)[:, None]
+        for i1 < 8:                   r = tl.arange(0, 8)[None, :]
+            v0 = in0[8*i0 + i1]       v0 = tl.load(in0 + (8*x + r), x < 64)
+            v1 = fold sum(v0)         v1 = tl.sum(v0, 1, keep_dims=True)
+        out0[i0] = v1                 tl.store(out0 + x, v1, x < 64)
+
+The file has the helpers that it calls, the kernel's function, a second one if a scatter needs a deterministic form, and
+the table that spec.py describes.
 """
 
 from __future__ import annotations

@@ -102,7 +102,11 @@ class Tiler:
         words += sum(node.dtype.itemsize // 4 for node in calls)
         words += 10 * kernel.can_fault  # the store to its flag has a layout of its own, which holds indices twice
         full = 2 * self._target.vector_bytes // 4
-        return full if words <= 12 else full // 2 if words <= 32 else full // 4 if words <= 64 else 1
+        # Halves need all of those elements to fill one load, which is worth more registers.
+        has_halves = any(access.buffer.dtype.itemsize == 2 for access in self._accesses)
+        if words <= (24 if has_halves else 12):
+            return full
+        return full // 2 if words <= 32 else full // 4 if words <= 64 else 1
 
     def _warps(self, elements: int, per_thread: int | None = None) -> int:
         warps = elements // (self._target.warp_size * (per_thread or self._per_thread))
