@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, library, product, toolchain
+from refcompiler.backends.c import emit, launch, library, product, toolchain
 from refcompiler.backends.device import (
+    BatchEntry,
     BuildOptions,
     Capabilities,
     Device,
@@ -19,6 +20,7 @@ from refcompiler.backends.device import (
     ProductShape,
 )
 from refcompiler.ir.errors import DeviceError
+from refcompiler.ir.index import Symbol
 from refcompiler.ir.kernel import Kernel
 
 _SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
@@ -28,7 +30,9 @@ _FEWEST_ROWS = 16
 
 class Cpu(Device):
     name = "cpu"
-    capabilities = Capabilities(scratch=True, cross_row_reductions=True, parallel_rows=os.cpu_count() or 1)
+    capabilities = Capabilities(
+        scratch=True, cross_row_reductions=True, parallel_rows=os.cpu_count() or 1, batches=True
+    )
     eager = EagerTraits(
         wide_accumulation=True,
         rounds_scalars=True,
@@ -66,6 +70,16 @@ class Cpu(Device):
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)
+
+    def batch(
+        self,
+        entries: Sequence[BatchEntry],
+        tensors: int,
+        scalars: Sequence[Symbol],
+        workspace_bytes: int,
+        fail: Callable[[int, int], None],
+    ) -> Launcher:
+        return launch.batch(entries, tensors, launch.scalar_codes(scalars), workspace_bytes, fail)
 
 
 def device() -> Device:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from refcompiler.ir.index import Symbol
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES
 
@@ -29,6 +30,8 @@ class Capabilities:
     cross_row_reductions: bool = False
     # How many rows it takes to keep the device busy.
     parallel_rows: int = 1
+    # Whether it has `Device.batch`.
+    batches: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,17 @@ class ProductShape(NamedTuple):
     depth: int
 
 
+class Offset(NamedTuple):
+    """A tensor that lives in a batch's workspace."""
+
+    bytes: int
+
+
+class BatchEntry(NamedTuple):
+    launcher: Launcher
+    arguments: Sequence[int | Offset]  # an int is the number of one of the batch's own arguments
+
+
 class GraphDriver(Protocol):
     """Records device work once and replays it, for `mode="reduce-overhead"`."""
 
@@ -112,6 +126,17 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]: ...
+
+    def batch(
+        self,
+        entries: Sequence[BatchEntry],
+        tensors: int,
+        scalars: Sequence[Symbol],
+        workspace_bytes: int,
+        fail: Callable[[int, int], None],
+    ) -> Launcher:
+        """One launcher for several kernels. It stops at a fault, and gives `fail` the entry's number and the fault."""
+        raise NotImplementedError
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""

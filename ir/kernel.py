@@ -163,7 +163,7 @@ class Kernel:
                 found.update(statement.buffers)
         return frozenset(found)
 
-    @property
+    @cached_property
     def can_fault(self) -> bool:
         return any(isinstance(node, Checked) for node in self.nodes)
 

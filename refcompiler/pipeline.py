@@ -6,6 +6,7 @@ capture -> functionalize -> partition -> lower -> schedule -> emit -> run
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -116,11 +117,16 @@ def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]
 
 @contextlib.contextmanager
 def _stage(name: str, seconds: dict[str, float]) -> Iterator[None]:
-    start = time.perf_counter()
+    # A stage makes many objects that live on, and collections that walk them all would make it grow faster than them.
+    start, collecting = time.perf_counter(), gc.isenabled()
+    gc.disable()
     try:
         yield
     except RefcompilerError:
         raise
     except Exception as error:
         raise CompileError(f"stage '{name}' failed: {type(error).__name__}: {error}") from error
+    finally:
+        if collecting:
+            gc.enable()
     seconds[name] = time.perf_counter() - start

@@ -114,3 +114,17 @@ INLINE void expect_writes(i64 address, i64 bytes) {
 }
 
 INLINE char *line_start(char *memory) { return memory + (-(__UINTPTR_TYPE__)memory & 63); }
+
+/* Runs kernels in turn. The table starts with the number of the argument that points to the workspace. Then each
+   kernel has its address, its argument count, and for each argument the number of one of ours, or the complement of
+   an offset into the workspace. Returns the first kernel that faults, times 256, plus its faults. */
+i32 refcompiler_batch(const i64 *table, const i64 *args) {
+    i64 workspace = args[*table++];
+    for (i32 done = 0; *table; done++, table += 2 + table[1]) {
+        i64 own[table[1]];
+        for (i64 k = 0; k < table[1]; k++) own[k] = table[2 + k] < 0 ? workspace + ~table[2 + k] : args[table[2 + k]];
+        i32 fault = ((i32(*)(const i64 *))table[0])(own);
+        if (fault) return done << 8 | fault;
+    }
+    return 0;
+}

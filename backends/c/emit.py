@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from refcompiler.backends.c.launch import scalar_codes
 from refcompiler.backends.c.loops import KernelWriter
 from refcompiler.backends.c.product import ProductWriter, panel_width
 from refcompiler.backends.device import KernelSource
@@ -16,6 +17,5 @@ def emit(name: str, kernel: Kernel, vector_bytes: int) -> KernelSource:
         text = writer.text()
         if writer.w.widest == 4:
             break
-    scalars = "".join("q" if symbol.is_integer else "d" for symbol in kernel.scalars)
-    settings = {"lanes": lanes, "tensors": len(kernel.buffers), "scalars": scalars}
+    settings = {"lanes": lanes, "tensors": len(kernel.buffers), "scalars": scalar_codes(kernel.scalars)}
     return KernelSource(name, text, settings | ({"product_lanes": vector_bytes // 4} if kernel.is_product else {}))

@@ -1,4 +1,4 @@
-"""Turns kernel sources into shared libraries, and those into Python functions."""
+"""Turns kernel sources into shared libraries, and loads them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import hashlib
 import logging
 import os
 import re
-import struct
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from refcompiler.backends import store
+from refcompiler.backends.c import launch
 from refcompiler.backends.c.toolchain import Toolchain
 from refcompiler.backends.device import KernelSource, Launcher
 
@@ -95,15 +95,5 @@ def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | No
             for key, (_, library) in zip(missing, jobs, strict=True):
                 _open(key, store.add(cache, library.name, library.read_bytes()) or library)
     return [
-        _launcher_factory(s.settings["tensors"], s.settings["scalars"])(getattr(_loaded[key_of[s.name]], s.name))
-        for s in sources
+        launch.single(_loaded[key_of[s.name]], s.name, s.settings["tensors"], s.settings["scalars"]) for s in sources
     ]
-
-
-@functools.cache
-def _launcher_factory(tensors: int, scalars: str) -> Callable[[object], Launcher]:
-    """ctypes pays for each argument, so a launcher packs them all into one. Written out, it needs no loop."""
-    parameters = [f"a{k}" for k in range(tensors + len(scalars))]
-    packed = [f"{name}.data_ptr()" for name in parameters[:tensors]] + parameters[tensors:] + ["threads()"]
-    scope = {"pack": struct.Struct(f"={'Q' * tensors}{scalars}q").pack, "threads": torch.get_num_threads}
-    return eval(f"lambda entry: lambda {', '.join(parameters)}: entry(pack({', '.join(packed)}))", scope)

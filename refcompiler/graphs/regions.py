@@ -20,7 +20,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.evaluate import find_operator
-from refcompiler.schedule.memory import plan_memory
+from refcompiler.schedule.memory import plan_memory, without_memory_plan
 
 # Parts of the names of ATen ops that may read from the device, to check a status or size a buffer, and have no tag.
 _WAITING = ["linalg", "cholesky", "triangular_solve", ".lu_", "geqrf", "ormqr", "ctc_loss", "histc", "_rnn", "sparse"]
@@ -61,7 +61,7 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
     result = Split(plan)
 
     def cut(plan: pl.Plan) -> pl.Plan:
-        runs = list(_runs(_without_memory_plan(plan), has_graphs, result.outside))
+        runs = list(_runs(without_memory_plan(plan), has_graphs, result.outside))
         needed = set(uses(plan.outputs))
         symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pl.Compute) for i in plan.instructions)
         instructions: list[pl.Instruction] = []
@@ -88,16 +88,11 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
 def with_outputs_given(region: Region) -> tuple[pl.Plan, list[int]]:
     """The region's plan, taking the outputs that it would allocate as further inputs, and the positions of those."""
     plan = region.plan
-    instructions = _without_memory_plan(plan)
+    instructions = without_memory_plan(plan)
     allocated = {i.tensor for i in instructions if isinstance(i, pl.Allocate)}
     given = {x.tensor: k for k, x in enumerate(plan.outputs) if isinstance(x, pl.View) and x.tensor in allocated}
     kept = tuple(i for i in instructions if not (isinstance(i, pl.Allocate) and i.tensor in given))
     return plan_memory(replace(plan, inputs=(*plan.inputs, *given), instructions=kept)), list(given.values())
-
-
-def _without_memory_plan(plan: pl.Plan) -> list[pl.Instruction]:
-    kept = (i for i in plan.instructions if not isinstance(i, pl.Free))
-    return [replace(i, reuses=None) if isinstance(i, pl.Allocate) else i for i in kept]
 
 
 def _runs(

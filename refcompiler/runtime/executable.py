@@ -20,6 +20,7 @@ from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
 from refcompiler.options import Options
 from refcompiler.runtime import host, printer
+from refcompiler.runtime.batches import batch_launches
 from refcompiler.torch_internals import Boxed
 
 
@@ -98,7 +99,12 @@ class Executable:
 
     def entry_point(self) -> Boxed:
         plan = self.plan
-        run = self.link(self.split.plan, callees=self.runners) if self.split else self.link(plan)
+        if self.split:
+            run = self.link(self.split.plan, callees=self.runners)
+        else:
+            batched, launchers = batch_launches(plan, self.devices, self.launchers)
+            self.launchers |= launchers
+            run = self.link(batched)
         contexts = [
             functools.partial(d.context, where.index) for where, d in self.devices.items() if d.context(where.index)
         ]

@@ -39,6 +39,12 @@ def kernel_name(name: str, device: torch.device) -> str:
     return identifier(name, device.index) if device.index else name
 
 
+def place_of(launch: pl.Launch, plan: pl.Plan) -> str:
+    """The user's lines to blame if a launch faults."""
+    can_fault = launch.origins and plan.kernels[launch.kernel].can_fault
+    return "\n  in ".join(dict.fromkeys(map(str, launch.origins))) if can_fault else ""
+
+
 def operators(plan: pl.Plan) -> list[pg.Operator]:
     calls = [i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Call)]
     leaves = pg.flat([(call.op, call.args, dict(call.kwargs)) for call in calls])
@@ -107,10 +113,8 @@ class _FunctionPrinter:
                     yield f"{i.tensor} = {i.reuses if same else f'view({i.reuses}, {shape}, {strides}, 0)'}; del {i.reuses}"
             case pl.Launch():
                 call = f"{kernel_name(i.kernel, i.device)}({', '.join([*i.tensors, *map(str, i.scalars)])})"
-                kernel = self.plan.kernels[i.kernel]
                 # Scratch may fail to be allocated, and an accelerator reports an earlier kernel's fault at any launch.
-                place = "\n  in ".join(dict.fromkeys(map(str, i.origins))) if kernel.can_fault else ""
-                yield f"if fault := {call}: host.fail(fault, {place!r})"
+                yield f"if fault := {call}: host.fail(fault, {place_of(i, self.plan)!r})"
             case pl.Call():
                 arguments = [*map(self.value, i.args), *(f"{key}={self.value(x)}" for key, x in i.kwargs.items())]
                 if not all(key.isidentifier() and key != "from" for key in i.kwargs):
@@ -133,9 +137,9 @@ class _FunctionPrinter:
         lines = [f"{self.target(list(plan.inputs))} = args", "args.clear()"]
         lines += [f"{name} = constants[{plan.name!r}][{name!r}]" for name in plan.constants]
         lines += [line for instruction in plan.instructions for line in self.instruction(instruction)]
+        inputs = set(plan.inputs) - {None}
         outputs = (
-            self.value(x, "host.tracked_view" if getattr(x, "tensor", None) in set(plan.inputs) - {None} else "view")
-            for x in plan.outputs
+            self.value(x, "host.tracked_view" if getattr(x, "tensor", None) in inputs else "view") for x in plan.outputs
         )
         lines.append(f"return [{', '.join(outputs)}]")
         return "\n    ".join([f"def {self.value(plan)}(args):", *lines]) + "\n"

@@ -52,3 +52,8 @@ def plan_memory(plan: pl.Plan) -> pl.Plan:
         result += [instruction] if instruction else []
         result += [pl.Free(tuple(dying[position]))] if dying[position] else []
     return replace(plan, instructions=tuple(result))
+
+
+def without_memory_plan(plan: pl.Plan) -> list[pl.Instruction]:
+    kept = (i for i in plan.instructions if not isinstance(i, pl.Free))
+    return [replace(i, reuses=None) if isinstance(i, pl.Allocate) else i for i in kept]

@@ -34,7 +34,7 @@ def _engines(aten, role):
     return {
         "PyTorch's own trace": lambda args: _as_traced(aten, args),
         "the program evaluator": lambda args: evaluate_program(on_cpu.program, args, host.operator),
-        "C": on_cpu.executable.link(on_cpu.plan),
+        "C": on_cpu.executable.entry_point(),
         "the kernel evaluator": _evaluated_kernels(on_cpu),
         "emulated Triton": (emulated := pipeline.compile_aten(aten, role, parse("cuda", True))).executable.link(
             emulated.plan

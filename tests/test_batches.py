@@ -1,0 +1,41 @@
+"""Runs of CPU kernels that share one native call and a workspace."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from refcompiler.ir.plan import Allocate, Launch
+from refcompiler.runtime.batches import batch_launches
+from tests.harness import CPU
+
+
+def alternate(x):
+    first = x.softmax(0)
+    for _ in range(4):
+        x = (x.softmax(1) * 9).softmax(0) * 9
+    return x + first
+
+
+def test_a_run_is_one_launch_and_its_temporaries_are_never_tensors():
+    graph = CPU.check(alternate, torch.randn(40, 50), tolerance=1e-4).graphs[0]
+    plan, _ = batch_launches(graph.plan, graph.executable.devices, graph.executable.launchers)
+    assert sum(isinstance(i, Launch) for i in graph.plan.instructions) > 8
+    assert [type(i) for i in plan.instructions if isinstance(i, Allocate | Launch)] == [Allocate, Launch]
+
+
+def test_each_thread_has_its_own_workspace():
+    compiled, inputs = CPU.compile(alternate), [torch.randn(200, 300) for _ in range(64)]
+    want = list(map(compiled, inputs))
+    with ThreadPoolExecutor(8) as pool:
+        assert all(map(torch.equal, pool.map(compiled, inputs), want))
+
+
+def test_a_fault_names_the_line_of_its_own_kernel():
+    def fn(x, ids):
+        x = x.softmax(0)
+        picked = x[ids].softmax(1)
+        return picked.sum(0)
+
+    with pytest.raises(IndexError, match=r"picked = x\[ids\]"):
+        CPU.compile(fn)(torch.randn(40, 50), torch.tensor([1, 40]))
