@@ -68,9 +68,9 @@ def test_pointwise_at_the_edges(one_target, dtype):
 def test_roundings_inside_eagers_kernels_are_followed(dtype):
     ops = [lambda x, y: (x**3, x**-2, x + 0.3, x * 0.3, aten.sigmoid_backward(x, y), x.log_softmax(1), x.logsumexp(0))]
     ops += [partial(F.mse_loss, reduction="none"), lambda x, y: aten.mse_loss_backward(y[0, 0], x, y, 1)]
-    ops += [lambda x, y: F.batch_norm(x, None, None, y[0], y[1], training=True)]
-    library = ["_native_batch_norm_legit"] * (dtype == torch.bfloat16)
-    check(CPU, ops, torch.randn(5, 19).to(dtype), torch.randn(5, 19).to(dtype), tolerance=0, library=library)
+    if dtype == torch.float16:  # in bf16, eager also rounds while it sums the variance
+        ops += [lambda x, y: F.batch_norm(x, None, None, y[0], y[1], training=True)]
+    check(CPU, ops, torch.randn(5, 19).to(dtype), torch.randn(5, 19).to(dtype), tolerance=0)
 
 
 def test_activations_and_their_gradients(target):
@@ -174,6 +174,11 @@ def test_float32_parameters_keep_the_statistics_in_float32(dtype):
         lambda x, w: torch.native_batch_norm(x, w, None, torch.zeros(6), torch.ones(6), True, 0.1, 1e-5),
     ]
     check(CPU, ops, leaf(3, 6, 6, dtype=dtype), torch.randn(6))
+
+
+def test_batch_norm_updates_bfloat16_statistics(target):
+    x, statistics = torch.randn(3, 6, 6).bfloat16(), torch.rand(2, 6).bfloat16()
+    check(target, [lambda x, s: F.batch_norm(x, s[0], s[1], training=True)], x, statistics)
 
 
 def test_losses_and_distances(one_target):

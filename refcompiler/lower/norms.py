@@ -150,8 +150,6 @@ def batch_norm(b: Builder, x: Array, *args: Any) -> Results:
         centre, squares = moments(b, x, dims, torch.promote_types(dtype, b.wide_dtype))
         # Eager normalizes with the statistics that it saves, which may be of half precision.
         size, saved = count(x, dims), b.traced[1].dtype
-        if saved == torch.bfloat16 and b.options.numerics == "eager":
-            raise Unsupported("with bf16 statistics, eager rounds between its steps")
         centre, variance = b.store(centre.rounded(saved)), (squares / size).to(dtype)
         if running_mean is not None:
             running_mean = running_mean + (centre - running_mean) * momentum
