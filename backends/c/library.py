@@ -70,12 +70,12 @@ _loaded: dict[str, ctypes.CDLL] = {}
 def _open(key: str, path: Path) -> None:
     library = _loaded[key] = ctypes.CDLL(str(path))
     if entry_points := _openmp():
-        (ctypes.c_void_p * 3).in_dll(library, "refcompiler_openmp")[:] = entry_points
+        (ctypes.c_void_p * 3).in_dll(library, "refcompiler_openmp")[:] = [*entry_points]
 
 
 def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | None) -> list[Launcher]:
     units = {}
-    key_of = {}
+    key_of: dict[str, str] = {}
     for shard in _shards(sources):
         text = translation_unit(shard)
         key = hashlib.sha256((toolchain.fingerprint + text).encode()).hexdigest()[:32]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,15 @@ from typing import Any
 import torch
 
 from refcompiler.backends.cpu import Cpu
-from refcompiler.backends.device import BuildOptions, Capabilities, Device, GraphDriver, KernelSource, Launcher
+from refcompiler.backends.device import (
+    BuildOptions,
+    Capabilities,
+    Device,
+    GraphDriver,
+    KernelSource,
+    Launcher,
+    ProductShape,
+)
 from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
@@ -22,6 +31,7 @@ from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, HALVES
 
 _ROWS_PER_PROCESSOR = 4
+_SMALLEST_TILE, _LARGEST_PRODUCT = 32, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,11 @@ class _TritonDevice(Device):
         atomics = sorted(map(str, self.target.atomic_add))
         target = {**vars(self.target), "atomic_add": atomics}
         return f"{self.name}{' emulated' if self.emulated else ''}, triton {_triton_version()}, {target}"
+
+    def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
+        # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.
+        fits = shape.batch == 1 and min(shape[1:]) >= _SMALLEST_TILE and math.prod(shape) <= _LARGEST_PRODUCT
+        return 0 if autotune and fits and dtype in HALVES else None
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # Matrix units take half-precision images with the channels innermost, and the libraries transpose otherwise.

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 import torch
 
 from refcompiler.backends.device import KernelSource
-from refcompiler.backends.triton import scatter, spelling
+from refcompiler.backends.triton import product, scatter, spelling
 from refcompiler.backends.triton.expressions import Code
 from refcompiler.backends.triton.function import FunctionWriter, size_of
 from refcompiler.backends.triton.spec import FAULTS, INT32_REACH, LaunchSpec, Size
@@ -64,6 +64,10 @@ def _functions(
     def start(tiling: Tiling, extents: Shape) -> FunctionWriter:
         return FunctionWriter(kernel, target, tiling, extents, parameters, floats)
 
+    if kernel.is_product:
+        function = start(product.tiling(kernel, target), kernel.outer)
+        product.write(function, kernel)
+        return [function]
     tiler, update = Tiler(kernel, target), next(kernel.statements, None)
     if not isinstance(update, Update):
         function = start(tiler.tile(), kernel.outer)

@@ -41,7 +41,7 @@ class FunctionWriter:
         arguments: Mapping[Expr, Code],
     ) -> None:
         self._kernel, self._tiling, self._parameters = kernel, tiling, parameters
-        has_inner_lane = bool(tiling.persistent) or "RBLOCK" in tiling.configs[0]
+        has_inner_lane = bool(tiling.persistent) or ("RBLOCK" in tiling.configs[0] and not kernel.is_product)
         self.body = Body(parameters, len(tiling.grid) + has_inner_lane, target)
         self.helpers: dict[str, str] = {}
         self._bound = dict(arguments)
@@ -72,6 +72,11 @@ class FunctionWriter:
         if type(extent) is int and extent >= INT32_REACH:
             return f"tl.full([], {extent}, INDEX)"  # a bare number might be read as unsigned
         return self._sizes.index(extent).text
+
+    def loop_extent(self, extent: Index) -> str:
+        """The text for the extent of a loop that steps by RBLOCK."""
+        self._looped.append(extent)
+        return self._size(extent)
 
     def _new_lane(self, stem: str, dimension: int, block: str, masked: bool) -> Lane:
         name = self.body.fresh(stem)
@@ -116,9 +121,8 @@ class FunctionWriter:
                 self._define_lane(self._persistent_lanes[inner], None, extent)
             yield self._inner_space(self._persistent_lanes[inner], inner)
         else:
-            self._looped.append(extent)
             lane, start = self._new_lane("r", 1, "RBLOCK", masked=True), self.body.fresh("start")
-            with self.body.loop(f"for {start} in range(0, {self._size(extent)}, RBLOCK):", lane):
+            with self.body.loop(f"for {start} in range(0, {self.loop_extent(extent)}, RBLOCK):", lane):
                 self._define_lane(lane, start, extent)
                 yield self._inner_space(lane, inner)
 

@@ -93,6 +93,10 @@ class _Builder(_PARTS.builder):  # type: ignore[name-defined]
     def create_int_to_ptr(self, address: Any, pointer_type: Any) -> Any:
         return _Handle(address.data.view(_ADDRESS), pointer_type)
 
+    def create_dot(self, a: Any, b: Any, sums: Any, *precision: Any) -> Any:
+        left, right = (self.cast_impl(x, tl.float32).data for x in (a, b))
+        return type(sums)(left @ right + sums.data, sums.dtype.scalar)
+
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         return _Handle(numerics.fma(x.data, y.data, z.data), z.dtype.scalar)
 

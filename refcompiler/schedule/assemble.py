@@ -126,7 +126,9 @@ class _Assembler:
         exprs, addresses = tuple(map(rewrite, nest.exprs)), tuple(map(rewrite.index, nest.addresses))
         statements, results = self.statements[phase], exprs
         if isinstance(step, pg.Scatter):
-            return statements.append(kn.Update(self._buffer(step.output), addresses[0], *exprs[:2], step.combiner))  # type: ignore[call-arg]
+            return statements.append(
+                kn.Update(self._buffer(step.output), addresses[0], exprs[0], exprs[1], step.combiner)
+            )
         if isinstance(step, pg.Reduce) and nest in self.group.crossing:
             self.stored.update(step.outputs)
             return statements.append(

@@ -53,10 +53,10 @@ def choose_layouts(
     saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))
     flexible = [ref for refs in images.values() for ref in refs] + [program.outputs[k] for k in saved]
     flexible_ids = {id(ref) for ref in flexible if isinstance(ref, pg.Ref) and _is_whole(ref)}
-    refs = pg.flat([program.outputs, [step.arguments for step in program.steps if isinstance(step, pg.Host)]])
+    leaves = pg.flat([program.outputs, [step.arguments for step in program.steps if isinstance(step, pg.Host)]])
     image_ids = {id(ref) for refs in images.values() for ref in refs}
     free = flexible_ids | image_ids
-    pinned = {program.root(x.value) for x in refs if isinstance(x, pg.Ref) and id(x) not in free}
+    pinned = {program.root(x.value) for x in leaves if isinstance(x, pg.Ref) and id(x) not in free}
     chooser = _Chooser(program, pinned | {root for root in program.storage.values() if root in program.inputs})
     chooser.wanted = {ref.value for refs in images.values() for ref in refs if _is_whole(ref)}
 

@@ -48,8 +48,8 @@ def plan_memory(plan: pl.Plan) -> pl.Plan:
                 spare[_size_class(ours[name])].append(name)
 
     result: list[pl.Instruction] = []
-    for position, instruction in enumerate([None, *instructions], start=-1):
-        result += [instruction] if instruction else []
+    for position in range(-1, len(instructions)):
+        result += instructions[position : position + 1] if position >= 0 else []
         result += [pl.Free(tuple(dying[position]))] if dying[position] else []
     return replace(plan, instructions=tuple(result))
 

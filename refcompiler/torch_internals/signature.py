@@ -59,7 +59,7 @@ def tracing_state() -> list[object] | None:
     split_by_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
     if hooked or wrapped or deferred or split_by_ddp or torch.autograd.forward_ad._current_level >= 0:
         return None
-    devices = c._autocast_supported_devices()  # type: ignore[attr-defined]
+    devices = c._autocast_supported_devices()
     attention = [getattr(c, name)() for name in dir(c) if name.startswith("_get_") and "sdp" in name]
     return [
         torch.is_grad_enabled(),
