@@ -36,7 +36,7 @@ def write(function: FunctionWriter, kernel: Kernel) -> None:
         stride = ix.parenthesize(writer.index(ix.stride_of(load.at[0], summed)).text)
         k = f"({start} + {steps}{spread})"
         tiles.append(f"tl.load({load.value.name} + ({first}) + {k} * {stride}, {lane.mask} & ({k} < {extent}), 0.0)")
-    body.write(f"{sums} = tl.zeros([YBLOCK, XBLOCK], tl.float32)")
+    body.write(f"{sums} = tl.full([YBLOCK, XBLOCK], 0.0, tl.float32)")
     body.write(f"for {start} in range(0, {extent}, RBLOCK):")
     left, right = body.fresh("left"), body.fresh("right")
     for line in (f"{left} = {tiles[0]}", f"{right} = {tiles[1]}", f"{sums} = tl.dot({left}, {right}, {sums})"):
