@@ -41,8 +41,11 @@ class Fault(enum.IntFlag):
     DOMAIN = 8  # a value that the op is not defined for, such as a probability above 1
 
 
+EARLIER_KERNEL = "an earlier kernel, since an accelerator reports late (emulate=True names the very line)"
+
+
 def raise_fault(fault: int, place: str) -> NoReturn:
-    place = f"\n  in {place}" if place else ""
+    place = f"\n  in {place}" if place else "" if fault == Fault.OUT_OF_MEMORY else f"\n  in {EARLIER_KERNEL}"
     if fault & Fault.INDEX:
         raise IndexFault(f"index out of range{place}")
     if fault & Fault.ZERO_DIVISION:

@@ -141,3 +141,10 @@ def test_fast_numerics_draw_inside_the_kernel(target):
     assert not torch.equal(compiled(x)[2], uniform)
     torch.manual_seed(3)
     assert torch.equal(compiled(x)[2], uniform)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_reductions_with_few_results_are_split(target, dynamic):
+    x = torch.randint(-3, 4, (3, 2, 71, 101)).float()
+    report = target.check(lambda x: (x.sum((0, 2, 3)), x.transpose(0, 3).argmax()), x, dynamic=dynamic, tolerance=0)
+    assert target.name == "cpu" or "_pieces" in str(report.graphs[0].schedule.programs[-1])

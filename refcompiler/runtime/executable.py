@@ -120,6 +120,11 @@ class Executable:
                     return self.link(_without_kernel_numbers(plan), fake=True)(args)
                 for context in contexts:
                     stack.enter_context(context())  # type: ignore[arg-type]
-                return run(args)
+                results = run(args)
+            # If the call has waited for the device, as `.item()` does, its own faults have arrived by now.
+            for where, device in self.devices.items():
+                if fault := device.pending_faults(where.index):
+                    host.fail(fault, "")
+            return results
 
         return call

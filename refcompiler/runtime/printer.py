@@ -19,9 +19,11 @@ from typing import Any
 import torch
 
 from refcompiler.backends.device import KernelSource
+from refcompiler.backends.registry import HOST
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
+from refcompiler.ir.errors import EARLIER_KERNEL
 from refcompiler.options import Options
 
 IMPORTS = "import math\nimport operator\n\nimport torch\n\nfrom refcompiler.runtime import host\n"
@@ -42,7 +44,8 @@ def kernel_name(name: str, device: torch.device) -> str:
 def place_of(launch: pl.Launch, plan: pl.Plan) -> str:
     """The user's lines to blame if a launch faults."""
     can_fault = launch.origins and plan.kernels[launch.kernel].can_fault
-    return "\n  in ".join(dict.fromkeys(map(str, launch.origins))) if can_fault else ""
+    doubt = "" if launch.device.type == HOST else f"\n  or in {EARLIER_KERNEL}"
+    return "\n  in ".join(dict.fromkeys(map(str, launch.origins))) + doubt if can_fault else ""
 
 
 def operators(plan: pl.Plan) -> list[pg.Operator]:

@@ -14,6 +14,7 @@ from refcompiler.ir import program as pg
 _LARGEST_UNROLLED_WINDOW = 27
 _SHORTEST_SPLIT = 16384
 _SHORTEST_PIECE = 2048
+_FEWEST_PIECES = 8  # a split also parts a reduction from its consumers, which a smaller gain does not pay for
 
 
 def _is_window(step: pg.Reduce) -> bool:
@@ -59,7 +60,7 @@ def _piece_count(step: pg.Reduce, program: pg.Program, targets: Targets) -> int:
     if not rows or length < _SHORTEST_SPLIT or (rows == 1 and device.capabilities.cross_row_reductions):
         return 1
     wanted = min(device.capabilities.parallel_rows // rows, length // _SHORTEST_PIECE)
-    return 1 << max(wanted, 1).bit_length() - 1
+    return 1 << wanted.bit_length() - 1 if wanted >= _FEWEST_PIECES else 1
 
 
 def split_long_reductions(program: pg.Program, targets: Targets) -> pg.Program:
@@ -70,15 +71,14 @@ def split_long_reductions(program: pg.Program, targets: Targets) -> pg.Program:
         if not isinstance(step, pg.Reduce) or (pieces := _piece_count(step, program, targets)) == 1:
             steps.append(step)
             continue
-        shape, sizes = step.outputs[0].shape, [ix.estimate(size, program.hints) for size in step.reduced]
-        cut = sizes.index(max(sizes))
-        pieces = min(pieces, sizes[cut])
-        rank, length = len(shape), ix.ceildiv(step.reduced[cut], pieces)
-        reduced = (*step.reduced[:cut], length, *step.reduced[cut + 1 :])
+        shape, total = step.outputs[0].shape, ix.mul(*step.reduced)
+        rank, reduced = len(shape), (ix.ceildiv(total, pieces),)
         extents = (*shape, pieces, *reduced)
-        mapping = {ix.axis(rank + k): ix.axis(rank + 1 + k) for k in range(len(reduced))}
-        position = mapping[ix.axis(rank + cut)] = ix.add(ix.mul(ix.axis(rank), length), ix.axis(rank + 1 + cut))
-        inside, rewrite = ex.in_range(position, step.reduced[cut], extents), ex.Rewriter(mapping, extents)
+        position = ix.add(ix.mul(ix.axis(rank), *reduced), ix.axis(rank + 1))
+        mapping = dict(
+            zip(ix.axes(len(step.reduced), rank), ix.unflatten(position, step.reduced, extents), strict=True)
+        )
+        inside, rewrite = ex.in_range(position, total, extents), ex.Rewriter(mapping, extents)
         body = tuple(
             ex.guarded(inside, rewrite(e), idle) for e, idle in zip(step.body, step.combiner.identity, strict=True)
         )
