@@ -42,10 +42,8 @@ OPS: dict[str, OpInfo] = {
     "sqrt": OpInfo(1, FLOATS, cost=8),
     "copysign": OpInfo(2, FLOATS),
     **_family("floor ceil trunc round", OpInfo(1, FLOATS)),  # round goes to even
-    **_family(
-        "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc lgamma",
-        OpInfo(1, FLOATS, cost=20),
-    ),
+    **_family("exp exp2 expm1 log log2 log10 log1p erf erfc lgamma", OpInfo(1, FLOATS, cost=20)),
+    **_family("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", OpInfo(1, FLOATS, cost=20)),
     **_family("pow atan2 hypot fmod nextafter", OpInfo(2, FLOATS, cost=40)),
 }
 

@@ -1,6 +1,8 @@
 """Capture: Dynamo turns Python into FX graphs, and hands each to a Backend.
 
-def f(x): return x.relu() + 1      ->      %relu = x.relu(); %add = relu + 1
+For example:
+
+    def f(x): return x.relu() + 1      ->      %relu = x.relu(); %add = relu + 1
 """
 
 from __future__ import annotations

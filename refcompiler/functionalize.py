@@ -1,6 +1,8 @@
 """Functionalize: AOTAutograd turns a captured graph into ATen ops with no mutation, and adds the backward.
 
-x.add_(1); return x.sum()      ->      %add = aten.add(%x, 1); %sum = aten.sum(%add); aten.copy_(%x, %add)
+For example:
+
+    x.add_(1); return x.sum()      ->      %add = aten.add(%x, 1); %sum = aten.sum(%add); aten.copy_(%x, %add)
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The ways round the pipeline for one captured graph: loading what an earlier process built, and calling it directly."""
+"""The ways round the pipeline for a captured graph: loading what an earlier process built, and calling it directly."""
 
 from __future__ import annotations
 

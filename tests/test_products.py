@@ -69,6 +69,13 @@ def test_convolutions(channels, size, stride, pad):
     assert not report.library_calls
 
 
+def test_filters_that_fill_less_than_a_panel_or_are_expanded():
+    def fn(x, few, one):
+        return F.conv2d(x, few, padding=1), F.conv2d(x, one.expand(128, -1, -1, -1))
+
+    assert not CPU.check(fn, whole(2, 40, 25, 27), whole(61, 40, 3, 3), whole(1, 40, 1, 1), tolerance=0).library_calls
+
+
 def test_a_convolutional_network_trains_channels_last():
     layers = [nn.Conv2d(3, 64, 3, padding=1), nn.BatchNorm2d(64), nn.Tanh(), nn.AvgPool2d(2)]
     layers += [nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.Tanh(), nn.Conv2d(64, 8, 3, groups=2)]

@@ -355,9 +355,8 @@ class KernelWriter:
         size = ix.add(*self.private_arrays().values())
         entry.lines += self._scalars()
         entry.lines.append(f"i64 tasks = {self.w.index(tasks, entry)}, bytes = {self.w.index(size, entry)};")
-        entry.lines.append(
-            f"i64 parts = count_parts(args[{len(kernel.buffers) + len(kernel.scalars)}], tasks, {self.size(self.work())}, {_GRAIN});"
-        )
+        threads = f"args[{len(kernel.buffers) + len(kernel.scalars)}]"
+        entry.lines.append(f"i64 parts = count_parts({threads}, tasks, {self.size(self.work())}, {_GRAIN});")
         read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
         for k, buffer in enumerate(kernel.buffers):
             extent = ix.mul(buffer.shape[0], buffer.dtype.itemsize)
@@ -369,7 +368,8 @@ class KernelWriter:
         else:
             entry.lines += [
                 f"char stack[{_LARGEST_STACK} + 64], *heap = 0;",
-                f"if (parts * bytes > {_LARGEST_STACK} && !(heap = __builtin_malloc(parts * bytes + 64))) return {int(ex.Fault.OUT_OF_MEMORY)};",
+                f"if (parts * bytes > {_LARGEST_STACK} && !(heap = __builtin_malloc(parts * bytes + 64)))",
+                f"    return {int(ex.Fault.OUT_OF_MEMORY)};",
                 "char *memory = line_start(heap ? heap : stack);",
                 f"i32 fault = run_tasks({self.name}_tasks, args, tasks, parts, memory, bytes);",
             ]

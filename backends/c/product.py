@@ -51,7 +51,8 @@ class ProductWriter(KernelWriter):
         deepest = _DEEPEST_SLICE if self.step == 1 else _STRIDED_SLICE
         length = ix.estimate(self.length, kernel.hints)
         self.slice = -(-length // -(-length // deepest) // 16) * 16
-        self.one_slice = ix.proves_le(self.length, self.slice) and ix.proves_le(ix.mul(*inner), 2 * deepest)
+        fits = ix.proves_le(self.length, self.slice) and ix.proves_le(ix.mul(*inner), 2 * deepest)
+        self.one_slice = fits and (self.packed or self.runs == 1)  # a panel is copied one run at a time
         self.block = self._rows_per_block(ix.estimate(ix.mul(*inner), kernel.hints))
 
     def _rows_per_block(self, depth: int) -> int:
@@ -100,13 +101,17 @@ class ProductWriter(KernelWriter):
             block.lines.append("struct lookahead ahead = {0};")
             return
         along, down = (self.size(ix.stride_of(self.right.at[0], axis)) for axis in (column, self.summed[-1]))
+        if along == "1":
+            way, extents, stride = "along", "next_depth, next_width", down
+        else:
+            way, extents, stride = "across", "next_width, next_depth", along
         rest = f"{self.size(self.length)} - {self.summed[-1]} - depth"
         block.lines += [
-            f"pack_{'along' if along == '1' else 'across'}(panel, columns, depth, stop - start, {down if along == '1' else along});",
+            f"pack_{way}(panel, columns, depth, stop - start, {stride});",
             f"i64 next_depth = min_index({self.slice}, last ? {self.size(self.length)} : {rest});",
             f"i64 next_width = last ? min_index({self.panel}, {columns} - stop) : stop - start;",
             f"columns += last ? (stop - start) * {along} - {self.summed[-1]} * {down} : depth * {down};",
-            f"struct lookahead ahead = look_at(columns, {f'next_depth, next_width, {down}' if along == '1' else f'next_width, next_depth, {along}'});",
+            f"struct lookahead ahead = look_at(columns, {extents}, {stride});",
             "columns = panel;",
         ]
 

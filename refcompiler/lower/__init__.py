@@ -1,8 +1,10 @@
 """Lowering: an ATen graph becomes a Program. It translates op by op and decides nothing.
 
-%add = aten.add(%x, %bias)          add[i0, i1] = x[i0, i1] + bias[i1]
-%t = aten.permute(%add, [1, 0])     (no step: a view is an index map)
-%relu = aten.relu(%t)               relu[i0, i1] = max(add[i1, i0], 0)
+For example:
+
+    %add = aten.add(%x, %bias)          add[i0, i1] = x[i0, i1] + bias[i1]
+    %t = aten.permute(%add, [1, 0])     (no step: a view is an index map)
+    %relu = aten.relu(%t)               relu[i0, i1] = max(add[i1, i0], 0)
 """
 
 # Importing these modules fills the table of lowerings.

@@ -1,12 +1,14 @@
 """Prints a plan as Python.
 
-def forward(args):
-    x, = args
-    args.clear()
-    softmax = empty_cpu((64, 8), (8, 1), torch.float32)
-    kernel0_softmax(x, softmax)
-    del x
-    return (softmax,)
+For example:
+
+    def forward(args):
+        x, = args
+        args.clear()
+        softmax = empty_cpu((64, 8), (8, 1), torch.float32)
+        kernel0_softmax(x, softmax)
+        del x
+        return (softmax,)
 """
 
 from __future__ import annotations
@@ -113,7 +115,8 @@ class _FunctionPrinter:
                     yield f"{i.tensor} = {identifier('empty', i.device)}({shape}, {strides}, {i.dtype})"
                 else:
                     same = self.layouts.get(i.reuses) == layout
-                    yield f"{i.tensor} = {i.reuses if same else f'view({i.reuses}, {shape}, {strides}, 0)'}; del {i.reuses}"
+                    yield f"{i.tensor} = {i.reuses if same else f'view({i.reuses}, {shape}, {strides}, 0)'}"
+                    yield f"del {i.reuses}"
             case pl.Launch():
                 call = f"{kernel_name(i.kernel, i.device)}({', '.join([*i.tensors, *map(str, i.scalars)])})"
                 # Scratch may fail to be allocated, and an accelerator reports an earlier kernel's fault at any launch.
@@ -127,7 +130,8 @@ class _FunctionPrinter:
                 if i.results is not None and None in pg.flat(i.results):
                     yield "del _"
             case pl.Conform():
-                yield f"{i.tensor} = host.conform({i.tensor}, {self.value(i.shape)}, {self.value(i.strides)}, {i.dtype})"
+                shape, strides = self.value(i.shape), self.value(i.strides)
+                yield f"{i.tensor} = host.conform({i.tensor}, {shape}, {strides}, {i.dtype})"
             case pl.Compute():
                 yield f"{i.symbol} = {self.formula(i.formula, i.operands)}"
             case pl.Require():

@@ -1,7 +1,9 @@
-"""Scheduling: a Program becomes a Plan. It sees the whole graph, and decides what is stored, where, and by which kernel.
+"""Scheduling: a Program becomes a Plan. It decides what is stored, where, and by which kernel.
 
-t[i0, i1] = x[i0, i1] * 2                     y = allocate([64])
-y[i0]     = sum over i1 < 8 of t[i0, i1]      launch kernel0(x, y)    # y[i0] = fold sum(x[8*i0 + i1] * 2)
+For example:
+
+    t[i0, i1] = x[i0, i1] * 2                     y = allocate([64])
+    y[i0]     = sum over i1 < 8 of t[i0, i1]      launch kernel0(x, y)    # y[i0] = fold sum(x[8*i0 + i1] * 2)
 """
 
 from __future__ import annotations

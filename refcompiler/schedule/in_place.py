@@ -1,8 +1,10 @@
 """Drops the copy that a scatter starts from, when nothing needs the original afterwards.
 
-copy    = cache[i0, i1]
-copy_1  = copy with [position, i0] = key[i0]       ->      copy_1 = cache with [position, i0] = key[i0]
-cache_1 = copy_1[i0, i1]    (in place of cache)                     (in place of cache)
+For example:
+
+    copy    = cache[i0, i1]
+    copy_1  = copy with [position, i0] = key[i0]       ->      copy_1 = cache with [position, i0] = key[i0]
+    cache_1 = copy_1[i0, i1]    (in place of cache)                     (in place of cache)
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """Loop nests: a step over flat addresses, with its axes split, ordered and merged to suit memory.
 
-y[i0, i1, i2] = x[i0, i1, i2] + bias[i2]      ->      for i0 < 6, i1 < 8:  y[8*i0 + i1] = x[8*i0 + i1] + bias[i1]
+For example:
+
+    y[i0, i1, i2] = x[i0, i1, i2] + bias[i2]      ->      for i0 < 6, i1 < 8:  y[8*i0 + i1] = x[8*i0 + i1] + bias[i1]
 """
 
 from __future__ import annotations

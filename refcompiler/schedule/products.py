@@ -171,7 +171,8 @@ class _Rewriter:
             padded = self._value(result, "padded", image.dtype, shape, channels_last(shape))
             image = self._store(padded, guarded(inside, image.reindex(shape, at), 0))
         weights = filters.permute([2, 3, 1, 0])
-        is_plain = weights.shape[:2] == (1, 1) and 1 in self._steps_through(weights)
+        steps = self._steps_through(weights)[2:]
+        is_plain = weights.shape[:2] == (1, 1) and 1 in steps and 0 not in steps and None not in steps
         if not is_plain or ex.loads([weights.expr])[0].value in self.frozen:
             weights = self._in_panels(result, weights, panel)
         domain = (*result.shape, *weights.shape[:3])

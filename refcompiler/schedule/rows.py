@@ -2,7 +2,7 @@
 
 A nest's rows are numbered by some *pieces* of its axes, like the digits of a mixed-radix number. Through an address,
 those pieces become *digits* of a buffer's addresses, and the same digits of another nest's address give that nest's
-pieces. So a nest over [B*T, C] finds its rows in one over [B, T, C], and neither is rewritten until the kernel is built.
+pieces. So a nest over [B*T, C] finds its rows in one over [B, T, C], and neither is rewritten before assembly.
 """
 
 from __future__ import annotations

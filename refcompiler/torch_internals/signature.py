@@ -21,7 +21,7 @@ class Signature(NamedTuple):
 
 
 def plain_signature(count: int) -> Signature | None:
-    """For the graph being compiled, which has `count` inputs. None if it has subclasses, aliases, effects or other things to unwrap."""
+    """For the graph being compiled, which has `count` inputs. None if it has aliases, effects or more to unwrap."""
     meta: Any = getattr(TracingContext.try_get(), "fw_metadata", None)
     if meta is None or len(meta.input_info) != count or meta.num_intermediate_bases or meta.tokens:
         return None
