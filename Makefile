@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: $(READY)
 	$(BIN)/python -m benchmarks.demo
@@ -13,6 +13,10 @@ test: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
+
+# This one installs nothing, so that it runs on a GPU machine with no network.
+gpu:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tools.gpu
 
 # mypy cannot follow package_dir, so it reads a tree of links that has the installed shape.
 lint: $(READY)

@@ -13,6 +13,15 @@ def pytest_configure():
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        on_a_gpu = any(parameters.get(fixture) in ("cuda", "xpu") for fixture in ("target", "graphed"))
+        if on_a_gpu or "hardware" in item.nodeid:
+            item.add_marker(pytest.mark.hardware)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
