@@ -116,6 +116,12 @@ def _unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = F
     return _unique_slices(x, dim, lambda x, dim: aten.unique_consecutive(x, inverse, counts, dim))
 
 
+def _dropout_backward(g: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
+    """Where dropout is a product, so is its gradient, which then keeps the layout of `g`."""
+    device = registry.get(g.device.type)
+    return NotImplemented if device is None or device.eager.fused_dropout else g * mask * scale
+
+
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     keep_whole = isinstance(x, torch.Tensor) and rounds_between_steps(op, x)
     return NotImplemented if keep_whole else decomposition(x, *args, **kwargs)
@@ -128,4 +134,5 @@ def table() -> dict[Any, Callable[..., Any]]:
     mended: dict[Any, Callable[..., Any]] = {op: functools.partial(_normalize_in_float32, op) for op in _NORMS}
     mended |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
     mended |= {aten.unique_dim.default: _unique_dim, aten.unique_consecutive.default: _unique_consecutive}
+    mended[aten.native_dropout_backward.default] = _dropout_backward
     return {**stock, **mended, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}

@@ -294,13 +294,17 @@ def test_unique_rows_along_the_last_dimension(whole_graphs):
     check(CPU, ops, torch.tensor([[1.0, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
 
 
+def test_the_gradient_of_dropout_keeps_its_layout():
+    check(CPU, [lambda g: aten.native_dropout_backward(g, g > 0, 2.0)], torch.randn(3, 5).T)
+
+
 def test_creation(target):
     def make(x):
         on = {"device": x.device}
         ranges = torch.arange(3, 40, 2, **on), torch.arange(0.1, 2, 0.3, **on), torch.linspace(-1, x[0], 19, **on)
         return ranges, torch.logspace(-1, 2, 7, **on), torch.eye(3, 5, **on), x.new_full((3,), 2), torch.ones_like(x)
 
-    check(target, [make], torch.randn(3))
+    check(target, [make, lambda x: x.clone().copy_(0.3)], torch.randn(3))
 
 
 # Images

@@ -40,7 +40,7 @@ def copy_of(b: Builder, x: Array, *_: Any, **options: Any) -> Array:
     return x
 
 
-lowers(aten.copy.default, empty=True)(lambda b, destination, source, non_blocking=False: source)
+lowers(aten.copy.default, empty=True)(lambda b, destination, source, non_blocking=False: fitted(source, b.dtype))
 
 
 def _progression(b: Builder, start: Operand, step: Operand) -> Array:

@@ -95,9 +95,12 @@ def take(b: Builder, x: Array, indices: Array) -> Array:
     return x.reshape([x.numel]).reindex(indices.shape, [position(b, indices, x.numel, wraps=True)[0]])
 
 
-@lowers(aten.put)
+@lowers(aten.put, empty=True)
 def put(b: Builder, x: Array, indices: Array, source: Array, accumulate: bool = False) -> Array:
     expect(source.numel == indices.numel and source.dtype == x.dtype and indices.dtype == torch.int64)
+    if 0 in indices.shape:
+        return x
+    expect(0 not in x.shape)
     at, valid = position(b, indices, x.numel, wraps=True)
     flat = b.scatter(x.reshape([x.numel]), [at], source.reshape(indices.shape), "sum" if accumulate else None, valid)
     return flat.reshape(x.shape)
