@@ -15,16 +15,29 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, to
 # Two equally good roundings of one computation do not land equally far from the exact result, so "as close to fp64 as
 # eager" needs a margin.
 FLOAT64_MARGIN = 3.0
+# A result in which eager's error is this many times the exact value is zero but for rounding.
+ALL_NOISE = 1e6
+
+# Widening all of a model's gradients at once would take longer than computing them.
+_CHUNK = 1 << 17
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """|actual - expected| / |expected| in the 2-norm. Infinite if they differ in a NaN or an infinity."""
-    actual, expected = actual.cpu().double(), expected.cpu().double()
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    distance = (actual - expected).masked_fill_(same, 0.0).norm().item()
+    distances, scales = [], []
+    actual, expected = torch.broadcast_tensors(actual.cpu(), expected.cpu())
+    for own, other in zip(actual.flatten().split(_CHUNK), expected.flatten().split(_CHUNK), strict=True):
+        own, other = own.double(), other.double()
+        distance, scale = (own - other).norm().item(), other.norm().item()
+        if not math.isfinite(distance):
+            same = (own == other) | (own.isnan() & other.isnan())
+            distance = (own - other).masked_fill_(same, 0.0).norm().item()
+            scale = other.nan_to_num(0.0, 0.0, 0.0).norm().item()
+        distances.append(distance)
+        scales.append(scale)
+    distance, scale = math.hypot(*distances), math.hypot(*scales)
     if distance == 0.0:
         return 0.0
-    scale = expected.nan_to_num(0.0, 0.0, 0.0).norm().item()
     return distance / scale if scale > 0.0 and math.isfinite(distance) else math.inf
 
 
@@ -47,6 +60,8 @@ class Verdict:
     def __str__(self) -> str:
         if self.faults:
             return self.faults[0] + (f" (and {len(self.faults) - 1} more)" if len(self.faults) > 1 else "")
+        if not self.errors:
+            return "no values compared"
         close = [error for name, error in self.errors.items() if name not in self.excused]
         text = f"relative error at most {max(close, default=0.0):.1e} in {len(close)} tensors"
         if self.excused:
@@ -84,6 +99,28 @@ class Reference:
     def check(self, function: Function) -> Verdict:
         return self.judge(self.workload.results(function))
 
+    def check_form(self, function: Function) -> Verdict:
+        """All that can be asked of a contender that draws other random numbers than eager: finite, like results."""
+        results = self.workload.results(function)
+        faults = [
+            f"{name} is not a finite {_signature(expected)}"
+            for name, expected in self.eager.items()
+            if name not in results
+            or _signature(results[name]) != _signature(expected)
+            or not results[name].isfinite().all()
+        ]
+        return Verdict({}, {}, faults)
+
+    def _pooled_ratio(self, results: Results) -> float:
+        """The root mean square of the distance from fp64, in units of eager's, over the results that are really zero.
+
+        Those hold rounding noise alone, as the gradient of a bias before a batch norm does. In one small tensor, two
+        layouts of eager itself differ by more than the margin: 5x in MobileNetV2 under autocast.
+        """
+        zeros = {name: noise for name, noise in self.noise.items() if ALL_NOISE < noise < math.inf}
+        ratios = [relative_error(results[name], self.exact[name]) / noise for name, noise in zeros.items()]
+        return math.hypot(*ratios) / math.sqrt(len(ratios))
+
     def judge(self, results: Results) -> Verdict:
         if results.keys() != self.eager.keys():
             return Verdict({}, {}, [f"missing or extra: {', '.join(sorted(results.keys() ^ self.eager.keys()))}"])
@@ -101,8 +138,10 @@ class Reference:
                 if errors[name] < TOLERANCES[expected.dtype]:
                     continue
                 theirs, eagers = relative_error(actual, self.exact[name]), self.noise[name]
-                if 0.0 < eagers < math.inf and theirs <= FLOAT64_MARGIN * eagers:
-                    excused[name] = theirs / eagers
+                ratio = theirs / eagers if 0.0 < eagers < math.inf else math.inf
+                ratio = self._pooled_ratio(results) if ALL_NOISE < eagers < math.inf else ratio
+                if ratio <= FLOAT64_MARGIN:
+                    excused[name] = ratio
                 else:
                     faults.append(
                         f"{name} has relative error {errors[name]:.1e}, "

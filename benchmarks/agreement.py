@@ -18,6 +18,7 @@ from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.models import MODELS, Loader, Model
 from benchmarks.workload import Function, Workload
 
+DEFAULT_MODELS = ("distilbert", "gpt2", "resnet50")
 CURVE_MODEL = "distilbert"
 CURVE_STEPS = 20
 # Looser than for one step, since each update feeds the rounding differences of the last into the next.
@@ -77,7 +78,7 @@ def check_curve(workload: Workload, contender: Contender, model: Model) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.agreement", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=DEFAULT_MODELS)
     parser.add_argument("--contender", choices=CONTENDERS, default="refcompiler")
     parser.add_argument("--device", type=machine.available_device, default="cpu", metavar="{cpu,cuda,xpu}")
     parser.add_argument("--random-weights", action="store_true", help="load no checkpoints")
@@ -99,7 +100,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in args.models:
         model = MODELS[name]
         passed.append(run(model, "inference", False, check_step))
-        passed.append(run(model, "forward and backward", True, check_step))
+        if model.trains:
+            passed.append(run(model, "forward and backward", True, check_step))
         if name == CURVE_MODEL:
             passed.append(run(model, f"{CURVE_STEPS} steps of AdamW", True, check_curve, model))
     print(f"{sum(passed)} of {len(passed)} checks passed.")

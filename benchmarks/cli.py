@@ -1,96 +1,176 @@
-"""The benchmark's command line: times eager, Inductor and refcompiler side by side, and checks their results."""
+"""Times refcompiler beside eager, Inductor and ONNX Runtime, and checks the results. A full run takes over an hour."""
 
 import argparse
-import copy
-import faulthandler
 import importlib.util
-import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import torch
+from benchmarks import chart, growth, machine, worker
+from benchmarks.cases import CASES, Case
+from benchmarks.contenders import CONTENDERS, Task
+from benchmarks.report import markdown, outcome
+from benchmarks.results import COLD, SET_UP, WARM, Results
+from benchmarks.runner import Runner
 
-from benchmarks import machine
-from benchmarks.contenders import CONTENDERS, default_contenders, warm_up_tracing
-from benchmarks.measure import measure
-from benchmarks.models import MODELS, Loader, Model
-from benchmarks.programs import PROGRAMS
-from benchmarks.report import Report, outcome
-from benchmarks.workload import Workload
-
-
-@dataclass(frozen=True)
-class Case:
-    """A row of the report. Its workload is built when its turn comes, so that only one is in memory."""
-
-    suite: str
-    group: str
-    name: str
-    build: Callable[[], Workload]
-
-
-def all_cases(device: torch.device, loader: Loader) -> Iterator[Case]:
-    for name, program in PROGRAMS.items():
-        yield Case("programs", "Memory-bound programs", name, partial(program, device))
-    for group, suffix, training in (("Models, inference", "infer", False), ("Models, training", "train", True)):
-        for name, model in MODELS.items():
-            yield Case("models", group, f"{name}_{suffix}", partial(resident_model, loader, model, device, training))
-
-
-def resident_model(loader: Loader, model: Model, device: torch.device, training: bool) -> Workload:
-    """Loaded weights are a mapping of the checkpoint file. A copy cannot be paged out in the middle of a sample."""
-    return copy.deepcopy(loader.workload(model, device, training))
+SUITES = ("programs", "models", "traffic", "growth")
+EXTRAS = {
+    COLD: "each compiler's first result from empty caches",
+    SET_UP: "Inductor's first result with only its one-time set-up cached",
+    WARM: "each compiler's first result from warm caches",
+    "freezing": "Inductor with freezing",
+    "dropout": "training with dropout",
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suite", choices=("programs", "models", "all"), default="all")
+    add("--suite", nargs="+", choices=(*SUITES, "all"), help="traffic counts the programs' CUDA plans (default: all)")
     add("-k", dest="words", action="append", metavar="WORD", help="only workloads with this in their name; may repeat")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"any of {', '.join(CONTENDERS)}")
     add("--device", type=machine.available_device, default="cpu", metavar="{cpu,cuda,xpu}")
     add("--random-weights", action="store_true", help="load no checkpoints, so that no network is needed")
     add("--budget", type=float, default=1.0, metavar="SECONDS", help="timing per workload and contender (default: 1)")
-    add("--json", type=Path, metavar="PATH", help="also write every sample to this file")
+    add("--caches", type=Path, metavar="DIR", help="keep Inductor's caches here, for later runs with no cold starts")
+    add("--json", type=Path, metavar="PATH", help="also write every sample to this file, after each workload")
+    add("--load", nargs="+", type=Path, default=[], metavar="JSON", help="merge earlier runs; alone, it runs nothing")
+    add("--chart", type=Path, metavar="PATH", help="draw the results, as .svg or .png")
+    extras = parser.add_argument_group(
+        "costly extras", "Each is measured on every workload, or on those that match its words: with no words, on none."
+    )
+    for name, text in EXTRAS.items():
+        extras.add_argument(f"--{name}", dest=name, nargs="*", default=[""], metavar="WORD", help=text)
     return parser
+
+
+def _matches(name: str, words: Sequence[str] | None) -> bool:
+    return words is None or any(word in name for word in words)
+
+
+def _contenders(case: Case, args: argparse.Namespace) -> list[str]:
+    return [
+        name
+        for name, contender in CONTENDERS.items()
+        if name in (args.contenders or CONTENDERS)
+        and case.task in contender.tasks
+        and not contender.unusable(args.device)
+        and (name != "inductor-freezing" or _matches(case.name, args.freezing))
+    ]
+
+
+def _cases(args: argparse.Namespace) -> list[Case]:
+    return [
+        case
+        for case in CASES.values()
+        if case.suite in args.suite
+        and _matches(case.name, args.words)
+        and (case.task != Task.DROPOUT or _matches(case.name, args.dropout))
+        and _contenders(case, args)
+    ]
+
+
+def _traffic_programs(args: argparse.Namespace) -> list[str]:
+    programs = [name for name, case in CASES.items() if case.suite == "programs" and _matches(name, args.words)]
+    return programs if "traffic" in args.suite else []
+
+
+def _suites(args: argparse.Namespace) -> Sequence[str]:
+    if args.suite and "all" not in args.suite:
+        return args.suite
+    if args.words or (args.contenders and not args.suite):
+        return ("programs", "models")
+    if args.load and not args.suite:
+        return ()
+    return [suite for suite in SUITES if suite != "traffic" or importlib.util.find_spec("triton")]
+
+
+def _mistakes(args: argparse.Namespace) -> Iterator[str]:
+    yield from filter(None, (CONTENDERS[name].unusable(args.device) for name in args.contenders or ()))
+    cases = _cases(args)
+    if args.suite and not (cases or _traffic_programs(args) or "growth" in args.suite):
+        yield f"nothing matches; there are {', '.join(CASES)}"
+    for extra in EXTRAS:
+        for word in vars(args)[extra]:
+            if not any(word in name for name in CASES):
+                yield f"--{extra} {word} matches nothing; there are {', '.join(CASES)}"
+    needs = {
+        "transformers": any(case.suite == "models" for case in cases) and "the models (or pass --suite programs)",
+        "triton": "traffic" in args.suite and "the traffic suite",
+        "matplotlib": args.chart and "--chart",
+    }
+    for package, purpose in needs.items():
+        if purpose and importlib.util.find_spec(package) is None:
+            yield f"install {package} for {purpose}"
+    for flag, path in (("--json", args.json), ("--chart", args.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            yield f"{flag} needs a file in a folder that exists, not {path}"
+    if args.chart and args.chart.suffix not in (".svg", ".png"):
+        yield f"--chart needs a name that ends in .svg or .png, not {args.chart}"
+
+
+def _growth(environment: Mapping[str, Path]) -> Iterator[growth.Growth]:
+    """Each figure has a new process, so that none gains from what another left memoized."""
+    for nodes in growth.SIZES:
+        seconds, peak = (
+            worker.launch(worker.evaluate, figure, nodes, environment=environment).get("value")
+            for figure in (growth.stage_seconds, growth.stage_peak_bytes)
+        )
+        if seconds and peak:
+            yield growth.Growth(nodes, seconds, peak)
+
+
+def _measure(args: argparse.Namespace, results: Results, root: Path) -> Iterator[None]:
+    """Adds to `results`, and yields after each addition."""
+    runner, cases = Runner(root, args.device, args.random_weights, args.budget, results.weights), _cases(args)
+    for number, case in enumerate(cases, start=1):
+        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
+        start = time.perf_counter()
+        states = [state for state in (COLD, SET_UP, WARM) if _matches(case.name, vars(args)[state])]
+        row = runner.run(case, _contenders(case, args), states)
+        summary = ", ".join(f"{name} {outcome(each)}" for name, each in row.measurements.items())
+        print(f"    {summary} ({time.perf_counter() - start:.0f} s in all)", file=sys.stderr)
+        results.add(case.task, case.name, row)
+        yield
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {"REFCOMPILER_CACHE_DIR": Path(folder)}
+        results.unfinished = [suite for suite in results.unfinished if suite not in args.suite]
+        if programs := _traffic_programs(args):
+            told = worker.launch(worker.count_traffic, programs, environment=environment)
+            results.unfinished += ["traffic"] if told.pop("status") else []
+            results.traffic |= told
+            yield
+        if "growth" in args.suite:
+            results.growth = list(_growth(environment))
+            results.unfinished += ["growth"] if len(results.growth) < len(growth.SIZES) else []
+    yield
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
-    usable = default_contenders(args.device)
-    contenders = [CONTENDERS[name] for name in dict.fromkeys(args.contenders)] if args.contenders else usable
-    if unusable := [contender.name for contender in contenders if contender not in usable]:
-        parser.error(f"{unusable[0]} needs --device cuda or --device xpu")
-    loader = Loader(args.random_weights)
-    cases = [
-        case
-        for case in all_cases(args.device, loader)
-        if args.suite in (case.suite, "all") and any(word in case.name for word in args.words or [""])
-    ]
-    if not cases:
-        parser.error(f"nothing matches; there are {', '.join(case.name for case in all_cases(args.device, loader))}")
-    if any(case.suite == "models" for case in cases) and importlib.util.find_spec("transformers") is None:
-        parser.error("the models need transformers: install it, or pass --suite programs")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
+    args.suite = _suites(args)
+    for mistake in _mistakes(args):
+        parser.error(mistake)
+    results = Results()
+    for path in args.load:
+        try:
+            results.load(path)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} is not the JSON of a run ({type(error).__name__}: {error})")
+    if args.suite:
+        results.add_facts(machine.describe(args.device))
 
-    # A fault in generated code ends the process, and then only this says where.
-    faulthandler.enable(sys.__stderr__)
-    warm_up_tracing()
-    report = Report(contenders, machine.describe(args.device))
-    for number, case in enumerate(cases, start=1):
-        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
-        row = measure(case.build(), contenders, args.budget)
-        print("    " + ", ".join(f"{name} {outcome(each)}" for name, each in row.items()), file=sys.stderr)
-        report.add(case.group, case.name, row)
-        if loader.weights:
-            report.facts["Weights"] = ", ".join(f"{name} ({kind})" for name, kind in loader.weights.items())
-        # Written as it grows, so that a run that is cut short leaves its rows behind.
-        if args.json:
-            args.json.write_text(json.dumps(report.json(), indent=1) + "\n")
-    print(report.markdown())
-    return 0 if report.ok else 1
+    with tempfile.TemporaryDirectory(prefix="refcompiler-benchmark-") as scratch:
+        for _ in _measure(args, results, (args.caches or Path(scratch)).absolute()):
+            if args.json:
+                results.write(args.json)
+    print(markdown(results))
+    if args.chart:
+        try:
+            chart.draw(results, args.chart)
+        except ValueError as error:
+            parser.error(str(error))
+    return 0 if results.ok else 1

@@ -1,12 +1,27 @@
 """The ways of running a function that the benchmark compares."""
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
+from typing import Any
 
 import torch
 
+from benchmarks.machine import DEVICES
+from benchmarks.onnx_runner import OnnxRunner
 from benchmarks.workload import Function
+
+
+class Task(StrEnum):
+    """The kinds of workload, by the title of their table."""
+
+    PROGRAM = "Memory-bound programs"
+    TINY = "Tiny inputs"
+    INFERENCE = "Models, inference"
+    TRAINING = "Models, training"
+    DROPOUT = "Models, training with dropout"
 
 
 @dataclass(frozen=True)
@@ -17,43 +32,79 @@ class Contender:
     compile: Callable[[Function], Function]
     rivals: tuple[str, ...] = ()
     ours: bool = False
-    needs_accelerator: bool = False
+    tasks: tuple[Task, ...] = tuple(Task)
+    devices: tuple[str, ...] = DEVICES
+    packages: tuple[str, ...] = ()
+    draws_like_eager: bool = True
+
+    def unusable(self, device: torch.device) -> str | None:
+        if device.type not in self.devices:
+            return f"{self.name} needs " + " or ".join(f"--device {name}" for name in self.devices)
+        missing = [name for name in self.packages if importlib.util.find_spec(name) is None]
+        return f"{self.name} needs {' and '.join(missing)}" if missing else None
 
 
 # Both compilers get fullgraph=True, so that neither can be timed on a silent fall back to eager.
-def _inductor(function: Function, mode: str | None = None) -> Function:
-    return torch.compile(function, fullgraph=True, mode=mode)
+def _inductor(function: Function, **settings: Any) -> Function:
+    return torch.compile(function, fullgraph=True, **settings)
 
 
-def _refcompiler(function: Function, mode: str | None = None) -> Function:
-    # Imported late, so that a refcompiler too broken to import is one failed contender.
+def _inductor_freezing(function: Function) -> Function:
+    from torch._inductor import config
+
+    # Dynamo reads the global setting to decide whether weights are constants, before `options` takes effect.
+    return config.patch(freezing=True)(_inductor(function, options={"freezing": True}))
+
+
+def _refcompiler(function: Function, **settings: Any) -> Function:
+    # Imported late, so that the import counts towards its first result, and a broken one is one failed contender.
     import refcompiler
 
-    return refcompiler.compile(function, fullgraph=True, mode=mode)
+    return refcompiler.compile(function, fullgraph=True, **settings)
 
 
 CONTENDERS: dict[str, Contender] = {
     contender.name: contender
     for contender in (
         Contender("eager", lambda function: function),
-        Contender("inductor", _inductor, rivals=("eager",)),
+        Contender("inductor", _inductor, rivals=("eager",), draws_like_eager=False),
+        Contender("inductor-freezing", _inductor_freezing, tasks=(Task.INFERENCE,)),
+        Contender(
+            "onnxruntime",
+            OnnxRunner,
+            tasks=(Task.INFERENCE,),
+            devices=("cpu",),
+            packages=("onnxruntime", "onnxscript"),
+        ),
         Contender("refcompiler", _refcompiler, rivals=("eager", "inductor"), ours=True),
-        Contender("inductor-graphs", partial(_inductor, mode="reduce-overhead"), ("eager",), needs_accelerator=True),
+        Contender(
+            "refcompiler-freeze",
+            partial(_refcompiler, options={"freeze": True}),
+            rivals=("inductor-freezing", "onnxruntime"),
+            ours=True,
+            tasks=(Task.INFERENCE,),
+        ),
+        Contender(
+            "refcompiler-fast",
+            partial(_refcompiler, options={"numerics": "fast"}),
+            rivals=("inductor",),
+            ours=True,
+            tasks=(Task.DROPOUT,),
+            draws_like_eager=False,
+        ),
+        Contender(
+            "inductor-graphs",
+            partial(_inductor, mode="reduce-overhead"),
+            rivals=("eager",),
+            devices=("cuda", "xpu"),
+            draws_like_eager=False,
+        ),
         Contender(
             "refcompiler-graphs",
             partial(_refcompiler, mode="reduce-overhead"),
             rivals=("eager", "inductor-graphs"),
             ours=True,
-            needs_accelerator=True,
+            devices=("cuda", "xpu"),
         ),
     )
 }
-
-
-def default_contenders(device: torch.device) -> list[Contender]:
-    return [each for each in CONTENDERS.values() if device.type != "cpu" or not each.needs_accelerator]
-
-
-def warm_up_tracing() -> None:
-    """Load Dynamo and AOTAutograd, which the compilers share, so that the first of them to run does not pay for it."""
-    torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2, requires_grad=True)).sum().backward()

@@ -11,7 +11,7 @@ from benchmarks.accuracy import Reference
 from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import first_call
 from benchmarks.models import MODELS, Loader
-from benchmarks.report import duration
+from benchmarks.tables import duration
 from benchmarks.timing import interleave
 
 TIMING_SECONDS = 5.0
@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     model, loader = MODELS[args.model], Loader(args.random_weights)
+    if args.train and not model.trains:
+        parser.error(f"{args.model} is for inference only")
     workload = loader.workload(model, args.device, args.train)
     task = "forward and backward" if args.train else "inference"
     facts = machine.describe(args.device)

@@ -27,7 +27,7 @@ def describe(device: torch.device) -> dict[str, str]:
     if device.type != "cpu":
         facts["Accelerator"] = torch.get_device_module(device).get_device_name(device)
     versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    for package in ("refcompiler", "triton", "transformers"):
+    for package in ("refcompiler", "triton", "transformers", "onnxruntime"):
         try:
             versions.append(f"{package} {importlib.metadata.version(package)}")
         except importlib.metadata.PackageNotFoundError:

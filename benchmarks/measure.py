@@ -3,14 +3,13 @@
 import statistics
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
-
 from benchmarks.accuracy import Reference, Verdict
 from benchmarks.contenders import Contender
+from benchmarks.memory import held_bytes, peak_bytes
 from benchmarks.timing import interleave, seconds_per_call
 from benchmarks.workload import Function, Workload
 
@@ -22,6 +21,7 @@ class Measurement:
     status: Literal["ok", "wrong", "crashed"] = "ok"
     detail: str = ""
     first_call: float | None = None
+    peak_bytes: int | None = None
     samples: list[float] = field(default_factory=list)
 
     @property
@@ -39,29 +39,48 @@ class Measurement:
         self.status, self.detail, self.samples = "crashed", f"{type(error).__name__}: {first_line}", []
 
 
-def measure(workload: Workload, contenders: Sequence[Contender], budget: float) -> dict[str, Measurement]:
-    """`budget` is the seconds of timing that each contender adds."""
-    # Workloads share code objects, and Dynamo would take a second one for a reason to make shapes dynamic.
-    torch.compiler.reset()
-    reference = Reference(workload)
+def measure(
+    workload: Workload,
+    contenders: Sequence[Contender],
+    budget: float,
+    on_first_call: Callable[[str, float], None] = lambda name, seconds: None,
+) -> dict[str, Measurement]:
+    """`budget` is the seconds of timing that each contender adds. The first compiles before anything else has run."""
     initial = workload.save()
     measurements = {contender.name: Measurement() for contender in contenders}
     functions: dict[str, Function] = {}
+    training = workload.cotangent is not None
+
+    # What a contender keeps between calls, such as a workspace, counts towards its peak.
+    held, kept = held_bytes() if training else 0, {}
+    for contender in contenders:
+        name = contender.name
+        try:
+            functions[name], seconds = first_call(workload, contender)
+        except Exception as error:
+            measurements[name].record_crash(error)
+        else:
+            measurements[name].first_call = seconds
+            on_first_call(name, seconds)
+        workload.restore(initial)
+        before, held = held, held_bytes() if training else 0
+        kept[name] = max(held - before, 0)
+
+    reference = Reference(workload)
+    checks = {
+        each.name: reference.check_form if workload.random and not each.draws_like_eager else reference.check
+        for each in contenders
+    }
 
     def check(name: str) -> None:
         workload.restore(initial)
         try:
-            measurements[name].record_verdict(reference.check(functions[name]))
+            measurements[name].record_verdict(checks[name](functions[name]))
         except Exception as error:
             measurements[name].record_crash(error)
 
-    for contender in contenders:
-        try:
-            functions[contender.name], measurements[contender.name].first_call = first_call(workload, contender)
-        except Exception as error:
-            measurements[contender.name].record_crash(error)
-        else:
-            check(contender.name)
+    for name in functions:
+        check(name)
 
     workload.restore(initial)
     steps = {name: workload.step(function) for name, function in functions.items() if measurements[name].status == "ok"}
@@ -71,6 +90,9 @@ def measure(workload: Workload, contenders: Sequence[Contender], budget: float) 
         measurements[name].record_crash(error)
     for name, taken in samples.items():
         measurements[name].samples = taken
+        if training:
+            with workload.grad_mode():
+                measurements[name].peak_bytes = kept[name] + peak_bytes(steps[name], workload.device)
         # A stale buffer or a bad graph replay shows only in the steady state, which is what was timed.
         check(name)
     workload.restore(initial)

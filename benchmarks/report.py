@@ -1,119 +1,137 @@
-"""Turns measurements into Markdown tables and JSON."""
+"""Turns results into a Markdown report."""
 
-import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter, methodcaller
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import CONTENDERS, Task
 from benchmarks.measure import Measurement
+from benchmarks.results import COLD, SET_UP, WARM, Results, Row, ratio
+from benchmarks.tables import Column, duration, megabytes, table
+from benchmarks.targets import scorecard
 
-Row = Mapping[str, Measurement]
+Section = tuple[str, str, str]  # a title, a table, and a note on how to read it
 
-
-@dataclass
-class Report:
-    """`groups` maps a group's title to its rows by workload. Each group has its own table and geometric means."""
-
-    contenders: Sequence[Contender]
-    facts: dict[str, str]
-    groups: dict[str, dict[str, Row]] = field(default_factory=dict)
-
-    def add(self, group: str, workload: str, row: Row) -> None:
-        self.groups.setdefault(group, {})[workload] = row
-
-    @property
-    def ok(self) -> bool:
-        ours = [contender.name for contender in self.contenders if contender.ours]
-        return all(row[name].status == "ok" for rows in self.groups.values() for row in rows.values() for name in ours)
-
-    def markdown(self) -> str:
-        sections = ["\n".join(f"- {name}: {value}" for name, value in self.facts.items())]
-        for title, rows in self.groups.items():
-            sections += [f"### {title}", self._table(rows)]
-        sections.append(
-            'Times are medians of interleaved samples. "A vs B" is the time of B over that of A: A wins above 1.\n'
-            "A first call includes compiling, with each compiler's on-disk cache as this run found it."
-        )
-        failures = [
-            f"- {workload}, {name}, {each.status}: {each.detail}"
-            for rows in self.groups.values()
-            for workload, row in rows.items()
-            for name, each in row.items()
-            if each.status != "ok"
-        ]
-        if failures:
-            return "\n\n".join([*sections, "### Failures", "\n".join(failures)])
-        return "\n\n".join([*sections, "Every result agrees with eager."])
-
-    def json(self) -> dict[str, Any]:
-        groups = {
-            title: {
-                "workloads": {
-                    workload: {name: {"median": each.median, **asdict(each)} for name, each in row.items()}
-                    for workload, row in rows.items()
-                },
-                "geometric_means": {f"{a} vs {b}": mean_speedup(rows, a, b)[0] for a, b in self._pairs()},
-            }
-            for title, rows in self.groups.items()
-        }
-        return {"ok": self.ok, "time_unit": "seconds", "facts": self.facts, "groups": groups}
-
-    def _pairs(self) -> list[tuple[str, str]]:
-        present = {contender.name for contender in self.contenders}
-        return [(each.name, rival) for each in self.contenders for rival in each.rivals if rival in present]
-
-    def _table(self, rows: Mapping[str, Row]) -> str:
-        names = [contender.name for contender in self.contenders]
-        compilers = [name for name in names if name != "eager"]
-        pairs = self._pairs()
-        lines = [["", *names, *(f"{a} vs {b}" for a, b in pairs), *(f"first call, {name}" for name in compilers)]]
-        for workload, row in rows.items():
-            times = [outcome(row[name]) for name in names]
-            ratios = [_ratio(speedup(row, *pair)) for pair in pairs]
-            lines.append([workload, *times, *ratios, *(duration(row[name].first_call) for name in compilers)])
-        means = [
-            _ratio(mean) + (f" ({count} of {len(rows)})" if 0 < count < len(rows) else "")
-            for mean, count in (mean_speedup(rows, *pair) for pair in pairs)
-        ]
-        if means:
-            lines.append(["**geometric mean**", *[""] * len(names), *means, *[""] * len(compilers)])
-        return _aligned(lines)
+_NOTES = {
+    Task.DROPOUT: "Inductor and refcompiler-fast draw other random numbers than eager, so their results are only "
+    "checked to be finite. refcompiler is checked against eager from the same seed.",
+}
 
 
-def speedup(row: Row, name: str, rival: str) -> float | None:
-    own, other = row[name].median, row[rival].median
-    return None if own is None or other is None else other / own
-
-
-def mean_speedup(rows: Mapping[str, Row], name: str, rival: str) -> tuple[float | None, int]:
-    """The geometric mean over the workloads that both got right, and how many those are."""
-    ratios = [ratio for row in rows.values() if (ratio := speedup(row, name, rival)) is not None]
-    return statistics.geometric_mean(ratios) if ratios else None, len(ratios)
+def markdown(results: Results) -> str:
+    weights = ", ".join(f"{name} ({kind})" for name, kind in results.weights.items())
+    facts = results.facts | ({"Weights": weights} if weights else {})
+    parts = [
+        "\n".join(f"- {name}: {value}" for name, value in facts.items()),
+        'Run times are medians of interleaved samples. "A vs B" is the cost of B over that of A: A wins above 1.',
+    ]
+    sections = [
+        *_run_times(results),
+        _first_results(results),
+        _peak_memory(results),
+        *_floors(results),
+        _traffic(results),
+        _growth(results),
+        ("Goals", scorecard(results), "Each comparison is a geometric mean."),
+    ]
+    for title, body, note in sections:
+        if body:
+            parts += [f"### {title}", body, note]
+    failures = [
+        f"- {workload}, {name}, {each.status}: {each.detail}"
+        for workload, row in results.rows().items()
+        for name, each in row.measurements.items()
+        if each.status != "ok"
+    ] + [f"- the {suite} suite did not finish" for suite in results.unfinished]
+    parts += ["### Failures", "\n".join(failures)] if failures else ["No result failed its check against eager."]
+    return "\n\n".join(filter(None, parts))
 
 
 def outcome(measurement: Measurement) -> str:
     return duration(measurement.median) if measurement.status == "ok" else measurement.status.upper()
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    value, unit = (
-        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "us")
+def _run_times(results: Results) -> Iterator[Section]:
+    columns = [Column(name, lambda row, name=name: row.measurements.get(name), outcome) for name in CONTENDERS]
+    for name, contender in CONTENDERS.items():
+        columns += [Column(f"{name} vs {rival}", methodcaller("speedup", name, rival)) for rival in contender.rivals]
+    for task in Task:
+        yield task, table(results.rows([task]), columns), _NOTES.get(task, "")
+
+
+def _first_results(results: Results) -> Section:
+    states = (COLD, SET_UP, WARM)
+    keys = [f"{name}, {state}" for name in ("inductor", "refcompiler") for state in states]
+    columns = [Column(key, lambda row, key=key: row.starts.get(key), duration) for key in keys]
+    columns += [Column(f"vs inductor, {state}", methodcaller("head_start", state)) for state in states]
+    note = (
+        "One sample each, from after torch is imported and the model is loaded. The compiler's imports and any "
+        "backward pass are included. Cold is from empty caches, warm from those of an earlier process. With set-up, "
+        "Inductor has only its probes of the processor and its precompiled headers, and is held against our cold start."
     )
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+    return "First result in a new process", table(results.rows(), columns), note
 
 
-def _ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
-
-
-def _aligned(lines: Sequence[Sequence[str]]) -> str:
-    """A Markdown table, padded so that it reads well in a terminal too."""
-    first, *rest = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
-    rule = ["-" * first, *("-" * (width - 1) + ":" for width in rest)]
-    return "\n".join(
-        "| " + " | ".join([label.ljust(first), *map(str.rjust, cells, rest)]) + " |"
-        for label, *cells in (lines[0], rule, *lines[1:])
+def _peak_memory(results: Results) -> Section:
+    columns = [Column(name, methodcaller("peak_bytes", name), megabytes) for name in CONTENDERS]
+    columns.append(Column("refcompiler vs inductor", Row.memory_saving))
+    note = (
+        "Live tensor bytes: activations, temporaries, gradients and what a compiler keeps between calls, "
+        "but not weights or inputs."
     )
+    return "Peak memory of a training step", table(results.rows(), columns), note
+
+
+def _floors(results: Results) -> Iterator[Section]:
+    floors = [row.floor for row in results.rows().values() if row.floor]
+    best_gemm = max((floor.rate for floor in floors if floor.unit == "FLOP"), default=0.0)
+
+    def rate(row: Row) -> float:
+        return best_gemm if row.floor.unit == "FLOP" else row.floor.rate
+
+    def least(row: Row) -> float | None:
+        return row.floor and row.floor.work / rate(row)
+
+    def distance(name: str, row: Row) -> float | None:
+        return ratio(row.seconds(name), least(row))
+
+    columns = [
+        Column("work", lambda row: row.floor and f"{row.floor.work / 1e9:.3g} G{row.floor.unit}", str),
+        Column("rate", lambda row: row.floor and f"{rate(row) / 1e9:.0f} G{row.floor.unit}/s", str),
+        Column("floor", least, duration),
+        *(Column(name, partial(distance, name)) for name in CONTENDERS),
+    ]
+    notes = {
+        Task.PROGRAM: "Run time over that of a copy which moves the least bytes that the program needs.",
+        Task.INFERENCE: "Run time over the FLOPs of products, convolutions and attention at the best GEMM rate seen. "
+        "For generation, the floor is that of reading the weights once for each token.",
+        Task.TRAINING: "",
+    }
+    for task, note in notes.items():
+        yield f"Distance from the floor: {task.lower()}", table(results.rows([task]), columns), note
+
+
+def _traffic(results: Results) -> Section:
+    columns = [
+        Column("kernels", attrgetter("kernels"), str),
+        Column("least", attrgetter("least_kernels"), str),
+        Column("library calls", lambda each: each.library_calls or None, str),
+        Column("moved", attrgetter("bytes"), megabytes),
+        Column("least", attrgetter("least_bytes"), megabytes),
+        Column("moved over least", lambda each: None if each.library_calls else each.bytes / each.least_bytes),
+    ]
+    note = (
+        "Counted from the plan, with no GPU: an element is read at most once in each kernel. The least is a bound, "
+        "with one kernel for each pass, which a reduction over a whole tensor or its columns may not be able to reach."
+    )
+    return "Kernels and bytes planned for CUDA", table(results.traffic, columns), note
+
+
+def _growth(results: Results) -> Section:
+    stages = dict.fromkeys(stage for each in results.growth for stage in each.seconds)
+    columns = [Column(stage, lambda each, stage=stage: each.seconds.get(stage), duration) for stage in stages]
+    columns.append(Column("all but build", attrgetter("own_seconds"), duration))
+    columns.append(Column("peak memory", attrgetter("peak_bytes"), megabytes))
+    rows = {f"{each.nodes:,} nodes": each for each in results.growth}
+    note = "A stack of like layers, which share their kernels. Memory is what Python allocates while they run."
+    return "Growth of our stages", table(rows, columns), note

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,12 +19,14 @@ GRADIENT = "gradient of "
 class Workload:
     """`function(*inputs)` returns a tensor or a tuple of tensors, and may update its inputs in place.
 
-    With a `cotangent`, the gradient of the first output, a step is a forward and a backward pass.
+    With a `cotangent`, the gradient of the first output, a step is a forward and a backward pass. A `random`
+    workload draws random numbers, so its results are taken from a fixed seed.
     """
 
     function: Function
     inputs: tuple[Tensor, ...]
     cotangent: Tensor | None = None
+    random: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -52,6 +54,8 @@ class Workload:
         """Copies of all that one step returns or could overwrite. The inputs and buffers are left as they were."""
         state = self._state()
         before = _copies(state)
+        if self.random:
+            torch.manual_seed(0)
         try:
             with self.grad_mode():
                 outputs, gradients = self.step(function)()
@@ -76,7 +80,19 @@ class Workload:
         if isinstance(function, nn.Module):
             function = copy.deepcopy(function).cpu().double()
         cotangent = None if self.cotangent is None else _widened(self.cotangent)
-        return Workload(function, tuple(map(_widened, self.inputs)), cotangent)
+        return replace(self, function=function, inputs=tuple(map(_widened, self.inputs)), cotangent=cotangent)
+
+    def least_bytes(self) -> int:
+        """What a step cannot avoid moving: it reads each input, and writes each result and each input that it changes.
+
+        A backward pass also reads the cotangent, and one saved tensor, taken to be as large as the largest input.
+        """
+        before, after = self.save(), self.results(self.function)
+        written = [tensor for name, tensor in after.items() if name not in before or not tensor.equal(before[name])]
+        total = sum(tensor.nbytes for tensor in (*self.inputs, *written))
+        if self.cotangent is not None:
+            total += self.cotangent.nbytes + max(tensor.nbytes for tensor in self.inputs)
+        return total
 
     def _named_inputs(self) -> Results:
         return {f"input {i}": tensor for i, tensor in enumerate(self.inputs)}

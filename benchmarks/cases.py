@@ -1,0 +1,42 @@
+"""Names every workload that the benchmark can time."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.contenders import Task
+from benchmarks.models import MODELS, Loader
+from benchmarks.programs import PROGRAMS
+from benchmarks.workload import Workload
+
+
+@dataclass(frozen=True)
+class Case:
+    """A row of the report. `source` is a key of PROGRAMS or of MODELS."""
+
+    name: str
+    task: Task
+    source: str
+
+    @property
+    def suite(self) -> str:
+        return "programs" if self.task in (Task.PROGRAM, Task.TINY) else "models"
+
+    def build(self, device: torch.device, loader: Loader) -> Workload:
+        if self.suite == "programs":
+            return PROGRAMS[self.source](device)
+        loaded = loader.workload(MODELS[self.source], device, self.task != Task.INFERENCE, self.task == Task.DROPOUT)
+        # Loaded weights are a mapping of the checkpoint file. A copy cannot be paged out in the middle of a sample.
+        return copy.deepcopy(loaded)
+
+
+CASES: dict[str, Case] = {
+    case.name: case
+    for case in (
+        *(Case(name, Task.TINY if name.startswith("tiny") else Task.PROGRAM, name) for name in PROGRAMS),
+        *(Case(f"{name}_infer", Task.INFERENCE, name) for name in MODELS),
+        *(Case(f"{name}_train", Task.TRAINING, name) for name, model in MODELS.items() if model.trains),
+        *(Case(f"{name}_dropout", Task.DROPOUT, name) for name, model in MODELS.items() if model.dropouts),
+    )
+}
