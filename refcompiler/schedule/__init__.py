@@ -61,7 +61,8 @@ def schedule(
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
     program = update_in_place(program)
-    program = inline(program, keep_wide=options.numerics == "fast")
+    for _ in range(2):  # a value's several readers may turn out to be parts of one
+        program = inline(program, keep_wide=options.numerics == "fast")
     program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
     program = generate_products(program, targets, options.autotune, frozen_values(program, handover.weights))
     program = hoist_frozen(program, handover.weights)

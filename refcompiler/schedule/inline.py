@@ -141,7 +141,8 @@ class _Unrounded(ex.Rewriter):
 
 
 def inline(program: pg.Program, keep_wide: bool = False) -> pg.Program:
-    chosen = _choose(program)
+    if not (chosen := _choose(program)):
+        return program
     rounded = (v for v, s in chosen.items() if v.dtype in HALVES and not s.origins[-1].op.startswith(_EXPLICIT_CASTS))
     droppable = frozenset(rounded if keep_wide else ())
 
