@@ -53,6 +53,7 @@ def _describe(x: Any, devices: set[torch.device]) -> object:
         expr = internals.sympy_of(x)
         return [
             str(expr),
+            internals.is_guarded_to_one(x),
             *sorted((s.name, internals.lower_bound(s, x), internals.traced_value(s, x)) for s in expr.free_symbols),
         ]
     if not isinstance(x, torch.Tensor):

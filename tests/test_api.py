@@ -137,3 +137,13 @@ def test_a_cache_that_others_can_write_is_not_used(builds, tmp_path, caplog):
     CPU.check(double, torch.randn(13))
     assert "others can write" in caplog.text
     assert not list((tmp_path / "a caché").iterdir())
+
+
+@pytest.mark.parametrize(
+    "narrow", [lambda x: x.diagonal(-1), lambda x: x[1:], lambda x: x[::2], lambda x: x[: x.size(0) // 2].T.T]
+)
+def test_a_symbolic_size_that_is_one_broadcasts(narrow):
+    def fn(x, y):
+        return narrow(x) + y, y * narrow(x), narrow(x).expand_as(y).sum(0)
+
+    CPU.check(fn, leaf(2, 48), leaf(5, 48), dynamic=True)

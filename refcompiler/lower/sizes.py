@@ -26,7 +26,9 @@ class Sizes:
 
     def __call__(self, x: Any) -> Index:
         """The index for an int or a SymInt."""
-        return x if isinstance(x, int) else self._translate(internals.sympy_of(x), x)
+        if isinstance(x, int):
+            return x
+        return 1 if internals.is_guarded_to_one(x) else self._translate(internals.sympy_of(x), x)
 
     def shape(self, sizes: Any) -> ix.Shape:
         return tuple(map(self, sizes))

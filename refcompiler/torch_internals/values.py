@@ -74,6 +74,14 @@ def traced_value(expr: sympy.Expr, source: torch.SymInt) -> int | None:
     return int(value) if value.is_Integer else None
 
 
+def is_guarded_to_one(x: torch.SymInt) -> bool:
+    """Whether a size such as min(s0 - 1, s1) is known to be 1. It then broadcasts, though it is no literal."""
+    expr, shape_env = sympy_of(x), x.node.shape_env
+    if expr.is_Atom or traced_value(expr, x) != 1:
+        return False
+    return shape_env._maybe_evaluate_static(sympy.Eq(expr, 1), axioms=shape_env.get_axioms()) is sympy.true
+
+
 def python_text(expr: sympy.Expr) -> str:
     return PythonPrinter().doprint(expr)
 
