@@ -36,10 +36,9 @@ _FOREACH = """
     sign sqrt sub tanh
 """
 
-_NORMS = (
-    aten.native_layer_norm.default,
-    aten.native_group_norm.default,
+_BATCH_NORMS = (
     aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit_functional.default,
     aten._batch_norm_with_update_functional.default,
 )
@@ -97,6 +96,33 @@ def _normalize_in_float32(op: Any, x: torch.Tensor, *args: Any) -> Any:
     return result.to(x.dtype), *statistics
 
 
+def _batch_norm(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """Eager's result is contiguous or channels-last, where the meta functions follow any input's layout."""
+    if x.is_contiguous(memory_format=(layout := internals.suggest_memory_format(x))):
+        return _normalize_in_float32(op, x, *args)
+    return op(x.contiguous(memory_format=layout), *args)
+
+
+def _index_fill(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """Eager lays the result out like `x`, and the meta function does not."""
+    return NotImplemented if x.is_contiguous() else aten.copy(torch.empty_like(x), op(x.contiguous(), *args))
+
+
+def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Any:
+    """Eager lays a floored quotient out like any other pointwise result, and the meta function does not."""
+    if rounding_mode != "floor" or all(t.is_contiguous() for t in (x, y) if isinstance(t, torch.Tensor)):
+        return NotImplemented
+    dense = (t.contiguous() if isinstance(t, torch.Tensor) else t for t in (x, y))
+    return aten.copy(torch.empty_like(x * y), aten.div.Tensor_mode(*dense, rounding_mode="floor"))
+
+
+def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Eager's result is contiguous, where the meta function follows the layout of an argument."""
+    if all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor)):
+        return NotImplemented
+    return op(*(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+
+
 def _unique_slices(x: torch.Tensor, dim: int | None, along: Callable[[torch.Tensor, int], Any]) -> Any:
     """The meta functions give a contiguous result on every device, and one gives the wrong rank for dim=-1."""
     device = registry.get(x.device.type)
@@ -131,8 +157,14 @@ def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: 
 def table() -> dict[Any, Callable[..., Any]]:
     stock = internals.stock_decompositions([getattr(aten, name) for name in _STOCK.split()])
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
-    mended: dict[Any, Callable[..., Any]] = {op: functools.partial(_normalize_in_float32, op) for op in _NORMS}
+    wrappers: dict[Callable[..., Any], tuple[Any, ...]] = {
+        _normalize_in_float32: (aten.native_layer_norm.default, aten.native_group_norm.default),
+        _batch_norm: _BATCH_NORMS,
+        _index_fill: (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
+        _contiguous: (aten.nll_loss2d_forward.default,),
+    }
+    mended: dict[Any, Any] = {op: functools.partial(wrapper, op) for wrapper, ops in wrappers.items() for op in ops}
     mended |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
     mended |= {aten.unique_dim.default: _unique_dim, aten.unique_consecutive.default: _unique_consecutive}
-    mended[aten.native_dropout_backward.default] = _dropout_backward
+    mended |= {aten.native_dropout_backward.default: _dropout_backward, aten.div.Tensor_mode: _divide}
     return {**stock, **mended, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}

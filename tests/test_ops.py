@@ -294,8 +294,12 @@ def test_unique_rows_along_the_last_dimension(whole_graphs):
     check(CPU, ops, torch.tensor([[1.0, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
 
 
-def test_the_gradient_of_dropout_keeps_its_layout():
-    check(CPU, [lambda g: aten.native_dropout_backward(g, g > 0, 2.0)], torch.randn(3, 5).T)
+def test_layouts_that_meta_functions_get_wrong():
+    ops = [lambda x: aten.native_dropout_backward(x, x > 0, 2.0), lambda x: x.div(x.max(), rounding_mode="floor")]
+    ops += [lambda x: x.index_fill(0, torch.tensor([1]), x.max())]
+    ops += [lambda x: F.nll_loss(x[:, None].exp(), (x > 9).long(), reduction="none")]
+    ops += [lambda x, on=on: F.batch_norm(x, torch.zeros(5), torch.ones(5), training=on) for on in (False, True)]
+    check(CPU, ops, torch.randn(2, 3, 5).mT)
 
 
 def test_creation(target):
