@@ -82,7 +82,7 @@ def _max_unpool(x: torch.Tensor, indices: torch.Tensor, size: list[int], *_: Any
 def _normal(mean: torch.Tensor, std: torch.Tensor, *, generator: Any = None) -> Any:
     """Eager gives the dtype of the mean, and the op's own meta function promotes."""
     if mean.dtype == std.dtype:
-        return NotImplemented
+        return _contiguous(aten.normal.Tensor_Tensor, mean, std, generator=generator)
     aten._assert_async.msg((std >= 0).all(), "normal expects all elements of std >= 0.0")
     noise = aten.normal_functional(mean.new_empty(torch.broadcast_shapes(mean.shape, std.shape)), generator=generator)
     return (noise * std).to(mean.dtype) + mean
@@ -161,7 +161,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         _normalize_in_float32: (aten.native_layer_norm.default, aten.native_group_norm.default),
         _batch_norm: _BATCH_NORMS,
         _index_fill: (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
-        _contiguous: (aten.nll_loss2d_forward.default,),
+        _contiguous: (aten.nll_loss2d_forward.default, aten.normal.Tensor_float, aten.normal.float_Tensor),
     }
     mended: dict[Any, Any] = {op: functools.partial(wrapper, op) for wrapper, ops in wrappers.items() for op in ops}
     mended |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)

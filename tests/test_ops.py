@@ -364,3 +364,10 @@ def test_empty_tensors_need_no_library(target):
 def test_tensors_with_no_dimensions(target):
     ops = [partial(op, dim=0) for op in named(torch, "sum max cumsum logcumsumexp cummax softmax")]
     check(target, [*ops, lambda x: x.log_softmax(0, dtype=torch.float64)], leaf())
+
+
+def test_a_normal_sample_is_contiguous_whatever_its_parameters_are(target):
+    def fn(mean, std):
+        return torch.normal(mean, std), torch.normal(mean, 2.0), torch.normal(1.0, std)
+
+    target.check(fn, torch.randn(5, 4).T, torch.rand(5, 4).T)

@@ -142,17 +142,18 @@ class Group:
         return group
 
     def _objections(self) -> Iterator[str]:
-        looped = [nest for nest in self.members if self.inner(nest)]
+        outer, inner = self.outer, self.inner_extents  # these refuse, if there is no common refinement
+        looped = [nest for nest in self.members if inner[nest]]
         tensors = {value for nest in self.members for value in (*nest.step.reads, *nest.step.writes)}
         if len(self.members) > _MOST_NESTS or len(tensors) > _MOST_TENSORS + len(self.members):
             yield "the kernel would be too large"
         if self.product and (len(looped) > 1 or len(self.folds) > 1):
             yield "a matrix product finishes its results tile by tile, not row by row"
-        if self.product and self.outer[-1] != self.members[self.product][-1].extent:
+        if self.product and outer[-1] != self.members[self.product][-1].extent:
             yield "a matrix product's columns would be split"
         if looped and not any(nest in self.folds for nest in looped):
             yield "a broadcast would cost the larger one its parallelism"
-        if any(isinstance(nest.step, pg.Scan) and len(self.inner_extents[nest]) > 1 for nest in self.members):
+        if any(isinstance(nest.step, pg.Scan) and len(inner[nest]) > 1 for nest in self.members):
             yield "the scanned axis would be split"
         if self.columnar and (self.crossing or any(map(self._streams_inside, looped))):
             yield "one walks memory along rows and the other across them"
@@ -160,11 +161,11 @@ class Group:
             for nest, pieces in self.members.items():
                 if pieces and (pieces[-1].axis != nest.by_speed[-1] or pieces[-1].step != 1):
                     yield "they walk memory in different orders"
-        if looped and ix.estimate(ix.mul(*self.outer), self.hints) < self.capabilities.parallel_rows:
+        if looped and ix.estimate(ix.mul(*outer), self.hints) < self.capabilities.parallel_rows:
             sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
             if max(sizes.values()) > max(_SHORTEST_SHARED_TOTAL, *(2 * sizes[nest] for nest in self.folds)):
                 yield "there would be too few rows to keep the device busy"
-        if self.inner_extents and looped and not self.capabilities.scratch and not self.product:
+        if looped and not self.capabilities.scratch and not self.product:
             yield from self._needs_scratch(looped)
 
     def _needs_scratch(self, looped: list[Nest]) -> Iterator[str]:
