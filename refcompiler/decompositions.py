@@ -143,9 +143,9 @@ def _unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = F
 
 
 def _dropout_backward(g: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
-    """Where dropout is a product, so is its gradient, which then keeps the layout of `g`."""
+    """Where dropout is a product, so is its gradient: it keeps the layout of `g`, and rounds the scale."""
     device = registry.get(g.device.type)
-    return NotImplemented if device is None or device.eager.fused_dropout else g * mask * scale
+    return NotImplemented if device is None or device.eager.fused_dropout else g * (mask.to(g.dtype) * scale)
 
 
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
