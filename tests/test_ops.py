@@ -371,3 +371,10 @@ def test_a_normal_sample_is_contiguous_whatever_its_parameters_are(target):
         return torch.normal(mean, std), torch.normal(mean, 2.0), torch.normal(1.0, std)
 
     target.check(fn, torch.randn(5, 4).T, torch.rand(5, 4).T)
+
+
+def test_istft_spreads_one_envelope_over_the_batch(target):
+    def fn(x, window):
+        return torch.istft(x, n_fft=10, window=window, center=False)
+
+    target.check(fn, torch.randn(3, 6, 7, dtype=torch.complex64), torch.rand(10) + 0.5)

@@ -170,6 +170,8 @@ lowers(aten.diag_embed)(lambda b, x, offset=0, dim1=-2, dim2=-1: diagonal_scatte
 def unfold_backward(b: Builder, g: Array, sizes: Shape, dim: int, size: Index, step: Index) -> Array:
     if not b.shape:
         return g
+    # PyTorch's own definition of istft counts on the gradient being broadcast.
+    g = g.expand((*replaced(b.shape, dim % len(b.shape), g.shape[:-1][dim]), size))
     *own, within = own_indices(g.shape)
     at = replaced(own, dim % len(own), ix.add(ix.mul(own[dim], step), within))
     return b.scatter(_zeros(b).widen(), at, g, "sum")
