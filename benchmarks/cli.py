@@ -6,13 +6,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmarks import chart, growth, machine, worker
 from benchmarks.cases import CASES, Case
 from benchmarks.contenders import CONTENDERS, Task
 from benchmarks.report import markdown, outcome
-from benchmarks.results import COLD, SET_UP, WARM, Results
+from benchmarks.results import COLD, SET_UP, WARM, Results, Row
 from benchmarks.runner import Runner
 
 SUITES = ("programs", "models", "traffic", "growth")
@@ -34,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", type=machine.available_device, default="cpu", metavar="{cpu,cuda,xpu}")
     add("--random-weights", action="store_true", help="load no checkpoints, so that no network is needed")
     add("--budget", type=float, default=1.0, metavar="SECONDS", help="timing per workload and contender (default: 1)")
+    add("--jobs", type=int, default=1, metavar="N", help="prepare N workloads at once, and time no first results")
     add("--caches", type=Path, metavar="DIR", help="keep Inductor's caches here, for later runs with no cold starts")
     add("--json", type=Path, metavar="PATH", help="also write every sample to this file, after each workload")
     add("--load", nargs="+", type=Path, default=[], metavar="JSON", help="merge earlier runs; alone, it runs nothing")
@@ -90,6 +92,8 @@ def _suites(args: argparse.Namespace) -> Sequence[str]:
 def _mistakes(args: argparse.Namespace) -> Iterator[str]:
     yield from filter(None, (CONTENDERS[name].unusable(args.device) for name in args.contenders or ()))
     cases = _cases(args)
+    if args.jobs < 1:
+        yield "--jobs needs a positive number"
     if args.suite and not (cases or _traffic_programs(args) or "growth" in args.suite):
         yield f"nothing matches; there are {', '.join(CASES)}"
     for extra in EXTRAS:
@@ -124,16 +128,26 @@ def _growth(environment: Mapping[str, Path]) -> Iterator[growth.Growth]:
 
 def _measure(args: argparse.Namespace, results: Results, root: Path) -> Iterator[None]:
     """Adds to `results`, and yields after each addition."""
-    runner, cases = Runner(root, args.device, args.random_weights, args.budget, results.weights), _cases(args)
-    for number, case in enumerate(cases, start=1):
+    runner = Runner(root, args.device, args.random_weights, args.budget, results.weights, args.jobs > 1)
+    cases = _cases(args)
+
+    def run(number: int, case: Case) -> tuple[Case, Row]:
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
         start = time.perf_counter()
         states = [state for state in (COLD, SET_UP, WARM) if _matches(case.name, vars(args)[state])]
         row = runner.run(case, _contenders(case, args), states)
         summary = ", ".join(f"{name} {outcome(each)}" for name, each in row.measurements.items())
-        print(f"    {summary} ({time.perf_counter() - start:.0f} s in all)", file=sys.stderr)
-        results.add(case.task, case.name, row)
-        yield
+        print(f"    {case.name}: {summary} ({time.perf_counter() - start:.0f} s in all)", file=sys.stderr)
+        return case, row
+
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
+        for done in as_completed([pool.submit(run, *each) for each in enumerate(cases, start=1)]):
+            case, row = done.result()
+            results.add(case.task, case.name, row)
+            yield
+    finally:
+        pool.shutdown(cancel_futures=True)
     with tempfile.TemporaryDirectory() as folder:
         environment = {"REFCOMPILER_CACHE_DIR": Path(folder)}
         results.unfinished = [suite for suite in results.unfinished if suite not in args.suite]

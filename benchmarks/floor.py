@@ -1,6 +1,8 @@
 """The least time that a step could take on this machine, from its arithmetic or from its memory traffic."""
 
+import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,13 +26,18 @@ class Floor:
     rate: float
 
 
-def floor_of(workload: Workload) -> Floor:
+def floor_of(
+    workload: Workload, alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+) -> Floor:
     # One token at a time, a model waits for its weights and not for arithmetic.
     generates = isinstance(workload, Generation)
     if isinstance(workload.function, nn.Module) and not generates:
-        return Floor(count_flops(workload), "FLOP", gemm_rate(workload.device))
+        flops = count_flops(workload)
+        with alone():
+            return Floor(flops, "FLOP", gemm_rate(workload.device))
     size = workload.least_bytes()
-    return Floor(size * (NEW_TOKENS if generates else 1), "B", copy_bandwidth(size, workload.device))
+    with alone():
+        return Floor(size * (NEW_TOKENS if generates else 1), "B", copy_bandwidth(size, workload.device))
 
 
 def count_flops(workload: Workload) -> int:

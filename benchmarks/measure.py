@@ -1,5 +1,6 @@
 """Takes every contender through one workload: compile, check, time, and check again."""
 
+import contextlib
 import statistics
 import time
 import traceback
@@ -10,7 +11,7 @@ from typing import Literal
 from benchmarks.accuracy import Reference, Verdict
 from benchmarks.contenders import Contender
 from benchmarks.memory import held_bytes, peak_bytes
-from benchmarks.timing import interleave, seconds_per_call
+from benchmarks.timing import device_seconds, interleave, seconds_per_call
 from benchmarks.workload import Function, Workload
 
 
@@ -22,6 +23,7 @@ class Measurement:
     detail: str = ""
     first_call: float | None = None
     peak_bytes: int | None = None
+    device_seconds: float | None = None  # for how much of a step an accelerator is busy
     samples: list[float] = field(default_factory=list)
 
     @property
@@ -44,6 +46,7 @@ def measure(
     contenders: Sequence[Contender],
     budget: float,
     on_first_call: Callable[[str, float], None] = lambda name, seconds: None,
+    alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> dict[str, Measurement]:
     """`budget` is the seconds of timing that each contender adds. The first compiles before anything else has run."""
     initial = workload.save()
@@ -84,8 +87,10 @@ def measure(
 
     workload.restore(initial)
     steps = {name: workload.step(function) for name, function in functions.items() if measurements[name].status == "ok"}
-    with workload.grad_mode():
+    with workload.grad_mode(), alone():
         samples, errors = interleave(steps, workload.device, budget * len(steps))
+        for name in samples if workload.device.type != "cpu" else ():
+            measurements[name].device_seconds = device_seconds(steps[name], workload.device)
     for name, error in errors.items():
         measurements[name].record_crash(error)
     for name, taken in samples.items():

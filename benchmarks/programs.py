@@ -14,6 +14,8 @@ from torch import Tensor
 
 from benchmarks.workload import Workload
 
+ACCELERATOR_SCALE = 8  # at the CPU's sizes, a GPU would hold a program's data in its cache and wait for the host
+
 
 class Maker:
     """Draws a program's inputs: the same values on every device, without touching the global generator."""
@@ -22,8 +24,10 @@ class Maker:
         self.device, self.small, self.dtype, self.backward = device, small, dtype, backward
         self.generator = torch.Generator().manual_seed(0)
 
-    def sizes(self, *full: int, small: tuple[int, ...]) -> tuple[int, ...]:
-        return small if self.small else full
+    def sizes(self, *full: int, small: tuple[int, ...], large: tuple[int, ...] = ()) -> tuple[int, ...]:
+        if self.small or torch.device(self.device).type == "cpu":
+            return small if self.small else full
+        return large or (ACCELERATOR_SCALE * full[0], *full[1:])
 
     def constant(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.generator) * scale).to(self.device, self.dtype)
@@ -187,7 +191,7 @@ def symmetrize(make: Maker) -> Workload:
     def program(x: Tensor) -> Tensor:
         return 0.5 * (x + x.T)
 
-    return Workload(program, (make.constant(*make.sizes(2001, 2001, small=(37, 37))),))
+    return Workload(program, (make.constant(*make.sizes(2001, 2001, small=(37, 37), large=(5659, 5659))),))
 
 
 def heat_stencil(make: Maker) -> Workload:

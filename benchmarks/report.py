@@ -27,6 +27,7 @@ def markdown(results: Results) -> str:
     ]
     sections = [
         *_run_times(results),
+        _device_times(results),
         _first_results(results),
         _peak_memory(results),
         *_floors(results),
@@ -57,6 +58,15 @@ def _run_times(results: Results) -> Iterator[Section]:
         columns += [Column(f"{name} vs {rival}", methodcaller("speedup", name, rival)) for rival in contender.rivals]
     for task in Task:
         yield task, table(results.rows([task]), columns), _NOTES.get(task, "")
+
+
+def _device_times(results: Results) -> Section:
+    def saving(row: Row) -> float | None:
+        return ratio(row.device_seconds("inductor"), row.device_seconds("refcompiler"))
+
+    columns = [Column(name, methodcaller("device_seconds", name), duration) for name in CONTENDERS]
+    columns.append(Column("refcompiler vs inductor", saving))
+    return "Time on the accelerator", table(results.rows(), columns), "The sum of a step's kernels, by the profiler."
 
 
 def _first_results(results: Results) -> Section:

@@ -26,6 +26,9 @@ class Row:
     def seconds(self, name: str) -> float | None:
         return self.measurements.get(name, Measurement()).median
 
+    def device_seconds(self, name: str) -> float | None:
+        return self.measurements.get(name, Measurement()).device_seconds
+
     def peak_bytes(self, name: str) -> int | None:
         measurement = self.measurements.get(name, Measurement())
         return measurement.peak_bytes if measurement.status == "ok" else None

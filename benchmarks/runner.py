@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import worker
+from benchmarks import turns, worker
 from benchmarks.cases import Case
 from benchmarks.measure import Measurement
 from benchmarks.results import COLD, SET_UP, WARM, Row
@@ -29,6 +29,7 @@ class Runner:
     random_weights: bool
     budget: float
     weights: dict[str, str] = field(default_factory=dict)
+    side_by_side: bool = False  # whether other workloads are being prepared meanwhile
 
     def run(self, case: Case, names: Sequence[str], states: Collection[str]) -> Row:
         """`states` are those of the caches from which a first result is wanted."""
@@ -43,7 +44,9 @@ class Runner:
                 environment = _environment(folder)
                 if state == SET_UP:
                     shutil.copytree(self._set_up() / "inductor", folder / "inductor")
-            if name == "inductor" and state in (SET_UP, None):
+            if self.side_by_side:
+                environment |= {turns.VARIABLE: self.root / "turns", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+            elif name == "inductor" and state in (SET_UP, None):
                 environment["TMPDIR"] = self._set_up() / "temporary"
             # Triton has a cache of its own, which one compiler must not warm for the other.
             environment["TRITON_CACHE_DIR"] = folder / ("inductor/triton" if name == "inductor" else "temporary/triton")
@@ -65,6 +68,8 @@ class Runner:
 
     def _starts(self, folder: Path, names: Sequence[str], states: Collection[str]) -> list[tuple[str, str | None]]:
         """Who compiles first in each process, and from what. None is a cache in no known state."""
+        if self.side_by_side:
+            return [(names[0], None)]
         starts: list[tuple[str, str | None]] = []
         warm = [WARM] if WARM in states else []
         if "refcompiler" in names and states:
@@ -84,7 +89,7 @@ class Runner:
         return folder
 
 
-def _environment(folder: Path) -> dict[str, Path]:
+def _environment(folder: Path) -> dict[str, object]:
     (folder / "temporary").mkdir(parents=True, exist_ok=True)
     return {
         "REFCOMPILER_CACHE_DIR": folder / "refcompiler",

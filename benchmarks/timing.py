@@ -13,6 +13,7 @@ from benchmarks.workload import Step
 # Short steps are timed in batches of about this long, which dwarfs the cost of the clock and of synchronizing.
 SAMPLE_SECONDS = 0.01
 MIN_ROUNDS = 6
+PROFILED_STEPS = 5
 
 
 def synchronize(device: torch.device) -> None:
@@ -27,6 +28,15 @@ def seconds_per_call(step: Step, device: torch.device, calls: int = 1) -> float:
         step()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def device_seconds(step: Step, device: torch.device) -> float:
+    """The time that an accelerator spends in a step's kernels and copies, by the profiler. The rest is the host's."""
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]) as profile:
+        seconds_per_call(step, device, PROFILED_STEPS)
+    events = profile.profiler.kineto_results.events()
+    on_device = [each for each in events if each.device_type().name != "CPU" and not each.is_user_annotation()]
+    return sum(each.duration_ns() for each in on_device) / 1e9 / PROFILED_STEPS
 
 
 def orders(names: Sequence[str]) -> Iterator[list[str]]:

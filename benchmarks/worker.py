@@ -19,11 +19,12 @@ from benchmarks.measure import first_call, measure
 from benchmarks.models import Loader
 from benchmarks.programs import PROGRAMS
 from benchmarks.traffic import traffic_of
+from benchmarks.turns import Turns
 
 Tell = Callable[[str, Any], None]
 
 
-def launch(job: Callable[..., None], *args: Any, environment: Mapping[str, Path]) -> dict[str, Any]:
+def launch(job: Callable[..., None], *args: Any, environment: Mapping[str, object]) -> dict[str, Any]:
     """Runs `job(tell, *args)`. Returns all that it told, even if it then died, and its exit status under "status"."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "messages")
@@ -42,15 +43,15 @@ def run_case(
     tell: Tell, case: str, device: torch.device, random_weights: bool, names: Sequence[str], budget: float | None
 ) -> None:
     """Tells the time to the first contender's first result. With a `budget`, it goes on to measure them all."""
-    loader = Loader(random_weights)
+    loader, turns = Loader(random_weights), Turns()
     workload = CASES[case].build(device, loader)
     tell("weights", loader.weights)
     contenders = [CONTENDERS[name] for name in names]
     if budget is None:
         tell(names[0], first_call(workload, contenders[0])[1])
     else:
-        tell("measurements", measure(workload, contenders, budget, on_first_call=tell))
-        tell("floor", floor_of(workload))
+        tell("measurements", measure(workload, contenders, budget, on_first_call=tell, alone=turns.alone))
+        tell("floor", floor_of(workload, turns.alone))
 
 
 def set_up_inductor(tell: Tell, device: torch.device) -> None:

@@ -19,14 +19,9 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 TESTS_SHARE = 0.4
 REPORT_SECONDS = 20
-# The most telling first.
-WORKLOADS = [
-    ["softmax", "residual_layer_norm", "tiny_lstm_gates"],
-    ["distilbert"],
-    ["gelu", "cross_entropy", "adamw", "symmetrize", "standardize"],
-    ["bf16", "group_norm", "cosine", "huber", "stencil"],
-    ["resnet50", "gpt2"],
-]
+JOBS = min(os.cpu_count() or 1, 16)
+CONTENDERS = ["eager", "inductor", "refcompiler", "inductor-graphs", "refcompiler-graphs"]
+SUITES = {"programs": [], "models": ["distilbert", "minilm", "gpt2", "vit", "resnet50", "whisper"]}
 
 
 def link_checkout(folder: Path) -> None:
@@ -59,6 +54,8 @@ def main() -> int:
     parser.add_argument("--device", help="cuda or xpu; the default is the one that is there")
     parser.add_argument("--seconds", type=float, default=570, help="the time limit (default: 570)")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="where the benchmark's JSON goes")
+    stages = ["tests", "programs", *["models"] * bool(importlib.util.find_spec("transformers"))]
+    parser.add_argument("--stages", nargs="+", choices=stages, default=stages, help="what to run (default: all)")
     arguments = parser.parse_args()
     found = torch.accelerator.current_accelerator(check_available=True)
     if (device := arguments.device or (found and found.type)) is None:
@@ -68,20 +65,21 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as name:
         link_checkout(folder := Path(name))
-        workers = ["-n", min(os.cpu_count() or 1, 12)] if importlib.util.find_spec("xdist") else []
-        failed = run(folder, arguments.seconds * TESTS_SHARE, "pytest", "-q", "-m", "hardware", *workers) != 0
-        suites = ["programs", *["models"] * bool(importlib.util.find_spec("transformers"))]
-        settings = ["--device", device, "--suite", *suites, "--random-weights", "--caches", folder / "caches"]
-        settings += ["--budget", 0.3, "--cold", "--set-up", "--warm", "--freezing", "--dropout"]
-        files = [out / f"benchmark{number}.json" for number in range(len(WORKLOADS))]
-        for words, file in zip(WORKLOADS, files, strict=True):
+        workers = ["-n", JOBS] if importlib.util.find_spec("xdist") else []
+        failed, files = False, []
+        if "tests" in arguments.stages:
+            failed = run(folder, arguments.seconds * TESTS_SHARE, "pytest", "-q", "-m", "hardware", *workers) != 0
+        settings = ["--device", device, "--random-weights", "--jobs", JOBS, "--budget", 0.25, "--freezing", "--dropout"]
+        settings += ["--contenders", *CONTENDERS]
+        for suite in filter(arguments.stages.__contains__, SUITES):
+            files.append(file := out / f"{suite}.json")
             file.unlink(missing_ok=True)
             if (left := deadline - time.monotonic()) > 0:
-                chosen = [f"-k{word}" for word in words]
+                chosen = ["--suite", suite, *(f"-k{word}" for word in SUITES[suite])]
                 failed |= run(folder, left, "benchmarks", *chosen, *settings, "--json", file, quiet=True) == 1
         if written := [file for file in files if file.exists()]:
             run(folder, REPORT_SECONDS, "benchmarks", "--load", *written)
-    return int(failed or not written)
+    return int(failed or bool(files and not written))
 
 
 if __name__ == "__main__":
