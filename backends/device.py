@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from refcompiler.ir.index import Symbol
+from refcompiler.ir import index as ix
+from refcompiler.ir.expr import Expr
+from refcompiler.ir.index import Index, Symbol
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES
 
@@ -102,7 +104,11 @@ class GraphDriver(Protocol):
 
 
 class Device(abc.ABC):
-    """A device type. Only `build` and what follows it need the hardware."""
+    """A device type. Only `build` and what follows it need the hardware.
+
+    Public, and described in docs/adding-a-device.md: `name`, `capabilities`, `eager`, the three abstract methods,
+    `unavailable`, `emulator` and `context`. The rest serves the built-in devices, and may change.
+    """
 
     name: str
     capabilities: Capabilities = Capabilities()
@@ -166,3 +172,22 @@ class Device(abc.ABC):
 
 # The device that runs kernels for the tensors on a torch device, or None if they are left to the library.
 Targets = Callable[[torch.device], Device | None]
+
+_INDEX_FUNCTIONS = {ix.FloorDiv: "floor_div", ix.Mod: "floor_mod", ix.Min: "min_index", ix.Max: "max_index"}
+
+
+def format_index(index: Index, spell: Callable[[Expr], str]) -> str:
+    """An address or an extent as text that suits most languages, so that an emitter need not know the index algebra.
+
+    It holds integers, the axes i0, i1, ..., the kernel's scalars, + - *, and calls of `floor_div`, `floor_mod`,
+    `min_index` and `max_index`, which the device defines. `spell` writes an integer that is computed from data.
+    """
+
+    def atom(x: ix.Atom) -> str:
+        if isinstance(x, ix.Indirect):
+            return ix.parenthesize(spell(x.expr))
+        if ix.is_symbol(x):
+            return x.name
+        return f"{_INDEX_FUNCTIONS[type(x)]}({', '.join(ix.render(operand, atom) for operand in ix.operands(x))})"
+
+    return ix.render(index, atom)

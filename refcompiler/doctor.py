@@ -11,7 +11,6 @@ import torch
 from refcompiler import api, cache
 from refcompiler.backends import registry
 from refcompiler.backends.c import toolchain
-from refcompiler.backends.device import Device
 from refcompiler.ir.errors import DeviceError
 
 # PyTorch's builds ship Triton under several names.
@@ -30,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     _show("C compiler", _c_compiler())
     _show("cache", f"{cache.location()}{'' if cache.directory() else ' (not usable)'}")
     print()
-    usable = [_examine(name, device) for name in registry.names() if (device := registry.get(name))]
+    usable = [_examine(name) for name in registry.names()]
     return 0 if any(usable) else 1
 
 
@@ -56,10 +55,15 @@ def _c_compiler() -> str:
     return f"{found.version}, with {8 * found.vector_bytes}-bit vectors"
 
 
-def _examine(name: str, device: Device) -> bool:
-    problem = device.unavailable() or _trial(name)
+def _examine(name: str) -> bool:
+    try:
+        device = registry.get(name)
+        assert device is not None
+        problem, emulator = device.unavailable() or _trial(name), device.emulator()
+    except Exception as error:  # a plug-in's fault must not hide the devices after it
+        problem, emulator = str(error) if isinstance(error, DeviceError) else repr(error), None
     _show(name, f"not usable: {problem}" if problem else f"usable{_hardware(name)}")
-    if emulator := device.emulator():
+    if emulator:
         reason = emulator.unavailable()
         _show("", f"emulate=True is not available: {reason}" if reason else "emulate=True is available")
     return not problem

@@ -138,8 +138,24 @@ def test_samples_are_seeded_and_nested():
     assert few != list_cases(Target(seed=1), ["opinfo"], sample=5)
 
 
-def test_a_device_unknown_to_pytorch_gets_host_tensors():
-    assert list_cases(Target("abacus"), ["opinfo"], ["sin"]) == [SIN]
+def test_a_device_unknown_to_pytorch_can_only_be_emulated():
+    assert list_cases(Target("abacus", emulate=True), ["opinfo"], ["sin"]) == [SIN]
+    with pytest.raises(ValueError, match="PyTorch has no device 'abacus'"):
+        list_cases(Target("abacus"), ["opinfo"], ["sin"])
+
+
+@pytest.mark.parametrize("target", [Target("cpu"), Target("cuda", emulate=True)], ids=str)
+def test_mixed_devices_are_skipped_where_all_tensors_are_on_the_host(target):
+    results = [run_case(case, target) for case in list_cases(target, ["mixed"])]
+    assert {result.outcome for result in results} == {Outcome.SKIPPED}
+
+
+@pytest.mark.parametrize("gpu", ["cuda", "xpu"])
+def test_mixed_devices_on_hardware(gpu):
+    if not getattr(torch, gpu).is_available():
+        pytest.skip(f"needs a {gpu} device")
+    results = [run_case(case, Target(gpu)) for case in list_cases(Target(gpu), ["mixed"])]
+    assert not [str(result) for result in results if not result.ok or result.outcome == Outcome.SKIPPED]
 
 
 def test_loading_opinfo_leaves_backend_flags_settable():

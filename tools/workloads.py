@@ -14,7 +14,6 @@ import refcompiler
 from benchmarks.models import Positional
 from benchmarks.programs import PROGRAMS
 from benchmarks.workload import Workload
-from refcompiler.backends import registry
 from refcompiler.backends.device import BuildOptions, Device, EagerTraits, KernelSource, Launcher
 from refcompiler.backends.triton.device import EmulatedDevice, GpuFamily
 
@@ -78,7 +77,7 @@ def matching(parser: argparse.ArgumentParser, patterns: Sequence[str]) -> list[s
 def compiled_for(device: Device, workload: Workload) -> Callable[..., Any]:
     """The workload's function, with its CPU tensors given to `device`, which takes over that name in this process."""
     torch.compiler.reset()
-    registry.register(device)
+    refcompiler.register_device(device)
     return refcompiler.compile(workload.function, device=device.name, emulate=True)
 
 
@@ -102,7 +101,7 @@ def kernels_of(name: str, family: GpuFamily, small: bool = False) -> list[Kernel
     """The kernels of one step, forward and backward."""
     workload, device = WORKLOADS[name](small=small), _Emitter(family)
     torch.compiler.reset()
-    registry.register(device)
+    refcompiler.register_device(device)
     # With no kernel run, the library calls get unset memory. That is harmless while none of them takes an index.
     with workload.grad_mode():
         report = refcompiler.explain(workload.function, device=device.name, emulate=True, fullgraph=True)(

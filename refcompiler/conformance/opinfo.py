@@ -35,10 +35,13 @@ def cases(suite: str, target: Target) -> Iterator[Case]:
 def programs(case: Case, target: Target) -> list[Program]:
     entry, device = opinfo_entries()[case.op], str(target.tensor_device)
     grad = case.suite == "gradients"
-    if case.suite == "invalid":
-        samples = [error.sample_input for error in entry.error_inputs_func(entry, device)]
-    else:
-        samples = list(entry.sample_inputs_func(entry, device, getattr(torch, case.dtype), grad))
+    try:
+        if case.suite == "invalid":
+            samples = [error.sample_input for error in entry.error_inputs_func(entry, device)]
+        else:
+            samples = list(entry.sample_inputs_func(entry, device, getattr(torch, case.dtype), grad))
+    except NotImplementedError:  # eager cannot make the inputs here, as on a device with no sparse tensors
+        return []
     if case.suite == "inplace":
         samples = [sample for sample in samples if not sample.broadcasts_input]
     chosen = []

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from refcompiler.backends import registry
+
 
 @dataclass(frozen=True)
 class Target:
@@ -24,11 +26,15 @@ class Target:
 
     @property
     def tensor_device(self) -> torch.device:
-        """Where inputs live. An emulated device works on host tensors, and so does one that PyTorch does not know."""
-        try:
-            return HOST if self.emulate else torch.device(self.device)
-        except RuntimeError:
+        """Where inputs live. An emulated device works on host tensors."""
+        if self.emulate:
             return HOST
+        registry.get(self.device.partition(":")[0])  # PyTorch may learn the name only as a plug-in loads
+        try:
+            return torch.device(self.device)
+        except RuntimeError:
+            # Host tensors would get the CPU's kernels, and the device would pass with none of its own run.
+            raise ValueError(f"PyTorch has no device {self.device!r}, so only its emulator can be tested") from None
 
     def __str__(self) -> str:
         backend = getattr(self.backend, "__name__", self.backend)
@@ -67,6 +73,7 @@ class Program:
     invalid: bool = False  # eager raises, so the compiled program must
     uninitialized: bool = False  # the outputs have metadata, but no defined values
     judged: bool = True  # False where eager's rounding is itself the thing tested, so float64 has no say
+    host_args: tuple[int, ...] = ()  # the positions of arguments that stay on the host
     eager_on_host: bool = False  # for faults that would kill an accelerator's context in eager mode
 
 

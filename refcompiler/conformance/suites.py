@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy
 import torch
 
-from refcompiler.conformance import aliasing, autocast, errors, graph_trees, opinfo, promotion
+from refcompiler.conformance import aliasing, autocast, errors, graph_trees, mixed, opinfo, promotion
 from refcompiler.conformance.records import Case, Program, Target, dtype_name
 
 
@@ -39,6 +39,7 @@ SUITES: dict[str, Suite] = {
     "aliasing": Named(aliasing.programs),
     "errors": Named(errors.programs),
     "graph_trees": Named(graph_trees.programs),
+    "mixed": mixed,
 }
 
 
