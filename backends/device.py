@@ -141,7 +141,10 @@ class Device(abc.ABC):
         workspace_bytes: int,
         fail: Callable[[int, int], None],
     ) -> Launcher:
-        """One launcher for several kernels. It stops at a fault, and gives `fail` the entry's number and the fault."""
+        """One launcher for several kernels. It stops at a fault, and gives `fail` the entry's number and the fault.
+
+        Under the profiler each entry is a batch of its own, and finds the workspace as the one before left it.
+        """
         raise NotImplementedError
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:

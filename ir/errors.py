@@ -1,7 +1,8 @@
 """The errors that refcompiler raises."""
 
 import enum
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 
 class RefcompilerError(RuntimeError):
@@ -18,6 +19,13 @@ class DeviceError(RefcompilerError):
 
 class CompileError(RefcompilerError):
     """A stage failed. The message names the stage and, where one is known, the user's line."""
+
+    stage: str = ""
+    origins: Sequence[Any] = ()  # the nodes at fault
+
+    def __init__(self, *args: object, stage: str = "", origins: Sequence[Any] = ()) -> None:
+        super().__init__(*args)
+        self.stage, self.origins = stage, origins
 
 
 class BuildError(CompileError):

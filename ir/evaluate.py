@@ -23,6 +23,8 @@ from refcompiler.ir.errors import RefcompilerError, raise_fault
 
 Tensor = torch.Tensor
 
+_MOST_TERMS = 1 << 16
+
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "shl": torch.bitwise_left_shift,
@@ -91,22 +93,29 @@ class _Grid:
                 return torch.where(self(condition), self(value), self(fallback))
         raise TypeError(f"unknown expression {type(node).__name__}")
 
+    def _active(self, values: Tensor) -> Tensor:
+        values = values.expand(self.shape)
+        return values.flatten() if self.active.all() else values[self.active.expand(self.shape)]
+
     def positions(self, value: ex.Value, at: ix.Shape) -> tuple[Tensor, ...]:
         """The active points' positions in a tensor. A scratch array has the row's position in front."""
-        tensor, active = self.known[value], self.active.expand(self.shape)
-        found = tuple(self.index(index)[active] for index in (*ix.axes(tensor.dim() - len(at)), *at))
+        tensor = self.known[value]
+        found = tuple(self._active(self.index(index)) for index in (*ix.axes(tensor.dim() - len(at)), *at))
         if any(((position < 0) | (position >= size)).any() for position, size in zip(found, tensor.shape, strict=True)):
             raise RefcompilerError(f"the IR reaches outside {value.name}, at {list(at)}")
         return found
 
     def _load(self, value: ex.Value, at: ix.Shape) -> Tensor:
+        found = self.known[value][self.positions(value, at)]
+        if self.active.all():
+            return found.view(self.shape) if found.dim() else found.clone()
         result = torch.zeros(self.shape, dtype=value.dtype)
-        result[self.active.expand(self.shape)] = self.known[value][self.positions(value, at)]
+        result[self.active.expand(self.shape)] = found
         return result
 
     def store(self, target: ex.Value, at: ix.Shape, values: Tensor, combiner: Combiner | None = None) -> None:
         tensor, positions = self.known[target], self.positions(target, at)
-        values = values.expand(self.shape)[self.active.expand(self.shape)]
+        values = self._active(values)
         place = sum(
             map(operator.mul, positions, ix.dense_strides(tuple(tensor.shape))),
             torch.zeros_like(values, dtype=torch.int64),
@@ -141,6 +150,25 @@ def _reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tens
         else:
             state = _combine(combiner, [x[..., ::2] for x in state], [x[..., 1::2] for x in state])
     return [x[..., 0] for x in state]
+
+
+def _is_product(combiner: Combiner, term: ex.Expr, grid: _Grid) -> bool:
+    """Whether a fold sums products of loads, with too many terms to hold at once."""
+    is_sum = combiner.name == "sum" and term.dtype.is_floating_point and isinstance(term, ex.Op) and term.name == "mul"
+    is_large = math.prod(grid.shape) > _MOST_TERMS
+    return is_sum and is_large and all(isinstance(part, ex.Load | ex.Cast) for part in ex.walk(term.operands))
+
+
+def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: int) -> Tensor:
+    """Each factor is evaluated along its own axes alone."""
+    operands: list[Any] = []
+    for factor in factors:
+        shape = [size if ix.axis(k) in factor.symbols else 1 for k, size in enumerate(grid.shape)]
+        operands += [_Grid(shape, grid.known, grid.faults)(factor), list(range(len(shape)))]
+    repeats = math.prod(grid.shape[kept:]) // math.prod(
+        torch.broadcast_shapes(*(x.shape for x in operands[::2]))[kept:]
+    )
+    return (torch.einsum(*operands, list(range(kept))) * repeats).expand(grid.shape[:kept])
 
 
 def _scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
@@ -180,6 +208,8 @@ def _execute(statement: kn.Statement, grid: _Grid, outer: int) -> None:
             grid.known[var] = grid(value)
         case kn.Store(buffer, address, value):
             grid.store(buffer, (address,), grid(value))
+        case kn.Fold((result,), combiner, (term,), False) if _is_product(combiner, term, grid):
+            grid.known[result] = _contract(grid, term.operands, outer)
         case kn.Fold(variables, combiner, state, running):
             grid.known.update(
                 zip(variables, (_scan if running else _reduce)(combiner, list(map(grid, state)), outer), strict=True)
@@ -205,24 +235,46 @@ def evaluate_program(
     program: pg.Program, inputs: Sequence[Any], resolve: Callable[[str], Callable[..., Any]] = find_operator
 ) -> list[Any]:
     """Runs a program and updates its mutated inputs. `resolve` finds library ops; bodies reach them as functions."""
-    machine = _Machine(program, resolve)
-    machine.known.update(zip(program.inputs, inputs, strict=True))
+    machine = Machine(program, inputs, resolve)
     with torch.no_grad():
         for step in program.steps:
             machine.run(step)
-        for version, root in program.storage.items():
-            if root in program.inputs and version in machine.known:
-                machine.known[root].copy_(machine.known[version])
-                machine.known[version] = machine.known[root]
-        return list(pg.map_tree(machine.argument, program.outputs))
+        return machine.finish()
 
 
-class _Machine:
-    def __init__(self, program: pg.Program, resolve: Callable[[str], Callable[..., Any]]) -> None:
+class Machine:
+    """Runs a program a step at a time. `known` keeps every value and symbol."""
+
+    def __init__(
+        self, program: pg.Program, inputs: Sequence[Any], resolve: Callable[[str], Callable[..., Any]]
+    ) -> None:
         self.program, self.resolve = program, resolve
-        self.known: dict[Any, Any] = {}
+        self.known: dict[Any, Any] = dict(zip(program.inputs, inputs, strict=True))
         for name, constant in program.constants.items():
             self.known.update((value, constant) for value in program.strides if value.name == name)
+
+    def finish(self) -> list[Any]:
+        """Updates the mutated inputs, and returns the outputs."""
+        for version, root in self.program.storage.items():
+            if root in self.program.inputs and version in self.known:
+                self.known[version] = self.known[root].copy_(self.known[version])
+        return list(pg.map_tree(self.argument, self.program.outputs))
+
+    def conform(self, value: ex.Value) -> Tensor:
+        """Gives a tensor that we did not make its traced strides."""
+        found = self.known[value]
+        if value in self.program.strides and found is not None:
+            strides = _sizes(self.program.strides[value], self.known)
+            if any(size > 1 and a != b for size, a, b in zip(found.shape, found.stride(), strides, strict=True)):
+                distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+                self._new(value)[distinct] = found[distinct]
+        return self.known[value]
+
+    def elements(self, shape: ix.Shape, expr: ex.Expr) -> Tensor:
+        """The array whose element [i0, i1, ...] is the expression, on the host."""
+        symbols = {symbol: self.known[symbol] for symbol in pg.symbols_in([shape, list(expr.symbols)])}
+        tensors = {load.value: self.known[load.value].cpu() for load in ex.loads([expr])}
+        return _Grid(_sizes(shape, self.known), symbols | tensors, [])(expr)
 
     def _new(self, value: ex.Value) -> Tensor:
         shape, strides = _sizes(value.shape, self.known), _sizes(self.program.strides[value], self.known)
@@ -269,10 +321,8 @@ class _Machine:
             self.known.update(
                 (symbol, self._formula(f"{{0}}.{how}", [self.known[v]])) for symbol, v, how in step.reveals
             )
-            for value in (value for value in step.writes if value in self.program.strides):
-                found = self.known[value]
-                if found is not None and list(found.stride()) != _sizes(self.program.strides[value], self.known):
-                    self._new(value).copy_(found)
+            for value in step.writes:
+                self.conform(value)
 
     def _loop(self, step: pg.Loop) -> None:
         known = {symbol: self.known[symbol] for symbol in step.symbols} | {v: self.known[v].cpu() for v in step.reads}

@@ -459,6 +459,25 @@ def linear(x: Index) -> tuple[dict[Atom, Index], Index]:
     return {atom: _index(coefficient) for atom, coefficient in groups.items()}, constant
 
 
+def spread(x: Index) -> int:
+    """By how much x multiplies the size of what is substituted into it. In a chain, such factors compound.
+
+    (10*i0 + i1) // 6 holds two axes, so it gives 2. A plain sum gives 1, since its terms merge.
+    """
+    return _axis_uses(x) if any(type(atom) in _REBUILD for atom in linear(x)[0]) else 1
+
+
+@_memoized
+def _axis_uses(x: Index) -> int:
+    return sum(sum(map(_axis_uses, operands(atom))) or 1 for atom in linear(x)[0])
+
+
+@_memoized
+def nesting(x: Index) -> int:
+    """How deeply divisions, remainders, minima and maxima of axes lie within one another."""
+    return max((1 + nesting(operand) for atom in linear(x)[0] for operand in operands(atom)), default=0)
+
+
 def stride_of(x: Index, along: Symbol) -> Index | None:
     """How much x grows for each step along an axis, or None if that is not constant."""
     terms = linear(x)[0]

@@ -112,6 +112,7 @@ class Plan:
     kernels: Mapping[str, Kernel]
     constants: Mapping[str, Any]
     mutated: frozenset[str] = frozenset()  # the inputs that it writes to
+    reuses_memory: bool = True  # whether a dead tensor's memory may be handed to a new one
 
     def with_bodies(self) -> list[Plan]:
         """This plan, after those of the higher-order ops in it."""

@@ -70,7 +70,9 @@ def verify_program(program: pg.Program, stage: str = "lower") -> None:
         problems += [f"{x} is defined twice" for x in (*step.writes, *step.binds) if x in known]
         if problems:
             place = f"\n  in {step.origins[-1]}" if step.origins else ""
-            raise CompileError(f"the IR is invalid after stage '{stage}': {problems[0]}{place}")
+            raise CompileError(
+                f"the IR is invalid after stage '{stage}': {problems[0]}{place}", origins=step.origins[-1:]
+            )
         known.update(step.writes, step.binds)
         if isinstance(step, pg.Extern):
             for body in pg.flat(step.arguments):

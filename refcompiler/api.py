@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +14,14 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import Backend, capture
 from refcompiler.ir.errors import RefcompilerError, UsageError
+from refcompiler.module import CompiledModule
 from refcompiler.options import parse
-from refcompiler.pipeline import CompiledGraph
-from refcompiler.report import Report
+from refcompiler.workbench.compare import compare_call
+from refcompiler.workbench.comparison import Comparison
+from refcompiler.workbench.explain import explain_call
+from refcompiler.workbench.minify import Minified, shrink_to_script
+from refcompiler.workbench.report import Report
+from refcompiler.workbench.verify import Verification, verify_call
 
 
 def _require_callable(fn: object) -> None:
@@ -44,7 +51,12 @@ def compile(
 
     def decorate(fn: Callable[..., Any]) -> Any:
         _require_callable(fn)
-        return capture(fn, Backend(parsed), dynamic, fullgraph)
+        compiled = capture(fn, Backend(parsed), dynamic, fullgraph)
+        if not isinstance(fn, torch.nn.Module):
+            return compiled
+        keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
+        again = functools.partial(compile, **keywords, mode=mode, options=dict(options or {}))
+        return CompiledModule(internals.original_of(fn), internals.bare_call(compiled), again)
 
     return decorate if fn_or_module is None else decorate(fn_or_module)
 
@@ -59,29 +71,74 @@ def explain(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Report]:
-    """Returns a function that compiles and runs `fn_or_module` once, and reports what the compiler made of it."""
-    parsed = parse(device, emulate, mode, options)
+    """Returns a function that compiles and runs `fn_or_module` once, and reports what the compiler made of it.
+
+    The device need not be there. Then CPU tensors stand in for its own, and its kernels are emitted but not run.
+    """
+    parsed = parse(device, emulate, mode, options, may_be_absent=True)
     _require_callable(fn_or_module)
 
     @functools.wraps(fn_or_module, updated=())
     def run(*args: Any, **kwargs: Any) -> Report:
-        graphs: list[CompiledGraph] = []
-        frames = set()
-
-        def observe(graph: CompiledGraph) -> None:
-            graphs.append(graph)
-            frames.add(internals.code_being_compiled())
-
-        try:
-            with internals.compiling_everything_now():
-                result = capture(fn_or_module, Backend(parsed, observe), dynamic, fullgraph)(*args, **kwargs)
-        finally:
-            # Left in Dynamo's cache, these compiles would count against the function's recompile limit.
-            for code in frames - {None}:
-                internals.forget_compiles(code)
-        return Report(graphs, result)
+        return explain_call(fn_or_module, args, kwargs, parsed, dynamic, fullgraph)
 
     return run
+
+
+def verify(
+    fn_or_module: Callable[..., Any],
+    *,
+    device: str | torch.device | None = None,
+    emulate: bool = False,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Verification]:
+    """Returns a function that runs `fn_or_module` once, checks every stage on its inputs, and names a wrong one."""
+    parsed = parse(device, emulate, mode, options)
+    _require_callable(fn_or_module)
+
+    @functools.wraps(fn_or_module, updated=())
+    def run(*args: Any, **kwargs: Any) -> Verification:
+        return verify_call(fn_or_module, args, kwargs, parsed, dynamic, fullgraph)
+
+    return run
+
+
+def minify(
+    fn_or_module: Callable[..., Any],
+    *args: Any,
+    path: str | os.PathLike[str] = "repro.py",
+    device: str | torch.device | None = None,
+    emulate: bool = False,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Minified:
+    """Shrinks the crash or wrong result that `verify` finds, and writes to `path` a script that shows it."""
+    if not isinstance(path, str | os.PathLike) or os.path.isdir(path):
+        raise UsageError(f"path must name the script to write, and is {path!r}.")
+    keywords: dict[str, Any] = {"device": device, "emulate": emulate, "mode": mode, "options": dict(options or {})}
+    found = verify(fn_or_module, dynamic=dynamic, fullgraph=fullgraph, **keywords)(*args)
+    return shrink_to_script(found, keywords, Path(path))
+
+
+def compare(
+    fn_or_module: Callable[..., Any],
+    *args: Any,
+    device: str | torch.device | None = None,
+    emulate: bool = False,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Measures `fn_or_module(*args)` in eager mode, under Inductor and under us. It works on copies of all tensors."""
+    parsed = parse(device, emulate, mode, options)
+    _require_callable(fn_or_module)
+    return compare_call(fn_or_module, args, parsed, dynamic, fullgraph)
 
 
 def dynamo_backend(

@@ -19,6 +19,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.program import flat
+from refcompiler.limits import check_size
 from refcompiler.options import Options
 from refcompiler.origins import failure, origin_of
 from refcompiler.pipeline import CompiledGraph, compile_captured
@@ -35,7 +36,7 @@ class Backend:
     def __init__(self, options: Options, observe: Callable[[CompiledGraph], None] | None = None) -> None:
         self.options, self._observer = options, observe
         self._devices_seen: set[torch.device] = set()
-        self._checked_device = options.device is None
+        self._checked_device = options.device is None or options.absent
         if options.device not in (None, registry.HOST):
             # Dynamo enters this around each call. One graph cannot tell: the next may be the one that uses the device.
             self.backend_ctx_ctor = self._around_call
@@ -81,8 +82,16 @@ class Backend:
             )
 
 
-def capture(fn: Any, backend: Backend, dynamic: bool | None, fullgraph: bool) -> Any:
-    return internals.optimize(backend, fn, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward)
+def capture(fn: Any, backend: Callable[..., Any], dynamic: bool | None, fullgraph: bool) -> Any:
+    def check_growth(nodes: int) -> None:
+        try:
+            check_size(nodes, "capture")
+        except RefcompilerError as error:
+            raise internals.as_backend_failure(error, backend) from None
+
+    return internals.optimize(
+        backend, fn, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward, check_growth=check_growth
+    )
 
 
 def _untraceable_backward(node: fx.Node | None, error: Exception) -> Exception:

@@ -17,7 +17,8 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
-from refcompiler.ir.ops import HALVES
+from refcompiler.extensions import Extensions
+from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.lower.registry import rounds_between_steps
 
 aten = torch.ops.aten
@@ -148,13 +149,27 @@ def _dropout_backward(g: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
     return NotImplemented if device is None or device.eager.fused_dropout else g * (mask.to(g.dtype) * scale)
 
 
+def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    """In parts, so that a backward can recompute it from two numbers a row, and the forward need not store it."""
+    if x.dtype not in FLOATS or not x.dim() or not all(map(internals.typical, x.shape)) or not x.is_contiguous():
+        return NotImplemented
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     keep_whole = isinstance(x, torch.Tensor) and rounds_between_steps(op, x)
     return NotImplemented if keep_whole else decomposition(x, *args, **kwargs)
 
 
+def table(extensions: Extensions) -> dict[Any, Callable[..., Any]]:
+    """Ours, with the user's over them. An op that the user lowers must reach lowering whole."""
+    lowered = dict.fromkeys(extensions.lowerings)
+    return {op: entry for op, entry in {**_ours(), **lowered, **extensions.decompositions}.items() if entry}
+
+
 @functools.cache
-def table() -> dict[Any, Callable[..., Any]]:
+def _ours() -> dict[Any, Callable[..., Any]]:
     stock = internals.stock_decompositions([getattr(aten, name) for name in _STOCK.split()])
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
     wrappers: dict[Callable[..., Any], tuple[Any, ...]] = {
@@ -167,4 +182,10 @@ def table() -> dict[Any, Callable[..., Any]]:
     mended |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
     mended |= {aten.unique_dim.default: _unique_dim, aten.unique_consecutive.default: _unique_consecutive}
     mended |= {aten.native_dropout_backward.default: _dropout_backward, aten.div.Tensor_mode: _divide}
-    return {**stock, **mended, aten.normal.Tensor_Tensor: _normal, **_foreach_entries()}
+    return {
+        **stock,
+        **mended,
+        aten.normal.Tensor_Tensor: _normal,
+        aten._log_softmax.default: _log_softmax,
+        **_foreach_entries(),
+    }

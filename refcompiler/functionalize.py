@@ -14,6 +14,7 @@ from torch import fx
 
 from refcompiler import decompositions, origins
 from refcompiler import torch_internals as internals
+from refcompiler.extensions import NONE, Extensions
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.overlap import guard_overlap
 from refcompiler.regions import inline_regions
@@ -25,6 +26,7 @@ def functionalize(
     inputs: Sequence[Any],
     partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
     compile_graph: Callable[[fx.GraphModule, str], Boxed],
+    extensions: Extensions = NONE,
 ) -> Callable[..., Any]:
     """Gives `compile_graph` one "inference" graph, or a "forward" one now and a "backward" one when first needed."""
     names = origins.user_names(captured)
@@ -33,11 +35,11 @@ def functionalize(
         origins.name_inputs(graph, names)
         return compile_graph(graph, role)
 
-    log = internals.TracingLog()
+    log, table = internals.TracingLog(), decompositions.table(extensions)
     try:
         inline_regions(captured)
         with log:
-            compiled = internals.trace_to_aten(captured, inputs, compile_named, partition, decompositions.table())
+            compiled = internals.trace_to_aten(captured, inputs, compile_named, partition, table)
     except (RefcompilerError, *internals.REQUESTS_TO_DYNAMO):
         raise
     except Exception as error:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
+from refcompiler import extensions
 from refcompiler.backends import registry
 from refcompiler.backends.device import Device
+from refcompiler.extensions import Extensions
 from refcompiler.ir.errors import DeviceError, UsageError
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "numerics": ("eager", "fast"),
-    "emulate": (False, True),
-    "freeze": (False, True),
+    **dict.fromkeys(("emulate", "freeze", "inlining", "fusion", "buffer_reuse"), (False, True)),
 }
 
 
@@ -29,6 +30,11 @@ class Options:
     mode: str = "default"
     numerics: Literal["eager", "fast"] = "eager"
     freeze: bool = False
+    inlining: bool = True
+    fusion: bool = True
+    buffer_reuse: bool = True
+    absent: bool = False  # whether CPU tensors stand in for a device that is not there, so that nothing can be built
+    extensions: Extensions = field(default=extensions.NONE, repr=False)
 
     @property
     def graph_trees(self) -> bool:
@@ -40,8 +46,8 @@ class Options:
 
     def target(self, where: torch.device) -> Device | None:
         """The device that runs kernels for the tensors there."""
-        if self.emulate and where.type == registry.HOST:
-            return _find_device(self.device, emulate=True)
+        if (self.emulate or self.absent) and where.type == registry.HOST:
+            return _find_device(self.device, self.emulate)
         return registry.get(where.type)
 
 
@@ -59,8 +65,8 @@ def _find_device(name: str | None, emulate: bool) -> Device:
     if not emulate:
         return device
     if (emulator := device.emulator()) is None:
-        emulable = [other for other in registry.names() if (found := registry.get(other)) and found.emulator()]
-        raise UsageError(f"emulate=True needs a device to emulate: pass device= one of {', '.join(emulable)}.")
+        emulable = ", ".join(registry.emulable())
+        raise UsageError(f"emulate=True needs a device to emulate: pass device= one of {emulable}.")
     return emulator
 
 
@@ -73,14 +79,22 @@ def _split_device(device: object) -> tuple[str | None, int | None]:
     return name, int(index) if colon else None
 
 
-def parse(device: object = None, emulate: bool = False, mode: str | None = None, options: Any = None) -> Options:
+def parse(
+    device: object = None,
+    emulate: bool = False,
+    mode: str | None = None,
+    options: Any = None,
+    may_be_absent: bool = False,
+) -> Options:
     """`options` may hold the device and emulate too, since torch.compile has no other way to pass them."""
     if not isinstance(options, Mapping | None):
         raise UsageError(f"options must be a dict, and is {options!r}.")
     given = {"device": device, "emulate": emulate}
     for key, value in (options or {}).items():
+        if key in extensions.KEYS:
+            continue
         if key != "device" and key not in _CHOICES:
-            raise _unknown("option", key, ["device", *_CHOICES])
+            raise _unknown("option", key, ["device", *_CHOICES, *extensions.KEYS])
         if given.get(key) and str(given[key]) != str(value):
             raise UsageError(f"{key} is given twice, as {given[key]!r} and as {value!r}.")
         given[key] = value
@@ -92,11 +106,14 @@ def parse(device: object = None, emulate: bool = False, mode: str | None = None,
         raise _unknown("mode", mode, MODES)
     if name is not None or given["emulate"]:
         target = _find_device(name, bool(given["emulate"]))
-        if reason := target.unavailable():
+        reason = target.unavailable()
+        given["absent"] = bool(reason) and may_be_absent and name != registry.HOST and not given["emulate"]
+        if reason and not given["absent"]:
             way_round = (
                 " To check its kernels on CPU tensors, pass emulate=True."
                 if target.emulator() and not target.emulated
                 else ""
             )
             raise DeviceError(f"The device {name!r} cannot be used: {reason.rstrip('.')}.{way_round}")
+    given["extensions"] = extensions.parse_extensions(options or {})
     return Options(name, index, mode=mode or "default", **given)  # type: ignore[arg-type]

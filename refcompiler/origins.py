@@ -57,9 +57,8 @@ def failure(stage: str, origin: Origin | None, error: Exception) -> CompileError
         )
         place += "".join(f", called from {f.filename}:{f.lineno}: {f.line}" for f in itertools.islice(callers, 1))
     cause = re.split(r"\n+(While executing|from user code)", str(error))[0].strip()
-    return CompileError(
-        f"stage '{stage}' failed{place}\n  {type(error).__name__}: {cause}\n  To get round it, {way_round}."
-    )
+    message = f"stage '{stage}' failed{place}\n  {type(error).__name__}: {cause}\n  To get round it, {way_round}."
+    return CompileError(message, stage=stage, origins=[origin] if origin else [])
 
 
 def user_names(captured: fx.GraphModule) -> list[str]:

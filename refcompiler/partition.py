@@ -16,12 +16,16 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import flat
-from refcompiler.lower.library import is_plain
+from refcompiler.lower.library import is_library_by_design, is_plain
+from refcompiler.lower.registry import LOWERINGS
 from refcompiler.schedule import Handover
 
 
 def forward_and_backward(joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    forward, backward = internals.min_cut_partition(joint, inputs, **counts)
+    lowered = {getattr(op, "overloadpacket", op): lowering for op, lowering in LOWERINGS.items()}
+    views = [op for op, lowering in lowered.items() if lowering.is_view]
+    fusible = [op for op in lowered if not is_library_by_design(op)]
+    forward, backward = internals.min_cut_partition(joint, inputs, fusible, views, **counts)
     _copy_overwritten_saves(forward, counts["num_fwd_outputs"])
     return forward, backward
 

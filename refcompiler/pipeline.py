@@ -6,11 +6,12 @@ capture -> functionalize -> partition -> lower -> schedule -> emit -> run
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,8 +26,10 @@ from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import Program
 from refcompiler.ir.verify import verify_program
+from refcompiler.limits import check_size
 from refcompiler.lower import lower
 from refcompiler.options import Options
+from refcompiler.passes import run_pass
 from refcompiler.runtime.executable import Executable
 from refcompiler.schedule import Handover, Schedule, schedule
 from refcompiler.shortcuts import Shortcuts
@@ -42,10 +45,12 @@ class CompiledGraph:
     role: str  # "inference", "forward" or "backward"
     aten: fx.GraphModule
     program: Program
+    nodes: Mapping[fx.Node, Any]  # what lowering made of each of `aten`'s
     schedule: Schedule
     plan: Plan
     executable: Executable
     seconds: dict[str, float]
+    captured: fx.GraphModule | None = None  # the graph that `aten` was traced from
 
 
 def compile_captured(
@@ -55,35 +60,60 @@ def compile_captured(
     observe: Callable[[CompiledGraph], None] | None = None,
 ) -> Callable[..., Any]:
     """With an observer, every stage runs whatever is cached, so that there is something to observe."""
+    check_size(len(captured.graph.nodes), "functionalize")
     shortcuts = Shortcuts(captured, inputs, options, use_cache=observe is None)
     if cached := shortcuts.load_all():
         return cached
-    cut = partition.TrainingCut()
-    weights = {k for k, x in enumerate(inputs) if options.freeze and internals.stays_in_place(x)}
+    start, observed = time.perf_counter(), captured if observe else None
 
-    def compile_one(aten: fx.GraphModule, role: str) -> Boxed:
-        handover = cut.handover(aten, role)
-        if role == "inference":
-            numbers = map(internals.input_number, aten.graph.find_nodes(op="placeholder"))
-            handover.weights = [k for k, number in enumerate(numbers) if number in weights]
+    def compile_one(aten: fx.GraphModule, role: str, handover: Handover) -> Boxed:
+        # One trace gives a forward and its backward, and the forward is charged for it.
+        traced_in = {} if role == "backward" else {"functionalize": time.perf_counter() - start}
+        for function in options.extensions.passes:
+            run_pass(function, aten, role)
 
         def run_stages() -> Executable:
             compiled = compile_aten(aten, role, options, handover)
             if observe:
-                observe(compiled)
+                observe(replace(compiled, captured=observed, seconds=traced_in | compiled.seconds))
             return compiled.executable
 
+        if options.absent:
+            run_stages()
+            return functools.partial(fx.Interpreter(aten).boxed_run)
         return shortcuts.load_or_compile(aten, role, handover, run_stages)
 
-    recognize_attention(captured, any_float=options.numerics == "fast")
-    compiled = functionalize(captured, inputs, cut, compile_one)
+    compiled = trace(captured, inputs, options, compile_one)
     return shortcuts.direct_call() or compiled
 
 
+def trace(
+    captured: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    compile_one: Callable[[fx.GraphModule, str, Handover], Boxed],
+) -> Callable[..., Any]:
+    """Functionalizes and partitions a captured graph, and has each ATen graph that results compiled."""
+    cut = partition.TrainingCut()
+    weights = {k for k, x in enumerate(inputs) if options.freeze and internals.stays_in_place(x)}
+
+    def hand_over(aten: fx.GraphModule, role: str) -> Boxed:
+        handover = cut.handover(aten, role)
+        if role == "inference":
+            numbers = map(internals.input_number, aten.graph.find_nodes(op="placeholder"))
+            handover.weights = [k for k, number in enumerate(numbers) if number in weights]
+        return compile_one(aten, role, handover)
+
+    recognize_attention(captured, any_float=options.numerics == "fast")
+    return functionalize(captured, inputs, cut, hand_over, options.extensions)
+
+
 def compile_aten(aten: fx.GraphModule, role: str, options: Options, handover: Handover | None = None) -> CompiledGraph:
+    check_size(len(aten.graph.nodes), "lower")
     seconds: dict[str, float] = {}
     with _stage("lower", seconds):
-        program = lower(aten, role, options.target, options)
+        nodes: dict[fx.Node, Any] = {}
+        program = lower(aten, role, options.target, options, nodes)
         verify_program(program)
     with _stage("schedule", seconds):
         record = Schedule()
@@ -95,7 +125,7 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, handover: Ha
     log.info(
         "compiled a %s graph to %d kernels in %.2f s", role, sum(map(len, sources.values())), sum(seconds.values())
     )
-    return CompiledGraph(role, aten, program, record, plan, executable, seconds)
+    return CompiledGraph(role, aten, program, nodes, record, plan, executable, seconds)
 
 
 def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]:
@@ -110,8 +140,9 @@ def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]
                 raise
             except Exception as error:
                 launches = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, Launch))
-                places = "".join(f"\n  in {origin}" for origin in next(i for i in launches if i.kernel == name).origins)
-                raise CompileError(f"stage 'emit' failed on {name}: {type(error).__name__}: {error}{places}") from error
+                origins = next(i for i in launches if i.kernel == name).origins
+                cause = f"{type(error).__name__}: {error}" + "".join(f"\n  in {origin}" for origin in origins)
+                raise CompileError(f"stage 'emit' failed on {name}: {cause}", origins=origins) from error
     return sources
 
 
@@ -119,13 +150,16 @@ def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]
 def _stage(name: str, seconds: dict[str, float]) -> Iterator[None]:
     # A stage makes many objects that live on, and collections that walk them all would make it grow faster than them.
     start, collecting = time.perf_counter(), gc.isenabled()
-    gc.disable()
+    if collecting:  # or a stage in another thread could switch it back on between these lines, and we off for good
+        gc.disable()
     try:
         yield
-    except RefcompilerError:
+    except RefcompilerError as error:
+        if isinstance(error, CompileError):
+            error.stage = name
         raise
     except Exception as error:
-        raise CompileError(f"stage '{name}' failed: {type(error).__name__}: {error}") from error
+        raise CompileError(f"stage '{name}' failed: {type(error).__name__}: {error}", stage=name) from error
     finally:
         if collecting:
             gc.enable()

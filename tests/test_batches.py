@@ -39,3 +39,14 @@ def test_a_fault_names_the_line_of_its_own_kernel():
 
     with pytest.raises(IndexError, match=r"picked = x\[ids\]"):
         CPU.compile(fn)(torch.randn(40, 50), torch.tensor([1, 40]))
+
+
+def test_the_profiler_sees_each_launch_by_name(one_target):
+    x = torch.randn(30, 50, device=one_target.tensors)
+    kernels, compiled = one_target.explain(alternate)(x).kernels, one_target.compile(alternate)
+    want = compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = compiled(x)
+    counts = {event.key: event.count for event in profile.key_averages() if event.key.startswith("kernel")}
+    assert counts == {kernel.name: kernel.launches for kernel in kernels}
+    assert torch.equal(got, want)

@@ -224,7 +224,7 @@ def _region(plan: pl.Plan, name: str, run: list[pl.Instruction], needed: set[Any
     tensors, numbers = [x for x in taken if isinstance(x, str)], [x for x in taken if not isinstance(x, str)]
     outputs = tuple(pl.View(x) if isinstance(x, str) else x for x in defined if x in needed)
     written = frozenset(x for i in run for x in _writes(i, plan) if x in taken)
-    own = pl.Plan(name, (*tensors, *numbers), tuple(run), outputs, plan.kernels, {}, written)
+    own = pl.Plan(name, (*tensors, *numbers), tuple(run), outputs, plan.kernels, {}, written, plan.reuses_memory)
     device = next(_device_of(i) for i in run if isinstance(i, pl.Launch | pl.Call))
     positions = frozenset(k for k, x in enumerate(tensors) if x in written)
     return Region(plan_memory(own), device, len(tensors), positions, symbolic)

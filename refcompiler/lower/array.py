@@ -15,7 +15,7 @@ import torch
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.ops import compute_dtype
+from refcompiler.ir.ops import OPS, compute_dtype
 from refcompiler.ir.program import own_indices
 
 Operand = Any  # an Array, a Python number, an index, or a float symbol
@@ -166,6 +166,8 @@ def _alike(operands: Sequence[Operand]) -> list[Array]:
 
 def apply(name: str, *operands: Operand) -> Array:
     """One of the IR's ops, element by element."""
+    if name not in OPS:
+        raise ValueError(f"the IR has no op named {name!r}; it has {', '.join(sorted(OPS))}")
     return zipped(lambda *exprs: ex.op(name, *exprs), *_alike(operands))
 
 

@@ -44,6 +44,7 @@ class Builder:
         self.origin = pg.Origin("input", "input")
         self.seeds: dict[torch.device, Array] = {}
         self.draws = 0
+        self.first_bases: dict[Any, Any] = {}  # for a node that writes a part, the node that its run started from
         self._names: dict[str, int] = {}
 
     @property

@@ -13,6 +13,7 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.ops import HALVES
 from refcompiler.lower import library, registry
 from refcompiler.lower.array import Array, as_array
 from refcompiler.lower.builder import Builder
@@ -20,19 +21,25 @@ from refcompiler.lower.registry import Unsupported
 
 Env = dict[fx.Node, Any]  # what each node has become: an Array, an index, a constant, or a list of them
 
+_WIDEST_SPREAD = 32
 _WRITES_A_PART = re.compile(r"^aten\.(\w*scatter|index_(put|copy|add|fill|reduce))")
 
 
 def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[torch.Tensor], traced: Any) -> Any:
     """The node's results, or Unsupported. `given` and `traced` are its tensor arguments and results, as traced."""
     lowering = registry.find(node.target)
+    if is_users := node.target in b.options.extensions.lowerings:
+        if (function := b.options.extensions.lowerings[node.target]) is None:
+            raise Unsupported("its lowering is switched off")
+        lowering = registry.Lowering(function, is_view=_is_view(given, traced), takes_empty=False)
     if lowering is None or internals.mutates_arguments(node.target):
         raise Unsupported(library.reason_without_lowering(node.target))
     many = isinstance(traced, list | tuple)
     enter(b, given, list(traced) if many else [traced])
     if not lowering.is_view:
         choose_target(b, targets, node, given)
-    if b.options.numerics == "eager" and any(registry.rounds_between_steps(node.target, x) for x in b.traced):
+    follows_eager = b.options.numerics == "eager" and not is_users
+    if follows_eager and any(registry.rounds_between_steps(node.target, x) for x in b.traced):
         raise Unsupported("in half precision, eager rounds between its steps")
     if not lowering.takes_empty and any(0 in b.sizes.shape(x.shape) for x in given):
         # Empty results need no lowering, but indices that remain must still be checked.
@@ -40,15 +47,34 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
         if has_indices or any(x is not None and 0 not in b.sizes.shape(x.shape) for x in b.traced):
             raise Unsupported("an argument is empty")
         lowering = lowering._replace(function=lambda *_, **__: [None] * len(b.traced) if many else None)
-    b.updates_input = _updates_input(node)
+    b.updates_input = _updates_input(b, node)
     args, kwargs = operands(b, env, node)
     mark = len(b.steps)
     lowered = lowering.function(b, *args, **kwargs)
+    if is_users:
+        _check_users_result(lowered, many, lowering.is_view)
     if lowering.is_view:
+        loads = [x.expr for x in (lowered if many else [lowered]) if isinstance(x.expr, ex.Load)]
+        if any(ix.spread(index) > _WIDEST_SPREAD for load in loads for index in load.at):
+            raise Unsupported("it ends a chain of views whose index would grow too large")
         return lowered
     made = {value for step in b.steps[mark:] for value in step.writes}
     stored = [_store(b, x, t, made) for x, t in zip(lowered if many else [lowered], b.traced, strict=True)]
     return stored if many else stored[0]
+
+
+def _is_view(given: list[torch.Tensor], traced: Any) -> bool:
+    results = [x for x in pg.flat(traced) if isinstance(x, torch.Tensor) and library.is_plain(x)]
+    return any(internals.share_storage(x, y) for x in results for y in given if library.is_plain(y))
+
+
+def _check_users_result(lowered: Any, many: bool, is_view: bool) -> None:
+    results = lowered if many and isinstance(lowered, list | tuple) else [lowered]
+    if many == (results is not lowered) or not all(isinstance(x, Array) or (many and x is None) for x in results):
+        wanted = "a tuple of Arrays, one for each result" if many else "an Array"
+        raise TypeError(f"this op's lowering must return {wanted}, and returned {type(lowered).__name__}")
+    if is_view and not all(isinstance(x.expr, ex.Load) for x in results):
+        raise TypeError("this op's result is a view, so its lowering may only reindex its argument")
 
 
 def enter(b: Builder, given: list[torch.Tensor], results: list[Any]) -> None:
@@ -72,7 +98,8 @@ def choose_target(b: Builder, targets: Targets, node: fx.Node, given: list[torch
         is_number = x.device != b.device and x.is_cpu and x.dim() == 0
         if x.device != b.device and not is_number:
             raise Unsupported("it copies between devices")
-        if x.is_complex() or not (is_number or x.dtype in target.capabilities.dtypes):
+        # A number arrives as a float64 or an int64, but one in half precision is then rounded to its own dtype.
+        if x.is_complex() or not ((is_number and x.dtype not in HALVES) or x.dtype in target.capabilities.dtypes):
             raise Unsupported(f"{target.name} kernels have no {x.dtype}")
 
 
@@ -88,10 +115,10 @@ def operands(b: Builder, env: Env, node: fx.Node) -> Any:
     return fx.node.map_arg((node.args, node.kwargs), operand)
 
 
-def _updates_input(node: Any) -> bool:
+def _updates_input(b: Builder, node: Any) -> bool:
     """Whether a node is the last of a run of partial writes, made on an input that the graph writes back to."""
-    while internals.is_operator(node.target) and _WRITES_A_PART.search(internals.op_path(node.target)):
-        node = node.args[0]
+    if internals.is_operator(node.target) and _WRITES_A_PART.search(internals.op_path(node.target)):
+        node = b.first_bases.setdefault(node, b.first_bases.get(node.args[0], node.args[0]))
     return any(user.target is registry.aten.copy_.default and user.args[0] is node for user in node.users)
 
 

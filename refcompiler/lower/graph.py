@@ -27,8 +27,11 @@ _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default, aten.sym_constrain_
 _CALLS_ITS_BODY = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph")
 
 
-def lower(module: fx.GraphModule, name: str, targets: Targets, options: Options) -> pg.Program:
-    return _GraphLowering(module, name, targets, options).run()
+def lower(
+    module: fx.GraphModule, name: str, targets: Targets, options: Options, env: generate.Env | None = None
+) -> pg.Program:
+    """`env` is filled with what each node became."""
+    return _GraphLowering(module, name, targets, options, {} if env is None else env).run()
 
 
 def _traced(x: Any) -> Any:
@@ -36,10 +39,11 @@ def _traced(x: Any) -> Any:
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, name: str, targets: Targets, options: Options) -> None:
-        self.module, self.name, self.targets = module, name, targets
+    def __init__(
+        self, module: fx.GraphModule, name: str, targets: Targets, options: Options, env: generate.Env
+    ) -> None:
+        self.module, self.name, self.targets, self.env = module, name, targets, env
         self.b = Builder(options)
-        self.env: generate.Env = {}
         self.write_backs: dict[ex.Value, tuple[Array, pg.Origin]] = {}
 
     def run(self) -> pg.Program:

@@ -27,6 +27,11 @@ _BY_DESIGN = {
 }
 
 
+def is_library_by_design(op: Any) -> bool:
+    """Such an op may have a lowering too, for tiny operands."""
+    return any(op.__name__ in names for names in _BY_DESIGN.values())
+
+
 def reason_without_lowering(op: Any) -> str:
     path = internals.op_path(op)
     namespace, name = path.split(".")[:2]

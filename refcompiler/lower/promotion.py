@@ -60,16 +60,23 @@ def fitted(x: Operand, dtype: torch.dtype) -> Array:
     return as_array(x, dtype)
 
 
+def pointwise(formula: Callable[..., Array], *, operands: int = 1, by_inputs: bool = False) -> Callable[..., Array]:
+    """A formula as a lowering. Its first arguments are promoted to the result's dtype, or `by_inputs` to their own."""
+
+    @functools.wraps(formula)
+    def lowering(b: Builder, *args: Any, **kwargs: Any) -> Array:
+        dtype = common_dtype(*args[:operands]) if by_inputs else b.dtype
+        promoted = [None if x is None else promote(x, dtype) for x in args[:operands]]
+        return formula(*promoted, *args[operands:], **kwargs)
+
+    return lowering
+
+
 def elementwise(*ops: Any, operands: int = 1, by_inputs: bool = False) -> Callable[[F], F]:
-    """Registers a formula whose first arguments are promoted to the result's dtype, or `by_inputs` to their own."""
+    """Registers a `pointwise` formula."""
 
     def register(formula: F) -> F:
-        def lowering(b: Builder, *args: Any, **kwargs: Any) -> Array:
-            dtype = common_dtype(*args[:operands]) if by_inputs else b.dtype
-            promoted = [None if x is None else promote(x, dtype) for x in args[:operands]]
-            return formula(*promoted, *args[operands:], **kwargs)
-
-        lowers(*ops)(lowering)
+        lowers(*ops)(pointwise(formula, operands=operands, by_inputs=by_inputs))
         return formula
 
     return register

@@ -8,12 +8,14 @@ For example:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
+from refcompiler import torch_internals as internals
 from refcompiler.backends.device import BatchEntry, Device, Launcher, Offset
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
@@ -29,6 +31,7 @@ _ALIGNMENT = 64
 class _Sizes(NamedTuple):
     nbytes: Mapping[str, int]  # of the tensors whose sizes are fixed
     last_use: Mapping[str, int]
+    temporaries: Container[str]  # those that may live in a workspace
 
 
 def _measure(plan: pl.Plan, instructions: Sequence[pl.Instruction]) -> _Sizes:
@@ -38,7 +41,7 @@ def _measure(plan: pl.Plan, instructions: Sequence[pl.Instruction]) -> _Sizes:
         if isinstance(i, pl.Allocate | pl.Conform) and type(extent := ix.storage_extent(i.shape, i.strides)) is int:
             nbytes[i.tensor] = -(-max(extent, 0) * i.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
     last_use.update(dict.fromkeys(pl.tensors_in(plan.outputs), len(instructions)))
-    return _Sizes(nbytes, last_use)
+    return _Sizes(nbytes, last_use, nbytes if plan.reuses_memory else ())
 
 
 def _runs(
@@ -54,7 +57,7 @@ def _runs(
             held += born[i.tensor]
         elif isinstance(i, pl.Launch) and joins:
             for name in (name for name in i.tensors if sizes.last_use[name] == position):
-                is_temporary = name in born and name in sizes.nbytes
+                is_temporary = name in born and name in sizes.temporaries
                 held += -born[name] if is_temporary else sizes.nbytes.get(name, 0)
         full = isinstance(i, pl.Launch) and held > _MOST_HELD
         device = i.device if joins and not full else None  # type: ignore[union-attr]
@@ -71,7 +74,7 @@ def _place(run: range, instructions: Sequence[pl.Instruction], sizes: _Sizes) ->
     total = 0
     for position in run:
         i = instructions[position]
-        if isinstance(i, pl.Allocate) and i.tensor in sizes.nbytes and sizes.last_use[i.tensor] in run:
+        if isinstance(i, pl.Allocate) and i.tensor in sizes.temporaries and sizes.last_use[i.tensor] in run:
             live = sorted((name for name in live if sizes.last_use[name] > position), key=offsets.__getitem__)
             size, offset = sizes.nbytes[i.tensor], 0
             for name in live:
@@ -83,10 +86,30 @@ def _place(run: range, instructions: Sequence[pl.Instruction], sizes: _Sizes) ->
     return offsets, total
 
 
+def _fail(places: Sequence[str], number: int, fault: int) -> None:
+    raise_fault(fault, places[number])
+
+
+def named(*launchers: tuple[str, Launcher]) -> Launcher:
+    """Calls each launcher in turn, under its name in PyTorch's profiler."""
+
+    def launch(*args: Any) -> int:
+        for name, launcher in launchers:
+            with internals.profiler_range(name):
+                if fault := launcher(*args):
+                    return fault
+        return 0
+
+    return launch
+
+
 def batch_launches(
-    plan: pl.Plan, devices: Mapping[torch.device, Device], launchers: Mapping[str, Launcher]
+    plan: pl.Plan, devices: Mapping[torch.device, Device], launchers: Mapping[str, Launcher], profiled: bool = False
 ) -> tuple[pl.Plan, dict[str, Launcher]]:
-    """The plan with its runs batched, and the launchers of the batches."""
+    """The plan with its runs batched, and the launchers of the batches.
+
+    A `profiled` batch uses the same memory, but returns after each kernel, so that each has its own name and time.
+    """
     old = without_memory_plan(plan)
     sizes, batches = _measure(plan, old), dict[str, Launcher]()
     new: list[pl.Instruction] = []
@@ -108,12 +131,15 @@ def batch_launches(
         ]
         places = [place_of(launch, plan) for launch in launches]
         batch = pl.Launch(f"kernel{len(batches)}_batch", tuple(tensors), tuple(scalars), launches[0].device, ())
-        batches[kernel_name(batch.kernel, batch.device)] = devices[batch.device].batch(
-            entries,
-            len(tensors),
-            batch.scalars,
-            workspace,
-            lambda k, fault, places=places: raise_fault(fault, places[k]),  # type: ignore[misc]
+        parts = [slice(k, k + 1) for k in range(len(entries))] if profiled else [slice(None)]
+        calls = [
+            devices[batch.device].batch(
+                entries[part], len(tensors), batch.scalars, workspace, partial(_fail, places[part])
+            )
+            for part in parts
+        ]
+        batches[kernel_name(batch.kernel, batch.device)] = (
+            named(*zip((launch.kernel for launch in launches), calls, strict=True)) if profiled else calls[0]
         )
         allocations = [i for position in run if isinstance(i := old[position], pl.Allocate) and i.tensor not in offsets]
         new += [*old[done : run.start], *allocations, batch]

@@ -20,7 +20,7 @@ from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
 from refcompiler.options import Options
 from refcompiler.runtime import host, printer
-from refcompiler.runtime.batches import batch_launches
+from refcompiler.runtime.batches import batch_launches, named
 from refcompiler.torch_internals import Boxed
 
 
@@ -46,7 +46,7 @@ class Executable:
             where: target for where in used if (target := options.target(where))
         }
         self.launchers: dict[str, Launcher] = {}
-        for where, kernels in sources.items():
+        for where, kernels in () if options.absent else sources.items():
             names = (printer.kernel_name(kernel.name, where) for kernel in kernels)
             self.launchers.update(zip(names, host.build(options, str(where), kernels), strict=True))
 
@@ -69,21 +69,26 @@ class Executable:
         return {r.op: RegionRunner(r, tree, self.link) for r in found if (tree := self._tree(r.device))}
 
     def _tree(self, where: torch.device) -> Tree | None:
-        target = self.options.target(where)
+        target = None if self.options.absent else self.options.target(where)
         return tree_of(target, where.index) if target else None
 
     def link(
-        self, plan: Plan, fake: bool = False, recorded: bool = False, callees: Mapping[Operator, Any] | None = None
+        self,
+        plan: Plan,
+        fake: bool = False,
+        recorded: bool = False,
+        callees: Mapping[Operator, Any] | None = None,
+        launchers: Mapping[str, Launcher] | None = None,
     ) -> Boxed:
         """A bare function for this plan, or for any other that launches its kernels.
 
         A `fake` one launches nothing. A `recorded` one allocates where a graph driver can see it. `callees` are what
-        it calls beside PyTorch's operators.
+        it calls beside PyTorch's operators, and `launchers` what it launches beside or in place of our own.
         """
         scope: dict[str, Any] = {"math": math, "operator": operator, "torch": torch, "host": host}
         scope["view"] = host.tracked_view if fake else host.view
         scope["constants"] = {part.name: part.constants for part in plan.with_bodies()}
-        scope |= dict.fromkeys(self.launchers, lambda *_: 0) if fake else self.launchers
+        scope |= dict.fromkeys(self.launchers, lambda *_: 0) if fake else {**self.launchers, **(launchers or {})}
         scope |= {
             printer.op_name(op): (callees or {}).get(op) or host.operator(op.path) for op in printer.operators(plan)
         }
@@ -97,22 +102,25 @@ class Executable:
         exec(compile(printer.functions(plan), f"<refcompiler {plan.name}>", "exec"), scope)
         return scope[printer.identifier("run", plan.name)]
 
+    def _linked(self, profiled: bool) -> Boxed:
+        batched, batches = batch_launches(self.plan, self.devices, self.launchers, profiled)
+        singles = {name: named((name, launcher)) for name, launcher in self.launchers.items()} if profiled else {}
+        return self.link(batched, launchers=singles | batches)
+
     def entry_point(self) -> Boxed:
         plan = self.plan
-        if self.split:
-            run = self.link(self.split.plan, callees=self.runners)
-        else:
-            batched, launchers = batch_launches(plan, self.devices, self.launchers)
-            self.launchers |= launchers
-            run = self.link(batched)
+        run = self.link(self.split.plan, callees=self.runners) if self.split else self._linked(profiled=False)
+        # A replay has no launches to name, and the profiler gets its kernels' names from the device.
+        profiled = functools.cache(lambda: run if self.split else self._linked(profiled=True))
         contexts = [
             functools.partial(d.context, where.index) for where, d in self.devices.items() if d.context(where.index)
         ]
         calls_library = any(isinstance(instruction, Call) for instruction in plan.instructions)
         modes_active, autocast_enabled = internals.dispatch_modes_active, internals.any_autocast_enabled
+        profiling = internals.profiler_enabled
 
         def call(args: list[Any]) -> Sequence[Any]:
-            if not (contexts or modes_active() or (calls_library and autocast_enabled())):
+            if not (contexts or modes_active() or profiling() or (calls_library and autocast_enabled())):
                 return run(args)
             # Tracing has baked autocast in already.
             with internals.autocast_disabled(), contextlib.ExitStack() as stack:
@@ -120,7 +128,7 @@ class Executable:
                     return self.link(_without_kernel_numbers(plan), fake=True)(args)
                 for context in contexts:
                     stack.enter_context(context())  # type: ignore[arg-type]
-                results = run(args)
+                results = (profiled() if profiling() else run)(args)
             # If the call has waited for the device, as `.item()` does, its own faults have arrived by now.
             for where, device in self.devices.items():
                 if fault := device.pending_faults(where.index):

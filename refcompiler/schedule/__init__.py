@@ -9,7 +9,7 @@ For example:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir.kernel import Kernel
@@ -61,18 +61,23 @@ def schedule(
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
     program = update_in_place(program)
-    for _ in range(2):  # a value's several readers may turn out to be parts of one
+    for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = inline(program, keep_wide=options.numerics == "fast")
     program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
     program = generate_products(program, targets, options.autotune, frozen_values(program, handover.weights))
     program = hoist_frozen(program, handover.weights)
     program = split_long_reductions(program, targets)
     verify_program(program, "schedule")
-    groups, refusals = fuse(program, targets)
+    groups, refusals = fuse(program, targets, options.extensions.fusion_policy if options.fusion else _no_fusion)
     record.programs.append(program)
     record.refusals += refusals
 
     def schedule_body(body: Program) -> Plan:
         return schedule(body, targets, options, record, Handover(checks_inputs=True))
 
-    return plan_memory(make_plan(program, groups, record.kernel_names, schedule_body, handover.checks_inputs))
+    plan = make_plan(program, groups, record.kernel_names, schedule_body, handover.checks_inputs)
+    return plan_memory(replace(plan, reuses_memory=options.buffer_reuse))
+
+
+def _no_fusion(*_: object) -> str:
+    return "fusion is switched off"

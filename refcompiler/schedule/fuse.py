@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from refcompiler.backends.device import Targets
+from refcompiler.extensions import Function
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
@@ -20,6 +21,7 @@ from refcompiler.ir.index import Index
 from refcompiler.schedule.group import Dependency, Group, Refused
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.nest import Nest, make_nest
+from refcompiler.schedule.policy import consult
 
 _SIBLINGS_TRIED = 3
 
@@ -38,8 +40,10 @@ class _Unit:
     needed_by: set[_Unit] = field(default_factory=set)
 
 
-def fuse(program: pg.Program, targets: Targets) -> tuple[list[Group | pg.Step], list[Refusal]]:
-    fuser = _Fuser(program, targets)
+def fuse(
+    program: pg.Program, targets: Targets, policy: Function | None = None
+) -> tuple[list[Group | pg.Step], list[Refusal]]:
+    fuser = _Fuser(program, targets, policy)
     for position, step in enumerate(program.steps):
         fuser.add(position, step)
     units = sorted(dict.fromkeys(fuser.unit_of.values()), key=lambda unit: unit.position)
@@ -47,8 +51,8 @@ def fuse(program: pg.Program, targets: Targets) -> tuple[list[Group | pg.Step], 
 
 
 class _Fuser:
-    def __init__(self, program: pg.Program, targets: Targets) -> None:
-        self.program, self.targets = program, targets
+    def __init__(self, program: pg.Program, targets: Targets, policy: Function | None) -> None:
+        self.program, self.targets, self.policy = program, targets, policy
         self.unit_of: dict[pg.Step, _Unit] = {}
         self.refusals: list[Refusal] = []
         self.nests: dict[pg.Step, Nest] = {}
@@ -163,6 +167,8 @@ class _Fuser:
                 group = late.work.joined(early.work, here, there, between)
             except Refused as second_reason:
                 raise (second_reason if late.work.folds and not early.work.folds else first_reason) from None
+        if self.policy:
+            consult(self.policy, early.work, late.work)
         for unit in late.needs:
             unit.needed_by.discard(late)
         for unit in late.needed_by:

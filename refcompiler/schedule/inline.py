@@ -19,8 +19,8 @@ from refcompiler.ir.ops import HALVES, OPS
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.simplify import remove_dead_steps, returned_values
 
-# These bound every expression, so that no chain overflows the stack and no diamond grows exponentially.
-_MOST_NODES, _DEEPEST = 200, 60
+# These bound every expression, so that no chain overflows the stack and no diamond or index grows exponentially.
+_MOST_NODES, _DEEPEST, _WIDEST_SPREAD = 200, 60, 16
 _CHEAP, _FREE = 8, 2  # the cost that is worth paying again for each reader, and for each element of a broadcast
 _LAUNCH = 20_000  # the work that takes as long as a kernel launch and an allocation
 _EXPLICIT_CASTS = ("aten._to_copy", "prims.convert_element_type", "aten.copy")
@@ -35,6 +35,7 @@ class _Body(NamedTuple):
     large_reads: int  # loads of tensors about as large as the result
     reads: int
     deadline: float  # the position of the first step that overwrites something it reads
+    spread: int = 1  # how many copies of a reader's index end up in one of its own
 
 
 def expr_cost(nodes: list[ex.Expr]) -> int:
@@ -64,6 +65,7 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
     def depth(node: ex.Expr) -> int:
         if node not in depths:
             below = inlined[node.value].depth + 1 if isinstance(node, ex.Load) and node.value in inlined else 0
+            below += max(map(ix.nesting, node.indices), default=0)
             depths[node] = 1 + below + max(map(depth, node.children), default=0)
         return depths[node]
 
@@ -72,8 +74,9 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
     for load in step.loads:
         large = 2 * ix.estimate(load.value.numel, program.hints) > size
         part = inlined.get(load.value) or _Body(0, 0, 0, 1, 1, ends.get(load.value, math.inf))
-        parts.append(part._replace(large_reads=part.large_reads * large))
-    nodes, _, cost, large_reads, reads, deadlines = zip(*parts, strict=True)
+        spread = part.spread * max(map(ix.spread, load.at), default=1)
+        parts.append(part._replace(large_reads=part.large_reads * large, spread=spread))
+    nodes, _, cost, large_reads, reads, deadlines, spreads = zip(*parts, strict=True)
     deepest = depth(step.body)
     return _Body(
         len(depths) + sum(nodes),
@@ -82,12 +85,13 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
         sum(large_reads),
         sum(reads),
         min(deadlines),
+        max(spreads),
     )
 
 
 def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
     total = sum(evaluations)
-    if body.nodes > _MOST_NODES or body.depth > _DEEPEST:
+    if body.nodes > _MOST_NODES or body.depth > _DEEPEST or body.spread > _WIDEST_SPREAD:
         return False
     if total <= size or (body.nodes <= _MOST_NODES // 8 and total * (body.cost + body.reads) <= _LAUNCH):
         return True

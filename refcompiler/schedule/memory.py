@@ -44,7 +44,7 @@ def plan_memory(plan: pl.Plan) -> pl.Plan:
                 dying[last_use[donor]].remove(donor)
                 instructions[position] = replace(instruction, reuses=donor)
         for name in dying[position]:
-            if name in ours and name not in shared:
+            if plan.reuses_memory and name in ours and name not in shared:
                 spare[_size_class(ours[name])].append(name)
 
     result: list[pl.Instruction] = []

@@ -1,7 +1,10 @@
 """Every private PyTorch name that the compiler uses, so that a new PyTorch release is this one package's work."""
 
+from refcompiler.torch_internals import release  # noqa: F401
 from refcompiler.torch_internals.aot import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
+from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.signature import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403
+from refcompiler.torch_internals.watch import *  # noqa: F403

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -11,9 +12,10 @@ import torch
 import torch._functorch.config
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._functorch import partitioners
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format as _suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -24,7 +26,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from refcompiler.torch_internals.dynamo import not_traced
 from refcompiler.torch_internals.runtime import Boxed
 
-min_cut_partition = min_cut_rematerialization_partition
 stock_decompositions = get_decompositions
 suggest_memory_format = _suggest_memory_format
 
@@ -54,7 +55,7 @@ def trace_to_aten(
             run._boxed_call = True
             return run
 
-        return not_traced(compile_boxed)
+        return not_traced(_once(compile_boxed) if role == "backward" else compile_boxed)
 
     def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         # Where DDP has split a graph, this count tells it to ask each part for the layout of its outputs.
@@ -76,6 +77,19 @@ def trace_to_aten(
     return trace(module, inputs)
 
 
+def _once(compile_backward: Callable[..., Boxed]) -> Callable[..., Boxed]:
+    """A backward compiles in each thread that reaches it first, and outside Dynamo's lock. Interning needs that lock."""
+    compiled: list[Boxed] = []
+
+    def compile_once(*args: Any) -> Boxed:
+        with compile_lock:
+            if not compiled:
+                compiled.append(compile_backward(*args))
+        return compiled[0]
+
+    return compile_once
+
+
 def _node_by_node(wrapper: Any) -> Any:
     """AOTAutograd would call a wrapped graph as plain Python, which loses the source of each node."""
 
@@ -85,6 +99,21 @@ def _node_by_node(wrapper: Any) -> Any:
 
     wrapper.forward = forward
     return wrapper
+
+
+def min_cut_partition(
+    joint: fx.GraphModule, inputs: Any, fusible: Collection[Any], views: Collection[Any], **counts: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """PyTorch's cut knows the ops that Inductor decomposes to. It is told of ours, or it saves all they touch."""
+    known = partitioners.get_default_op_list()
+    wider = dataclasses.replace(
+        known,
+        fusible_ops=known.fusible_ops | {*fusible, *views},
+        view_ops=known.view_ops | set(views),
+        recomputable_ops=known.recomputable_ops | set(views),
+    )
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: wider):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **counts)
 
 
 def input_number(node: fx.Node) -> int | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._jit_internal import boolean_dispatched
 from torch._subclasses.fake_tensor import FakeTensor
@@ -44,10 +46,34 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
-def retrace(op: Any, args: Any, kwargs: Any) -> Any:
-    """What an op gives on fake tensors, for a node whose result was not recorded."""
-    with detect_fake_mode([args, kwargs]) or contextlib.nullcontext():
+def traced_overloads(op: object) -> list[Any] | None:
+    """Those of an operator's overloads that can be in a functional graph. None if it is no operator."""
+    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return None
+
+    def is_traced(each: Any) -> bool:
+        if not torch._C._dispatch_has_kernel(each.name()) or each._schema.is_mutable:
+            return False
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, each.name())
+        return has_kernel("CPU") or not has_kernel("CompositeImplicitAutograd")
+
+    overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return list(filter(is_traced, overloads))
+
+
+def retrace(op: Any, args: Any, kwargs: Any, near: torch.fx.GraphModule | None = None) -> Any:
+    """What an op gives on fake tensors, for a node whose result was not recorded. It may be one of the graph `near`."""
+    inputs = [node.meta.get("val") for node in near.graph.find_nodes(op="placeholder")] if near else []
+    with detect_fake_mode([args, kwargs, inputs]) or contextlib.nullcontext(), enable_python_dispatcher():
         return op(*args, **kwargs)
+
+
+def layout_text(x: object) -> str:
+    if not isinstance(x, torch.Tensor):
+        return type(x).__name__
+    strided = x.layout == torch.strided and not x.is_nested
+    strides = [step for size, step in zip(x.shape, x.stride(), strict=True) if str(size) != "1"] if strided else None
+    return f"{x.dtype} {x.device} {list(x.shape)} {strides}"
 
 
 def sympy_of(x: torch.SymInt) -> sympy.Expr:

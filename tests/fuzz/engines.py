@@ -12,11 +12,10 @@ from tests.fuzz.generator import Generator
 
 
 def _evaluated_kernels(graph):
-    executable = graph.executable
-    executable.launchers = {
+    launchers = {
         name: lambda *args, kernel=kernel: evaluate_kernel(kernel, *args) for name, kernel in graph.plan.kernels.items()
     }
-    return executable.link(graph.plan)
+    return graph.executable.link(graph.plan, launchers=launchers)
 
 
 def _as_traced(aten, args):

@@ -1,0 +1,127 @@
+"""Tells a wrong result from one that is only rounded differently.
+
+A difference is rounding if moving the inputs by a few units in the last place changes the reference about as much.
+So the tolerance follows each computation's own conditioning: it is tight for a product, and wide where terms cancel or
+a comparison is on its edge. No tolerance is absolute, because a gradient may be tiny and still wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.ir.ops import HALVES, compute_dtype
+from refcompiler.ir.program import flat, map_tree
+from refcompiler.workbench.replay import copied, floats_in, storage_of
+
+_RELATIVE, _FLOOR = 64, 8  # in epsilons of float32 or float64: of a result's size, and of the smallest input's
+_NUDGE, _MARGIN = 4, 16
+_HALF_NUDGE, _HALF_MARGIN = 1, 4
+_DIRECTIONS = 3
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    floats = (dtype for dtype in dtypes if dtype in (*HALVES, torch.float32, torch.float64))
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def _numbers(x: Any) -> torch.Tensor:
+    x = torch.as_tensor(x).detach().cpu().to_dense()
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return x.flatten().to(torch.float64 if x.is_floating_point() else torch.int64)
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    same = (a == b) | (a.isnan() & b.isnan())
+    return (a - b).double().abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+
+
+class Judge:
+    """`reference(inputs)` gives a list of results. It is run again, on copies, only once a result differs.
+
+    `precision` is the coarsest dtype that the computation rounds to. With `widen`, a float64 run shows how much of a
+    difference is the reference's own error.
+    """
+
+    def __init__(
+        self, reference: Callable[[Any], Sequence[Any]], inputs: Any, precision: torch.dtype, widen: bool = False
+    ) -> None:
+        self._reference, self._inputs, self._precision, self._widen = reference, inputs, precision, widen
+
+    def _rerun(self, inputs: Any) -> Sequence[Any] | None:
+        try:
+            return self._reference(inputs)
+        except (RuntimeError, IndexError, ValueError):  # a probability has passed 1, say
+            return None
+
+    @functools.cached_property
+    def _exact(self) -> Sequence[Any] | None:
+        def widened(x: Any) -> Any:
+            return x.double() if floats_in(x) else torch.float64 if x is self._precision else x
+
+        return self._rerun(map_tree(widened, copied(self._inputs))) if self._widen else None
+
+    @functools.cached_property
+    def _neighbours(self) -> list[Sequence[Any]]:
+        """A plain run, and then nudged ones. Each direction goes both ways, so a value on an edge falls off it."""
+        step = torch.finfo(self._precision).eps * (_HALF_NUDGE if self._precision in HALVES else _NUDGE)
+        runs = [self._rerun(copied(self._inputs))]
+        for seed in range(2 * _DIRECTIONS):
+            inputs, generator = copied(self._inputs), torch.Generator().manual_seed(seed // 2)
+            for memory in {x.untyped_storage().data_ptr(): storage_of(x) for x in floats_in(inputs)}.values():
+                signs = (torch.randint(2, memory.shape, generator=generator) * 2 - 1).to(memory)
+                memory.add_(memory.nan_to_num(0, 0, 0) * signs * (-step if seed % 2 else step))
+            runs.append(self._rerun(inputs))
+        return [run for run in runs if run is not None]
+
+    def _allowances(self, number: int, want: torch.Tensor, dtype: torch.dtype) -> Iterable[torch.Tensor | float]:
+        """From the cheapest to find to the dearest."""
+        if want.is_floating_point():
+            size = want.abs().nan_to_num(0, 0)
+            fine = torch.finfo(compute_dtype(coarsest([dtype, self._precision]))).eps
+            own = torch.finfo(dtype)
+            yield _RELATIVE * fine * (size + size.mean()) + own.eps * (size + own.tiny)
+            largest = (_numbers(x).abs().nan_to_num(0, 0).max().item() for x in floats_in(self._inputs) if x.numel())
+            yield _FLOOR * fine * min(filter(None, largest), default=0)
+            if self._exact and (exact := _numbers(self._exact[number])).shape == want.shape:
+                error = (_distance(want, exact) - own.eps * size / 2).nan_to_num(0, 0, 0).clamp_min(0)
+                yield 3 * error.max()
+        others = [x for run in self._neighbours if (x := _numbers(run[number])).shape == want.shape]
+        if others:
+            spread = torch.stack([_distance(other, others[0]) for other in others]).amax(0)
+            typical = spread.median().nan_to_num(0, 0) if want.is_floating_point() else 0
+            yield (_HALF_MARGIN if self._precision in HALVES else _MARGIN) * (spread + typical)
+
+    def difference(self, number: int, got: Any, want: Any) -> str | None:
+        """What is wrong with `got`, where `want` is right and is like the reference's result with that number."""
+        if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
+            return None if got == want or (got != got and want != want) else f"it is {got!r}, and should be {want!r}"
+        if got.shape != want.shape:
+            return f"its shape is {list(got.shape)}, and should be {list(want.shape)}"
+        if want.is_meta or want.is_nested or want.is_quantized:
+            return None
+        ours, right = _numbers(got), _numbers(want)
+        distance = _distance(ours, right)
+        wrong, allowed = distance > 0, torch.zeros(())
+        for allowance in self._allowances(number, right, want.dtype.to_real()) if wrong.any() else ():
+            allowed = allowed + allowance
+            if not (wrong := distance > allowed).any():
+                break
+        if not wrong.any():
+            return None
+        worst = int(distance.where(wrong, -1).argmax())
+        place = [
+            int(k) for k in torch.unravel_index(torch.tensor(worst // (1 + want.is_complex())), want.shape or (1,))
+        ]
+        count = f"{int(wrong.sum())} of {len(right)} elements differ"
+        return f"{count}: at {place} it is {ours[worst].item():.9g}, and should be {right[worst].item():.9g}"
+
+    def first_difference(self, got: Sequence[Any], want: Sequence[Any], names: Sequence[str] = ()) -> str | None:
+        for number, pair in enumerate(zip(flat(got), flat(want), strict=True)):
+            if problem := self.difference(number, *pair):
+                return f"in {names[number] if names else f'result {number}'}, {problem}"
+        return None
