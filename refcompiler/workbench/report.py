@@ -1,0 +1,197 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from refcompiler.ir.errors import UsageError
+from refcompiler.ir.plan import Call, Launch
+from refcompiler.ir.printer import format_kernel
+from refcompiler.ir.program import Origin
+from refcompiler.pipeline import CompiledGraph
+from refcompiler.workbench.stages import STAGES, Stage, work_of
+from refcompiler.workbench.traffic import kernel_bytes
+from refcompiler.workbench.units import counted, duration, size
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    device: str
+    source: str = field(repr=False)
+    graph: str  # "inference", "forward" or "backward"
+    launches: int  # repeated layers share a kernel
+    origins: tuple[Origin, ...] = field(repr=False)
+    loops: str = field(repr=False)
+    bytes_moved: int  # by one launch
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    op: str
+    reason: str
+    graph: str
+    origins: tuple[Origin, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class RefusedFusion:
+    first: Origin
+    second: Origin
+    reason: str
+    graph: str
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    file: str
+    line: int
+    code: str
+
+
+def kernels_of(graph: CompiledGraph) -> list[KernelReport]:
+    launches = defaultdict(list)
+    for work in work_of(graph.plan):
+        if isinstance(work, Launch):
+            launches[work.kernel, work.device].append(work)
+    kernels = {name: kernel for plan in graph.plan.with_bodies() for name, kernel in plan.kernels.items()}
+    found = []
+    for where, sources in graph.executable.sources.items():
+        device = graph.executable.devices[where].name
+        for source in sources:
+            own, kernel = launches[source.name, where], kernels[source.name]
+            origins = tuple(dict.fromkeys(origin for launch in own for origin in launch.origins))
+            loops, moved = format_kernel(kernel, source.name), kernel_bytes(kernel)
+            found.append(KernelReport(source.name, device, source.text, graph.role, len(own), origins, loops, moved))
+    return found
+
+
+def op_of(call: Call) -> str:
+    return re.sub(r"\.out$", ".default", call.op.path)
+
+
+def library_calls_of(graph: CompiledGraph) -> list[LibraryCall]:
+    calls = (work for work in work_of(graph.plan) if isinstance(work, Call) and not work.bodies)
+    return [LibraryCall(op_of(call), call.reason, graph.role, call.origins) for call in calls]
+
+
+def refusals_of(graph: CompiledGraph) -> list[RefusedFusion]:
+    return [RefusedFusion(r.first, r.second, r.reason, graph.role) for r in dict.fromkeys(graph.schedule.refusals)]
+
+
+def _places(origins: Iterable[Origin | GraphBreak]) -> list[str]:
+    return list(dict.fromkeys(f"      {at.file}:{at.line}: {at.code}" for at in origins if at.file))
+
+
+def _grouped(entries: Iterable[tuple[str, str, Iterable[Origin]]]) -> Iterator[str]:
+    """Repeated layers give the same reasons, which are told once."""
+    counts, origins = Counter[tuple[str, str]](), defaultdict[tuple[str, str], list[Origin]](list)
+    for what, reason, behind in entries:
+        counts[what, reason] += 1
+        origins[what, reason] += behind
+    for (what, reason), count in counts.items():
+        yield f"  {what}{f' x{count}' if count > 1 else ''}: {reason}"
+        yield from _places(origins[what, reason])
+
+
+def _times(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{stage} {duration(taken)}" for stage, taken in seconds.items())
+
+
+def _graph_tree_lines(graph: CompiledGraph) -> list[str]:
+    if (split := graph.executable.split) is None:
+        options = graph.executable.options
+        why = "they are planned only for a device that is there" if options.absent else "none of its devices has them"
+        return [f"  no device graphs: {why}"] if options.graph_trees else []
+    lines = []
+    for runner in graph.executable.runners.values():
+        region = runner.region
+        count = sum(isinstance(instruction, Launch | Call) for instruction in region.plan.instructions)
+        refusal = f", not recorded: {runner.refusal}" if runner.refusal else ""
+        lines.append(f"  device graph {region.plan.name}: {counted(count, 'launch')}{refusal}")
+    for outside in dict.fromkeys(split.outside):
+        lines += [f"  outside device graphs: {outside.what}: {outside.reason}", *_places(outside.origins)]
+    return lines
+
+
+def _graph_lines(graph: CompiledGraph) -> Iterator[str]:
+    yield f"{graph.role} graph ({_times(graph.seconds)})"
+    for kernel in kernels_of(graph):
+        repeats = f", launched {kernel.launches} times" if kernel.launches > 1 else ""
+        yield f"  {kernel.name} on {kernel.device}, moves {size(kernel.bytes_moved)}{repeats}"
+        yield from _places(kernel.origins)
+    yield from _grouped((call.op, call.reason, call.origins) for call in library_calls_of(graph))
+    yield from _grouped(
+        (f"not fused: {r.first.op} and {r.second.op}", r.reason, (r.first, r.second)) for r in refusals_of(graph)
+    )
+    yield from _graph_tree_lines(graph)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    graphs: list[CompiledGraph]  # their classes are not a stable interface
+    result: Any  # what the call returned
+    name: str  # of the function
+    graph_breaks: list[GraphBreak]
+    seconds: dict[str, float]  # by stage, over all graphs
+    absent: str | None  # if the device is not there, a sentence on what was done in its place
+
+    @cached_property
+    def kernels(self) -> list[KernelReport]:
+        return [kernel for graph in self.graphs for kernel in kernels_of(graph)]
+
+    @cached_property
+    def library_calls(self) -> list[LibraryCall]:
+        return [call for graph in self.graphs for call in library_calls_of(graph)]
+
+    @cached_property
+    def refusals(self) -> list[RefusedFusion]:
+        return [refusal for graph in self.graphs for refusal in refusals_of(graph)]
+
+    @property
+    def bytes_moved(self) -> int:
+        """By every launch of a generated kernel. What the library moves is not known."""
+        return sum(kernel.bytes_moved * kernel.launches for kernel in self.kernels)
+
+    def stage(self, name: str, graph: int = 0) -> Stage:
+        """What a stage made of one of `graphs`, as `.value` and as `.text`."""
+        if name not in STAGES:
+            raise UsageError(f"Unknown stage {name!r}. The choices are {', '.join(STAGES)}.")
+        if graph not in range(-len(self.graphs), len(self.graphs)):
+            raise UsageError(f"There is no graph {graph!r}: this report has {counted(len(self.graphs), 'graph')}.")
+        return STAGES[name](self.graphs[graph])
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that needs no network. It quotes the source lines that were compiled, and those nearby."""
+        from refcompiler.workbench.page import document
+
+        Path(path).write_text(document(self), encoding="utf-8", newline="\n")
+
+    def _repr_html_(self) -> str:
+        from refcompiler.workbench.page import embedded
+
+        return embedded(self)
+
+    def __repr__(self) -> str:
+        counts = {"graph": self.graphs, "kernel": self.kernels, "library call": self.library_calls}
+        counts |= {"graph break": self.graph_breaks} if self.graph_breaks else {}
+        return ", ".join(counted(len(items), noun) for noun, items in counts.items())  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        lines = [repr(self), *([self.absent] if self.absent else [])]
+        lines.append(f"kernels move {size(self.bytes_moved)}")
+        lines.append(f"compiled in {duration(sum(self.seconds.values()))} ({_times(self.seconds)})")
+        if self.graph_breaks:
+            lines += ["", "graph breaks"]
+            lines += [line for at in self.graph_breaks for line in (f"  {at.reason}", *_places([at]))]
+        for graph in self.graphs:
+            lines += ["", *_graph_lines(graph)]
+        return "\n".join(lines)

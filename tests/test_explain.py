@@ -1,0 +1,173 @@
+"""What `explain` reports, and that the user's text stays text in generated code."""
+
+import ast
+import linecache
+import re
+
+import pytest
+import torch
+
+import refcompiler
+from refcompiler.workbench.dataflow import fused_graph
+
+HOSTILE = "*/ #error out\n''' \"\"\" \\ {0} {} </script> \u2028 \u00e9"
+
+
+def layer(x, w):
+    hidden = (x @ w).relu()
+    scaled = hidden / hidden.sum()
+    return scaled.softmax(-1)
+
+
+def line_of(fn, offset):
+    return __file__, fn.__code__.co_firstlineno + offset
+
+
+@pytest.fixture(scope="module")
+def report():
+    return refcompiler.explain(layer)(torch.randn(8, 16), torch.randn(16, 300, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "text"),
+    [
+        ("captured", "GraphModule", "= relu(matmul)"),
+        ("aten", "GraphModule", "mm: float32[8, 300] = aten.mm.default(x, w)"),
+        ("lowered", "Program", "relu: float32[8, 300] = "),
+        ("scheduled", "Program", "sum over i0 < 8, i1 < 300"),
+        ("loops", "dict", "fold max("),
+        ("source", "list", "for ("),
+        ("host", "Plan", "def run_forward(args):"),
+    ],
+)
+def test_each_stage_is_a_value_and_a_text(report, name, kind, text):
+    stage = report.stage(name)
+    assert kind in type(stage.value).__name__
+    assert text in stage.text == str(stage)
+    assert (report.stage(name, 1).text == stage.text) == (name == "captured")
+
+
+def test_a_stage_or_graph_that_is_not_there_is_an_error(report):
+    with pytest.raises(refcompiler.RefcompilerError, match="captured, aten, lowered"):
+        report.stage("lower")
+    with pytest.raises(refcompiler.RefcompilerError, match="has 2 graphs"):
+        report.stage("aten", 2)
+
+
+def test_decisions_come_with_reasons_and_lines(report):
+    (softmax,) = (k for k in report.kernels if k.graph == "forward" and "softmax" in k.name)
+    assert line_of(layer, 3) in [(origin.file, origin.line) for origin in softmax.origins]
+    assert softmax.loops.startswith(f"kernel {softmax.name}(")
+    refusal = next(r for r in report.refusals if (r.graph, r.first.op) == ("forward", "aten.sum.default"))
+    assert refusal.first.line == line_of(layer, 2)[1] and "axes" in refusal.reason
+    assert f"{refusal.reason}\n      {__file__}:{refusal.first.line}: scaled = hidden" in str(report)
+    assert f"matmul is a library call\n      {__file__}:{line_of(layer, 1)[1]}: hidden =" in str(report)
+
+
+def test_every_stage_is_timed(report):
+    assert list(report.seconds) == ["capture", "functionalize", "lower", "schedule", "emit", "build"]
+    assert all(seconds > 0 for seconds in report.seconds.values())
+    assert report.seconds["lower"] == sum(graph.seconds["lower"] for graph in report.graphs)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bytes_count_each_element_once_for_each_launch(dynamic):
+    def fn(x, bias):
+        for _ in range(3):
+            x = (x + bias).softmax(-1).sort().values
+        return x
+
+    report = refcompiler.explain(fn, dynamic=dynamic)(torch.randn(10, 64), torch.randn(64))
+    (kernel,) = report.kernels
+    assert (kernel.launches, kernel.bytes_moved) == (3, 4 * (640 + 64 + 640))
+    assert report.bytes_moved == 3 * kernel.bytes_moved
+    assert "moves 5.38 kB, launched 3 times" in str(report)
+
+
+def test_graph_breaks_are_told_once_each_even_after_dynamo_gave_up():
+    def noisy(x):
+        for _ in range(2):
+            print(end="")
+        return x
+
+    def fn(x):
+        x = noisy(x.sin())
+        if x.sum() > -100:
+            x = x.cos()
+        return x
+
+    torch.compile(fn, backend="eager")(torch.ones(4))
+    report = refcompiler.explain(fn)(torch.ones(4))
+    in_loop, branch = report.graph_breaks
+    assert (in_loop.file, in_loop.line, in_loop.code) == (*line_of(noisy, 2), 'print(end="")')
+    assert "`print`" in in_loop.reason and "loop" in in_loop.reason
+    assert (branch.file, branch.line) == line_of(fn, 2) and "Data-dependent" in branch.reason
+    assert "2 graph breaks" in str(report) and branch.reason in str(report)
+    assert refcompiler.explain(fn)(torch.ones(4)).graph_breaks == report.graph_breaks
+
+
+def test_one_report_does_not_make_the_next_ones_sizes_symbolic():
+    explain = refcompiler.explain(lambda x: x.sin(), device="cpu")
+    assert all(f"float32[{n}]" in explain(torch.ones(n)).stage("aten").text for n in (5, 6))
+
+
+@pytest.mark.parametrize("device", ["cuda", "xpu"])
+def test_a_device_that_is_not_there(device):
+    pytest.importorskip("triton")
+    if getattr(torch, device).is_available():
+        pytest.skip(f"needs a machine with no {device} device")
+    x, w = torch.randn(8, 16), torch.randn(16, 12, requires_grad=True)
+    report = refcompiler.explain(layer, device=device, mode="reduce-overhead")(x, w)
+    assert {(k.device, k.graph, "tl." in k.source) for k in report.kernels} == {
+        (device, "forward", True),
+        (device, "backward", True),
+    }
+    assert "neither built nor run" in report.absent and report.absent in str(report)
+    torch.testing.assert_close(report.result, layer(x, w))
+
+
+def test_the_fused_graph_follows_data_through_calls_numbers_and_updates(whole_graphs):
+    def fn(x, w, total):
+        product = x.sin() @ w
+        total.add_(product.sort().values)
+        return x.flatten()[:3].cos() * product.argmax().item()
+
+    report = refcompiler.explain(fn, fullgraph=True)(*torch.randn(2, 40, 40).unbind(), torch.zeros(40, 40))
+    graph = fused_graph(report.graphs[0].plan)
+    names = [work.instruction.origins[-1].op.split(".")[1] for work in graph]
+    edges = {(names[earlier], name) for name, work in zip(names, graph, strict=True) for earlier in work.after}
+    assert edges == {("sin", "mm"), ("mm", "sort"), ("sort", "copy_"), ("mm", "argmax"), ("argmax", "mul")}
+    update = graph[names.index("copy_")]
+    assert (graph[names.index("mm")].inputs, update.inputs, update.outputs) == (["w"], ["total"], ["total"])
+
+
+@torch.library.custom_op("explain_tests::labelled", mutates_args=())
+def labelled(x: torch.Tensor, label: str) -> torch.Tensor:
+    return x * (2 if label == HOSTILE else 0)
+
+
+labelled.register_fake(lambda x, label: torch.empty_like(x))
+
+
+def test_the_users_text_stays_text_in_generated_code(one_target, monkeypatch):
+    file, comment = "/no/*/such''' \"\"\"\\{0}.py", HOSTILE.replace("\n", " ").replace("\u2028", "") + " \\"
+    source = (
+        "def fn(table, \u00e9t\u00e9, fault, options):\n"
+        f"    rows = table[HOSTILE][\u00e9t\u00e9] + fault * options  # {comment}\n"
+        "    return labelled(rows, HOSTILE).softmax(-1)\n"
+    )
+    monkeypatch.setitem(linecache.cache, file, (len(source), None, source.splitlines(keepends=True), file))
+    scope = {"HOSTILE": HOSTILE, "labelled": labelled, "__name__": __name__}
+    exec(compile(source, file, "exec"), scope)
+    table, index = torch.randn(5, 8, device=one_target.tensors), torch.tensor([4, 0], device=one_target.tensors)
+    args = {HOSTILE: table}, index, table[0] + 1, table[1] + 1
+    report = one_target.explain(scope["fn"], fullgraph=True)(*args)
+    torch.testing.assert_close(report.result, scope["fn"](*args))
+    assert not any(re.search("#error|</script>|such", kernel.source) for kernel in report.kernels)
+
+    python, module = report.graphs[0].executable.python, {}
+    strings = [node.value for node in ast.walk(ast.parse(python)) if isinstance(node, ast.Constant)]
+    assert HOSTILE in strings and any(file in str(text) and comment in str(text) for text in strings)
+    exec(python, module)
+    (result,) = module["run_inference"]([table, *args[1:]])
+    torch.testing.assert_close(result, report.result)
