@@ -1,35 +1,21 @@
 """Counts live tensor bytes at PyTorch's allocator, which serves eager and every compiler alike."""
 
 import gc
-import itertools
 
 import torch
 
-from benchmarks.workload import Step
+from benchmarks.timing import measure
 
-
-def peak_bytes(step: Step, device: torch.device) -> int:
-    """The most that a step has allocated and not yet freed. That has its gradients, and not its weights or inputs."""
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        module.reset_peak_memory_stats(device)
-        before = module.memory_allocated(device)
-        step()
-        return module.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+peak_bytes = measure.peak_bytes
 
 
 def held_bytes() -> int:
-    """The size of every storage that a Python object holds."""
+    """The size of every storage that a Python object holds, with a tensor or, as our workspace is, without one."""
     gc.collect()
-    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    sizes = {}
+    objects = gc.get_objects()
+    tensors = [each for each in objects if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    storages = [each for each in objects if type(each) is torch.UntypedStorage and each.device.type != "meta"]
     for tensor in tensors:
         if tensor.layout == torch.strided and not tensor.is_meta and not torch._is_functional_tensor(tensor):
-            storage = tensor.untyped_storage()
-            sizes[storage.data_ptr()] = storage.nbytes()
-    return sum(sizes.values())
+            storages.append(tensor.untyped_storage())
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

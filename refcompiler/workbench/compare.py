@@ -1,0 +1,289 @@
+"""Takes the user's function through eager, Inductor and us, each from the same state, and measures them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refcompiler import cache
+from refcompiler import torch_internals as internals
+from refcompiler.backends import registry, store
+from refcompiler.capture import Backend, capture
+from refcompiler.options import Options
+from refcompiler.runtime.batches import batch_launches
+from refcompiler.torch_internals import peer
+from refcompiler.workbench.comparison import Comparison, Row
+from refcompiler.workbench.explain import explain_call
+from refcompiler.workbench.measure import Step, interleave, knows_memory, peak_bytes, profiled, seconds_per_call
+from refcompiler.workbench.precision import in_double_precision, relative_error
+from refcompiler.workbench.report import Report
+from refcompiler.workbench.sandbox import Sandbox, Trial, widened
+
+log = logging.getLogger("refcompiler")
+
+TIMING_SECONDS = 2.0
+_OTHER_DRAWS = 0.1  # rounding does not take eager this far from fp64, and other random numbers do
+
+Function = Callable[..., Any]
+Results = list[list[Tensor]]  # each output by itself, then the gradients together, then the tensors that were changed
+
+
+def _tensors_in(result: Any, seen: tuple[int, ...] = ()) -> list[Tensor]:
+    """Looks into objects too, such as a dataclass or a key-value cache. A number counts as a tensor."""
+    found = []
+    for leaf in peer.leaves_of(result):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, int | float):
+            found.append(torch.tensor(float(leaf), dtype=torch.float64, device=registry.HOST))
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in seen:
+            found += _tensors_in([x for _, x in sorted(vars(leaf).items())], (*seen, id(leaf)))
+    return found
+
+
+def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    dense = (x.to_padded_tensor(0.0) if x.is_nested else x.to_dense() for x in map(Tensor.detach, tensors))
+    return [x.to(registry.HOST, copy=True) for x in dense]
+
+
+class _Task:
+    """One step of the user's function: the call, and a backward pass if a result requires grad."""
+
+    def __init__(self, trial: Trial, args: list[Any]) -> None:
+        self.trial, self.args = trial, args
+        self.leaves = [twin.leaf for twin in trial.twins if twin.leaf.requires_grad]
+        self.cotangents: dict[int, Tensor] = {}  # by the position of a tensor in the result
+
+    def prepare(self, fn: Function) -> None:
+        """Runs it once in eager mode, to learn what it changes and what can be differentiated."""
+        outputs = _tensors_in(fn(*self.args))
+        # The gradient of a plain sum is zero after a softmax or a norm, which would leave only rounding to compare.
+        # These values are exact in every dtype.
+        draws = torch.Generator().manual_seed(0)
+        for k, x in enumerate(outputs if self.leaves else ()):
+            if x.requires_grad:
+                drawn = torch.randint(-64, 65, x.shape, generator=draws, device=registry.HOST) / 64 if x.dim() else 1
+                self.cotangents[k] = torch.as_tensor(drawn).to(x.device, x.dtype)
+        try:
+            self._backward(outputs)
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            self.cotangents = {}  # it has run its own backward pass
+        self.trial.notice_changes()
+
+    def _backward(self, outputs: list[Tensor]) -> Sequence[Tensor | None]:
+        if not self.cotangents:
+            return ()
+        differentiable = [outputs[k] for k in self.cotangents]
+        return torch.autograd.grad(differentiable, self.leaves, list(self.cotangents.values()), allow_unused=True)
+
+    def step(self, fn: Function) -> Step:
+        if not self.cotangents:
+            return lambda: fn(*self.args)
+        return lambda: self._backward(_tensors_in(fn(*self.args)))
+
+    def results(self, fn: Function, changing: Sequence[int]) -> Results:
+        outputs = _tensors_in(fn(*self.args))
+        copies = [_on_host([x]) for x in outputs]
+        found = zip(self._backward(outputs), self.leaves, strict=False)
+        gradients = [torch.zeros_like(leaf) if x is None else x for x, leaf in found]
+        gradients += [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+        return [*copies, _on_host(gradients), _on_host([self.trial.twins[k].tensor for k in changing])]
+
+
+def _error(actual: Results, expected: Results) -> float:
+    return max(map(relative_error, actual, expected)) if len(actual) == len(expected) else float("inf")
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+def _warmth(hits: object, misses: object) -> str:
+    return "cold" if not hits else "partly warm" if misses else "warm"
+
+
+def _cache_entries() -> set[store.Entry]:
+    return set(store.entries(cache.location()))
+
+
+def _workspace_bytes(report: Report) -> int:
+    """Our CPU kernels keep temporaries in memory that outlives a call, which the allocator's peak does not show."""
+    sizes = [0]
+    for graph in report.graphs:
+        executable = graph.executable
+        measuring: Any = {
+            where: SimpleNamespace(capabilities=device.capabilities, batch=lambda *args: sizes.append(args[3]))
+            for where, device in executable.devices.items()
+        }
+        batch_launches(graph.plan, measuring, executable.launchers)
+    return max(sizes)
+
+
+class _FreshBackend(Backend):
+    """Equals no other, so that Dynamo does not reuse what the user has compiled."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+@dataclass
+class _Contest:
+    fn: Function
+    args: list[Any]
+    options: Options
+    dynamic: bool | None
+    fullgraph: bool
+
+    def __post_init__(self) -> None:
+        self.sandbox = Sandbox(self.fn, self.args)
+        self.device = self._device()
+        self.sandbox.include_generator_of(self.device)
+        self.rows = {name: Row(name) for name in ("eager", "inductor", "refcompiler")}
+        self.functions = {"eager": self.fn}
+        self.results: dict[str, Results] = {}
+        self.notes: list[str] = []
+        self.used_library = False  # whether our compile read or wrote a library of CPU kernels
+
+    def _device(self) -> torch.device:
+        if self.options.device is not None and not self.options.emulate:
+            index = "" if self.options.device_index is None else f":{self.options.device_index}"
+            devices = [x.device for x in self.sandbox.tensors if x.device.type == self.options.device]
+            return next(iter(devices), torch.device(self.options.device + index))
+        elsewhere = (x.device for x in self.sandbox.tensors if x.device.type != registry.HOST and not x.is_meta)
+        return next(elsewhere, torch.device(registry.HOST))
+
+    @contextlib.contextmanager
+    def _failing_alone(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(name, error)
+
+    def _fail(self, name: str, error: Exception) -> None:
+        if name == "eager":
+            raise error
+        log.info("%s failed in a comparison", name, exc_info=error)
+        self.rows[name] = Row(name, failure=_first_line(error))
+        self.functions.pop(name, None)
+        self.results.pop(name, None)
+
+    def run(self) -> Comparison:
+        with self.sandbox.entered() as trial:
+            task, unused = _Task(trial, self.args), self.sandbox.random_state()
+            task.prepare(self.fn)
+            drawn = None if self.sandbox.random_state() == unused else self.sandbox.random_state()
+            changing = [k for k, twin in enumerate(trial.twins) if twin in trial.changing]
+            reset = trial.reset if trial.reset() else None
+            with internals.compiling_everything_now(), internals.watching_dynamo():
+                self._compile(task)
+                self._measure(task, reset, changing)
+            if "refcompiler" in self.functions:
+                with self._failing_alone("refcompiler"):
+                    trial.reset()
+                    self._count_our_kernels()
+        what = "a forward and a backward pass" if task.cotangents else "one call"
+        self.notes.insert(0, f"A run is {what} on {self.device}{', each from the same state' if reset else ''}.")
+        if self.options.emulate:
+            self.notes.append(f"refcompiler emulates {self.options.device}, so its times say nothing of that device.")
+        reference = self._judge(task, changing, drawn)
+        return Comparison(self.rows, reference, self.notes)
+
+    def _first_call(self, name: str, compiled: Function, task: _Task) -> None:
+        task.trial.reset()
+        self.rows[name].compile_seconds = seconds_per_call(task.step(compiled), self.device)
+        self.functions[name] = compiled
+
+    def _compile(self, task: _Task) -> None:
+        # Dynamo and AOTAutograd load much at their first use, which would be charged to whichever compiler came first.
+        torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2, device=registry.HOST))
+        with self._failing_alone("inductor"):
+            row = self.rows["inductor"]
+            with peer.running_inductor(self.options.freeze) as seen:
+                compiled = peer.compile_with_inductor(self.fn, self.options.mode, self.dynamic, self.fullgraph)
+                self._first_call("inductor", compiled, task)
+            row.kernels, row.cache = seen.kernels, _warmth(seen.cache_hits, seen.cache_misses)
+        with self._failing_alone("refcompiler"):
+            compiled, before = (
+                capture(self.fn, _FreshBackend(self.options), self.dynamic, self.fullgraph),
+                _cache_entries(),
+            )
+            self._first_call("refcompiler", compiled, task)
+            # Reading an entry renews its time of use.
+            used, known = {entry.path for entry in _cache_entries() - before}, {entry.path for entry in before}
+            self.rows["refcompiler"].cache = _warmth(used & known, used - known)
+            self.used_library = any(path.suffix == ".so" for path in used)
+
+    def _measure(self, task: _Task, reset: Step | None, changing: list[int]) -> None:
+        task.trial.reset()
+        steps = {name: task.step(fn) for name, fn in self.functions.items()}
+        samples, errors = interleave(steps, self.device, TIMING_SECONDS, reset)
+        for name, error in errors.items():
+            self._fail(name, error)
+        for name, taken in samples.items():
+            with self._failing_alone(name):
+                row = self.rows[name]
+                row.run_seconds = statistics.median(taken)
+                # Results are taken from the steady state, which is what was timed.
+                task.trial.reset()
+                self.results[name] = task.results(self.functions[name], changing)
+                task.trial.reset()
+                row.peak_bytes = peak_bytes(steps[name], self.device) if knows_memory(self.device) else None
+                task.trial.reset()
+                row.library_calls = peer.count_library_calls(profiled(steps[name]))
+        self.rows["eager"].kernels = 0
+
+    def _count_our_kernels(self) -> None:
+        row = self.rows["refcompiler"]
+        report = explain_call(self.fn, self.args, {}, self.options, self.dynamic, self.fullgraph)
+        row.kernels = sum(kernel.launches for kernel in report.kernels)
+        if row.peak_bytes is not None:
+            row.peak_bytes += _workspace_bytes(report)
+        has_library = any(kernel.device == registry.HOST for kernel in report.kernels)
+        if row.cache == "cold" and has_library and not self.used_library and cache.directory():
+            row.cache = "partly warm"  # this process had the library loaded already
+        if report.graph_breaks:
+            self.notes.append("The function has graph breaks, so some of it runs in eager mode. `explain` lists them.")
+
+    def _exact(self, task: _Task, changing: list[int], drawn: list[bytes] | None) -> Results | str:
+        """The results in double precision, or why there are none."""
+        try:
+            with self.sandbox.entered(wide=True) as trial, in_double_precision():
+                wide = _Task(trial, self.args)
+                wide.cotangents = {k: x.to(widened(x.dtype)) for k, x in task.cotangents.items()}
+                exact, state = wide.results(self.fn, changing), self.sandbox.random_state()
+        except Exception as error:
+            return f"does not run in fp64 ({_first_line(error)})"
+        if drawn and (state != drawn or _error(self.results["eager"], exact) > _OTHER_DRAWS):
+            return "draws other random numbers in fp64"
+        return exact
+
+    def _judge(self, task: _Task, changing: list[int], drawn: list[bytes] | None) -> str:
+        """Fills in the errors, and returns what they are measured against."""
+        exact = self._exact(task, changing, drawn)
+        if isinstance(exact, str):
+            self.notes.append(f"Errors are against eager, because the function {exact}.")
+        own_draws = ["inductor", *["refcompiler"] * (self.options.numerics == "fast")] if drawn else []
+        for name, results in self.results.items():
+            if name in own_draws:
+                self.notes.append(f"No error is given for {name}, which draws other random numbers than eager.")
+            else:
+                self.rows[name].error = _error(results, self.results["eager"] if isinstance(exact, str) else exact)
+        return "eager" if isinstance(exact, str) else "fp64"
+
+
+def compare_call(
+    fn: Function, args: Sequence[Any], options: Options, dynamic: bool | None, fullgraph: bool
+) -> Comparison:
+    return _Contest(fn, list(args), options, dynamic, fullgraph).run()

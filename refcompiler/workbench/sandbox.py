@@ -1,0 +1,279 @@
+"""Lets a function run many times from one state, and leaves the user's own state as it was.
+
+A deep copy would miss the model that a lambda closes over. So we find the containers that the function can reach, put
+a copy of each tensor in its place there, and afterwards put back what the containers held.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import random
+import site
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from refcompiler import torch_internals as internals
+from refcompiler.ir.errors import UsageError
+
+_UNSET = object()
+_LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+_INSTALLED = tuple(path + os.sep for path in _LIBRARIES)
+
+
+class _Holder:
+    """A place that holds objects. `read` lists them, and `write` takes such a list."""
+
+    def __init__(self, read: Callable[[], list[Any]], write: Callable[[list[Any]], object]) -> None:
+        self.read, self.write, self.original = read, write, read()
+
+    def put(self, contents: list[Any]) -> bool:
+        """Whether it held anything else."""
+        now = self.read()
+        differs = len(now) != len(contents) or any(a is not b for a, b in zip(now, contents, strict=True))
+        if differs:
+            self.write(contents)
+        return differs
+
+
+def _whole(container: Any) -> _Holder:
+    def write(contents: list[Any]) -> None:
+        container.clear()
+        if isinstance(container, dict):
+            for key, value in zip(contents[::2], contents[1::2], strict=True):
+                container[key] = value
+        else:
+            (container.update if isinstance(container, set) else container.extend)(contents)
+
+    if isinstance(container, dict):
+        return _Holder(lambda: [x for pair in container.items() for x in pair], write)
+    return _Holder(lambda: list(container), write)
+
+
+def _entry(namespace: dict[str, Any], name: str) -> _Holder:
+    def write(contents: list[Any]) -> None:
+        namespace.pop(name) if contents[0] is _UNSET else namespace.update({name: contents[0]})
+
+    return _Holder(lambda: [namespace.get(name, _UNSET)], write)
+
+
+def _slot(owner: Any, descriptor: Any) -> _Holder:
+    def read() -> list[Any]:
+        try:
+            return [descriptor.__get__(owner)]
+        except (AttributeError, ValueError):  # an empty slot or cell
+            return [_UNSET]
+
+    return _Holder(read, lambda x: descriptor.__delete__(owner) if x[0] is _UNSET else descriptor.__set__(owner, x[0]))
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_users(file: str | None) -> bool:
+    return file is not None and not file.startswith((*_INSTALLED, "<frozen"))
+
+
+def _is_machinery(kind: type) -> bool:
+    """Loggers, locks, operators and the like, which hold no state of the model's and may be in use elsewhere."""
+    module = kind.__module__ or ""
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names and module not in ("types", "argparse")
+    return (is_standard or module.startswith("torch._")) and not issubclass(kind, nn.Module)
+
+
+def _function_holders(function: types.FunctionType) -> Iterator[_Holder]:
+    yield from (_slot(cell, vars(types.CellType)["cell_contents"]) for cell in function.__closure__ or ())
+    if _is_users(function.__code__.co_filename):
+        yield from (_slot(function, vars(types.FunctionType)[name]) for name in ("__defaults__", "__kwdefaults__"))
+        names, namespaces = _names_in(function.__code__), [function.__globals__]
+        modules = (x for name in names if isinstance(x := function.__globals__.get(name), types.ModuleType))
+        namespaces += [vars(module) for module in modules if _is_users(vars(module).get("__file__"))]
+        yield from (_entry(namespace, name) for namespace in namespaces for name in names if name in namespace)
+
+
+def _parts(x: Any) -> tuple[list[_Holder], list[Any]]:
+    """The places in an object that can change, and the objects that it leads to for good."""
+    kind = type(x)
+    if kind is types.FunctionType:
+        return list(_function_holders(x)), []
+    if kind is types.MethodType:
+        return [], [x.__self__, x.__func__]
+    if kind is functools.partial:
+        arguments = _Holder(lambda: [x.args], lambda held: x.__setstate__((x.func, held[0], x.keywords, vars(x))))
+        return [arguments], [x.func, x.keywords]
+    if issubclass(kind, type):
+        is_users = _is_users(getattr(sys.modules.get(x.__module__), "__file__", "")) and not _is_machinery(x)
+        methods = [member for member in vars(x).values() if type(member) is types.FunctionType]
+        return [], [*methods, *x.__bases__] if is_users else []
+    if issubclass(kind, Tensor):
+        return [], [x.grad] if x.is_leaf else []
+    if issubclass(kind, tuple):
+        return [], list(x)
+    holders = [_whole(x)] if issubclass(kind, dict | list | set | deque) else []
+    if _is_machinery(kind):
+        return holders, []
+    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    holders += [_slot(x, d) for base in slotted for d in vars(base).values() if type(d) is types.MemberDescriptorType]
+    return holders, [kind, *([vars(x)] if kind.__dictoffset__ else [])]
+
+
+def _is_plain(x: Tensor) -> bool:
+    is_special = x.is_nested or x.is_quantized or x.is_meta or x.is_conj() or x.is_neg()
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not is_special
+
+
+def _memory(x: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """All of a tensor's storage."""
+    storage = x.untyped_storage()
+    return x.new_empty(0, dtype=dtype).set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
+
+
+class _Twin:
+    """A tensor's stand-in. Stand-ins share memory as their originals do."""
+
+    def __init__(self, original: Tensor, storages: dict[tuple[Any, ...], Any], wide: bool) -> None:
+        self.original = original
+        dtype = widened(original.dtype) if wide else original.dtype
+        if _is_plain(original):
+            key = original.device, original.untyped_storage().data_ptr(), wide and original.dtype
+            if key not in storages:
+                memory = _memory(original, original.dtype).to(dtype, copy=True) if wide else _memory(original).clone()
+                storages[key] = memory.untyped_storage()
+            layout = original.storage_offset(), original.shape, original.stride()
+            self.first = original.new_empty(0, dtype=dtype).set_(storages[key], *layout)
+        else:
+            self.first = original.detach().to(dtype, copy=True)
+        self.tensor = self.leaf = self.first.detach()
+        if isinstance(original, nn.Parameter):
+            self.tensor = self.leaf = nn.Parameter(self.first, original.requires_grad)
+        elif original.is_leaf or not _is_plain(original) or 0 in original.stride():
+            self.tensor.requires_grad_(original.requires_grad)
+        else:  # It may be changed in place, which a leaf may not, and no gradient may go on into the user's graph.
+            self.leaf = self.first.clone().requires_grad_()
+            with torch.enable_grad():
+                self.tensor.copy_(self.leaf)
+        if _is_plain(original):
+            vars(self.tensor).update(vars(original))  # such as the marks of `mark_dynamic`
+        self.history, self.version = self.tensor.grad_fn, internals.version_of(self.tensor)
+
+    def has_changed(self) -> bool:
+        now, then = self.tensor.detach(), self.original.detach()
+        if self.tensor.grad_fn is not self.history or internals.version_of(self.tensor) != self.version:
+            return True
+        # Batch norm changes its statistics with no new version, and so does any change through `.data`.
+        return _is_plain(then) and not (now.shape == then.shape and ((now == then) | now.isnan() & then.isnan()).all())
+
+    def reset(self) -> None:
+        if _is_plain(self.original):
+            self.tensor.data, source = self.first, _memory(self.original)
+            _memory(self.first)[: len(source)].copy_(source)  # it may have grown
+        else:
+            self.tensor.detach().copy_(self.original.detach())
+        if self.tensor.grad_fn is not self.history:
+            self.tensor.detach_()
+            if self.leaf is not self.tensor:
+                with torch.enable_grad():
+                    self.tensor.copy_(self.leaf)
+            self.history = self.tensor.grad_fn
+
+
+class Sandbox:
+    """All the state that can be reached from some objects, and that of the random number generators."""
+
+    def __init__(self, *roots: Any) -> None:
+        self.holders: list[_Holder] = []
+        self.tensors: list[Tensor] = []
+        generators: list[torch.Generator] = []
+        seen, pending = dict[int, Any](), deque(roots)
+        while pending:
+            if id(x := pending.popleft()) not in seen:
+                seen[id(x)] = x
+                holders, others = _parts(x)
+                self.holders += holders
+                pending += [*others, *(held for holder in holders for held in holder.original)]
+                if issubclass(type(x), nn.UninitializedParameter | nn.UninitializedBuffer):
+                    raise UsageError("A lazy module changes for good at its first call. Call it once beforehand.")
+                if issubclass(type(x), Tensor):
+                    self.tensors.append(x)
+                elif type(x) is torch.Generator:
+                    generators.append(x)
+        self._generators: list[tuple[Any, Any]] = [(each.get_state, each.set_state) for each in generators]
+        self._generators.append((torch.get_rng_state, torch.set_rng_state))
+        self._others: list[tuple[Any, Any]] = [(random.getstate, random.setstate)]
+        self._others.append((np.random.get_state, np.random.set_state))
+
+    def include_generator_of(self, device: torch.device) -> None:
+        if hasattr(module := torch.get_device_module(device), "get_rng_state"):
+            self._generators.append((lambda: module.get_rng_state(device), lambda x: module.set_rng_state(x, device)))
+
+    def random_state(self) -> list[bytes]:
+        """That of PyTorch's generators."""
+        return [get().numpy().tobytes() for get, _ in self._generators]
+
+    @contextlib.contextmanager
+    def entered(self, wide: bool = False) -> Iterator[Trial]:
+        """With `wide`, the stand-ins are in double precision."""
+        states = [(put, get()) for get, put in (*self._generators, *self._others)]
+        try:
+            yield Trial(self, wide, states)
+        finally:
+            for holder in self.holders:
+                holder.put(holder.original)
+            for put, state in states:
+                put(state)
+
+
+class Trial:
+    """A time during which stand-ins are in place."""
+
+    def __init__(self, sandbox: Sandbox, wide: bool, random_states: list[tuple[Any, Any]]) -> None:
+        storages: dict[tuple[Any, ...], Any] = {}
+        self._twins = {id(x): _Twin(x, storages, wide) for x in sandbox.tensors}
+        self.twins = list(self._twins.values())
+        self._contents = [(holder, list(map(self._swap, holder.original))) for holder in sandbox.holders]
+        self._gradients = [(t.leaf, self._swap(t.original.grad) if t.original.is_leaf else None) for t in self.twins]
+        self._random_states = random_states
+        self.changing: list[_Twin] = []
+        self.reset()
+
+    def _swap(self, x: Any) -> Any:
+        if id(x) in self._twins:
+            return self._twins[id(x)].tensor
+        if type(x) is tuple or (issubclass(type(x), tuple) and hasattr(x, "_make")):
+            items = list(map(self._swap, x))
+            if any(new is not old for new, old in zip(items, x, strict=True)):
+                return getattr(x, "_make", tuple)(items)
+        return x
+
+    def notice_changes(self) -> None:
+        """Finds the tensors that `reset` must restore."""
+        self.changing = [twin for twin in self.twins if twin.has_changed()]
+
+    def reset(self) -> bool:
+        """Goes back to the first state. Returns whether anything but the random state had left it."""
+        differed = bool(self.changing)
+        for holder, contents in self._contents:
+            differed |= holder.put(contents)
+        for twin in self.changing:
+            twin.reset()
+        for tensor, gradient in self._gradients:
+            if tensor.grad is not gradient:
+                tensor.grad, differed = gradient, True
+        for put, state in self._random_states:
+            put(state)
+        return differed
