@@ -85,9 +85,10 @@ def test_outcomes_of_a_faithful_back_end(case, outcome):
     assert run_case(case, Target(backend="eager")).outcome == outcome
 
 
-def test_a_difference_shared_with_aot_eager_excuses_only_itself():
-    # With p=0, eager's dropout returns its input and AOTAutograd's a copy.
-    case = Case("opinfo", "nn.functional.dropout", "float32")
+def test_a_difference_shared_with_aot_eager_excuses_only_itself(monkeypatch):
+    # A stand-in, since what AOTAutograd really loses changes from release to release.
+    monkeypatch.setattr("refcompiler.conformance.check.BASELINE", spoiling(torch.clone))
+    case = Case("aliasing", "views_of_an_intermediate")
     assert run_case(case, Target(backend=spoiling(torch.clone))).outcome == Outcome.UPSTREAM
     assert run_case(case, Target(backend=spoiling(lambda t: t + 1))).outcome == Outcome.WRONG
 

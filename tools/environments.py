@@ -1,4 +1,4 @@
-"""Virtual environments that lay a few packages over the current one, such as another Triton over its PyTorch."""
+"""Virtual environments that lay a few packages over the current one, such as another PyTorch or Triton."""
 
 import os
 import site
@@ -24,9 +24,9 @@ def overlay(name: str, requirements: Sequence[str]) -> Path:
         return python
     print(f"Installing {', '.join(requirements)} in {folder.name}.", file=sys.stderr)
     venv.create(folder, clear=True, symlinks=True, with_pip=True)
-    subprocess.run(
-        [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements], check=True
-    )
+    # Most of PyTorch's modules are never imported, so compiling them all ahead would be wasted.
+    install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    subprocess.run([*install, *requirements], check=True)
     # Added only now, or pip would count the other environment's packages as installed.
     lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
     (packages,) = folder.glob("lib/python*/site-packages")

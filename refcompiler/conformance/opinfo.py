@@ -17,6 +17,9 @@ SUITES = (
     "inplace",  # the op's in-place variant
     "invalid",  # the calls that the op must refuse
 )
+# Entries whose results hold memory that was never written. OpInfo marks them itself, but not in PyTorch 2.11.
+_UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_UNINITIALIZED |= {f"torch.ops.aten._{kind}_attention_forward" for kind in ("flash", "efficient")}
 
 
 def cases(suite: str, target: Target) -> Iterator[Case]:
@@ -58,7 +61,7 @@ def programs(case: Case, target: Target) -> list[Program]:
             grad=grad,
             dynamic=case.suite == "dynamic",
             invalid=case.suite == "invalid",
-            uninitialized=entry.has_nondeterministic_output,
+            uninitialized=case.op in _UNINITIALIZED or getattr(entry, "has_nondeterministic_output", False),
         )
         chosen.append(program)
     return chosen
