@@ -6,12 +6,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from refcompiler import doctor
+from refcompiler import cache, doctor
 from refcompiler.conformance import command as conformance
 from refcompiler.ir.errors import RefcompilerError
 
 _COMMANDS = {
     "doctor": (doctor, "show what is installed, and why each device is or is not usable"),
+    "cache": (cache, "show or clear the compile cache"),
     "conformance": (conformance, "compare a device's compiled results with eager's"),
 }
 

@@ -2,20 +2,24 @@
 
 An ATen graph spells out all that it does, so nearly any can be a key. A captured graph can be one only if it calls
 nothing but PyTorch's own functions on plain tensors of fixed sizes. A key is None where neither holds.
+
+No name or source text can vouch for what a user's extension does, so it always runs, and what it produces is keyed:
+the ATen graph after decompositions and passes, and the kernels' source after lowerings and a fusion policy.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import logging
 import operator
 import os
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -36,14 +40,18 @@ class _NoKey(Exception):
     pass
 
 
-@functools.cache
 def _release() -> str:
     """Our own source is part of every key, so that an edited checkout never meets a stale entry."""
-    digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {os.cpu_count()}".encode())
+    versions = torch.__version__, torch.version.git_version, sympy.__version__, sys.version_info[:2]
+    digest = hashlib.sha256(repr([versions, os.cpu_count()]).encode())
     for root in (Path(__file__).parent, Path(ir.__path__[0]), Path(backends.__path__[0])):
         for path in sorted(path for path in root.rglob("*") if path.suffix in (".py", ".h")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+# Read at import: after an upgrade, the files on disk are no longer the code that a running process has.
+_RELEASE = _release()
 
 
 def _describe(x: Any, devices: set[torch.device]) -> object:
@@ -67,7 +75,7 @@ def _describe(x: Any, devices: set[torch.device]) -> object:
 
 def _key(parts: Iterator[object], devices: set[torch.device], options: Options) -> str | None:
     try:
-        text = repr([_release(), options, *parts])
+        text = repr([_RELEASE, options, *parts])
     except _NoKey:
         return None
     targets = [target for where in sorted(devices, key=str) if (target := options.target(where))]
@@ -81,6 +89,8 @@ def key_of_aten(aten: fx.GraphModule, options: Options, *context: object) -> str
     devices: set[torch.device] = set()
 
     def parts() -> Iterator[object]:
+        if options.extensions.lowerings or options.extensions.fusion_policy:
+            raise _NoKey
         yield context
         for node in aten.graph.nodes:
             yield node.name, str(node.target), node.args, node.kwargs, node.meta.get("user_name")
@@ -116,7 +126,8 @@ def key_of_captured(captured: fx.GraphModule, inputs: Sequence[Any], options: Op
     devices: set[torch.device] = set()
 
     def parts() -> Iterator[object]:
-        if (state := internals.tracing_state()) is None or not has_plain_inputs(inputs):
+        state = internals.tracing_state()
+        if state is None or not has_plain_inputs(inputs) or options.extensions.as_options():
             raise _NoKey
         yield state, captured.code
         storages: dict[int, int] = {}
@@ -138,7 +149,11 @@ def key_of_captured(captured: fx.GraphModule, inputs: Sequence[Any], options: Op
 
 def load(key: str | None) -> Any:
     contents = store.read(cache.directory(), f"{key}.graph") if key else None
-    return None if contents is None else pickle.loads(contents)
+    try:
+        return None if contents is None else pickle.loads(contents)
+    except Exception as error:  # it may name a class that this process cannot import
+        log.warning("a graph in the compile cache cannot be read here, and will be rebuilt: %r", error)
+        return None
 
 
 def save(key: str | None, entry: object) -> None:

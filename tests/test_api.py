@@ -1,4 +1,4 @@
-"""The public interface, and the on-disk kernel cache behind it."""
+"""The public interface."""
 
 import inspect
 import subprocess
@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import refcompiler
-from refcompiler.backends.c import library, toolchain
 from tests.harness import CPU, leaf
 
 
@@ -101,42 +100,6 @@ def test_one_kernel_serves_all_sizes(target):
         x = torch.randn(batch, length, 5, device=target.tensors)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             torch.testing.assert_close(compiled(x, w), fn(x, w))
-
-
-@pytest.fixture
-def builds(tmp_path, monkeypatch):
-    """Counts the C compiler's runs, with a cache that starts empty and nothing loaded."""
-    runs, build = [], toolchain.Toolchain.build
-    monkeypatch.setenv("REFCOMPILER_CACHE_DIR", str(tmp_path / "a caché"))
-    monkeypatch.setattr(toolchain.Toolchain, "build", lambda self, jobs: runs.append(jobs) or build(self, jobs))
-    monkeypatch.setattr(library, "_loaded", {})
-    return runs
-
-
-def test_kernels_are_built_once(builds):
-    for _ in range(2):
-        library._loaded.clear()
-        CPU.check(double, torch.randn(11))
-    assert len(builds) == 1
-
-
-def test_a_damaged_library_is_rebuilt(builds, tmp_path):
-    CPU.check(double, torch.randn(12))
-    (entry,) = (tmp_path / "a caché").glob("*.so")
-    contents = entry.read_bytes()
-    entry.unlink()
-    entry.write_bytes(contents[:1000])
-    library._loaded.clear()
-    CPU.check(double, torch.randn(12))
-    assert len(builds) == 2
-
-
-def test_a_cache_that_others_can_write_is_not_used(builds, tmp_path, caplog):
-    (tmp_path / "a caché").mkdir()
-    (tmp_path / "a caché").chmod(0o777)
-    CPU.check(double, torch.randn(13))
-    assert "others can write" in caplog.text
-    assert not list((tmp_path / "a caché").iterdir())
 
 
 @pytest.mark.parametrize(

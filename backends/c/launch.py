@@ -40,7 +40,7 @@ def single(library: ctypes.CDLL, name: str, tensors: int, scalars: str) -> Launc
 
 
 class _Workspace(threading.local):
-    """One for each thread, shared by all its batches. None of them can call another, or leaves anything in it."""
+    """One for each thread, shared by all its batches. None of them can call another."""
 
     size = address = 0
 
@@ -65,4 +65,6 @@ def batch(
         table += [*(~x.bytes if isinstance(x, Offset) else x for x in arguments), threads]
     entry = entries[0].launcher.library.refcompiler_batch  # type: ignore[attr-defined]
     packed = struct.pack(f"={len(table) + 1}q", *table, 0)
-    return _maker(tensors, scalars, True)(entry, packed, _workspace.reserve, workspace, fail)
+    batched = _maker(tensors, scalars, True)(entry, packed, _workspace.reserve, workspace, fail)
+    batched.members = [launcher for launcher, _ in entries]  # the table's addresses keep no library loaded
+    return batched

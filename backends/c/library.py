@@ -8,16 +8,17 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from refcompiler.backends import store
-from refcompiler.backends.c import launch
+from refcompiler.backends.c import launch, scratch
 from refcompiler.backends.c.toolchain import Toolchain
 from refcompiler.backends.device import KernelSource, Launcher
+from refcompiler.ir.errors import BuildError
 
 log = logging.getLogger("refcompiler")
 
@@ -64,13 +65,49 @@ def _openmp() -> list[int] | None:
         return None
 
 
-_loaded: dict[str, ctypes.CDLL] = {}
+# Each launcher holds its library, and graphs that have the same kernels share one.
+_loaded: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 
 
-def _open(key: str, path: Path) -> None:
-    library = _loaded[key] = ctypes.CDLL(str(path))
+def _open(key: str, contents: bytes, cache: Path | None) -> ctypes.CDLL:
+    library = scratch.open_library(contents, cache)
     if entry_points := _openmp():
         (ctypes.c_void_p * 3).in_dll(library, "refcompiler_openmp")[:] = [*entry_points]
+    _loaded[key] = library  # only now may another thread see it
+    return library
+
+
+def _recall(key: str, cache: Path | None) -> ctypes.CDLL | None:
+    if (library := _loaded.get(key)) or (contents := store.read(cache, f"{key}.so")) is None:
+        return library
+    try:
+        return _open(key, contents, cache)
+    except OSError as error:  # as when machines with different C libraries share a cache
+        log.warning("a library in the compile cache does not load here, and will be rebuilt: %s", error)
+        return None
+
+
+def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -> dict[str, ctypes.CDLL]:
+    def build_in(directory: Path) -> list[bytes]:
+        jobs = [(directory / f"{key}.c", directory / f"{key}.so") for key in units]
+        for (source, _), text in zip(jobs, units.values(), strict=True):
+            source.write_bytes(text.encode())
+        at_once = 2 * (os.cpu_count() or 1)
+        for start in range(0, len(jobs), at_once):
+            toolchain.build(jobs[start : start + at_once])
+        return [library.read_bytes() for _, library in jobs]
+
+    libraries = {}
+    for key, contents in zip(units, scratch.in_directory(build_in, cache), strict=True):
+        try:
+            libraries[key] = _open(key, contents, cache)
+        except OSError as error:
+            raise BuildError(
+                f"what {toolchain.command[0]} built cannot be loaded: {error}\n"
+                "Check that CC builds for this machine, and that TMPDIR is not mounted noexec."
+            ) from None
+        store.add(cache, f"{key}.so", contents)
+    return libraries
 
 
 def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | None) -> list[Launcher]:
@@ -81,19 +118,9 @@ def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | No
         key = hashlib.sha256((toolchain.fingerprint + text).encode()).hexdigest()[:32]
         units[key] = text
         key_of.update((source.name, key) for source in shard)
-    for key in units.keys() - _loaded.keys():
-        if path := store.find(cache, f"{key}.so"):
-            _open(key, path)
-    if missing := [key for key in units if key not in _loaded]:
-        with tempfile.TemporaryDirectory(prefix="refcompiler-") as directory:
-            jobs = [(Path(directory, f"{key}.c"), Path(directory, f"{key}.so")) for key in missing]
-            for key, (source_file, _) in zip(missing, jobs, strict=True):
-                source_file.write_text(units[key])
-            cores = os.cpu_count() or 1
-            for start in range(0, len(jobs), 2 * cores):
-                toolchain.build(jobs[start : start + 2 * cores])
-            for key, (_, library) in zip(missing, jobs, strict=True):
-                _open(key, store.add(cache, library.name, library.read_bytes()) or library)
+    libraries = {key: library for key in units if (library := _recall(key, cache))}
+    if missing := {key: text for key, text in units.items() if key not in libraries}:
+        libraries |= _build(missing, toolchain, cache)
     return [
-        launch.single(_loaded[key_of[s.name]], s.name, s.settings["tensors"], s.settings["scalars"]) for s in sources
+        launch.single(libraries[key_of[s.name]], s.name, s.settings["tensors"], s.settings["scalars"]) for s in sources
     ]

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import hashlib
+import itertools
 import os
 import platform
 import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from refcompiler.ir.errors import BuildError, DeviceError
 
-BUILD_TIMEOUT = 600.0  # seconds
+BUILD_TIMEOUT, PROBE_TIMEOUT = 600.0, 60.0  # seconds
 
 # No fast math, and no contraction: an implicit FMA can make a recomputed value differ from itself.
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-w", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv")
@@ -34,29 +38,69 @@ class Toolchain:
     fingerprint: str
 
     def build(self, jobs: Sequence[tuple[Path, Path]]) -> None:
-        """Builds each (source, library) pair, side by side. No compiler outlives this call."""
-        running: list[tuple[subprocess.Popen[str], Path]] = []
+        """Builds each (source, library) pair, side by side. Raises OSError if their disk is at fault."""
+        commands = [[*self.command, "-shared", str(source), "-o", str(library), "-lm"] for source, library in jobs]
+        program = self.command[0]
         try:
-            for source, library in jobs:
-                command = [*self.command, "-shared", str(source), "-o", str(library), "-lm"]
+            # A compiler that is killed leaves its temporary files, so they go where ours do.
+            results = _run(commands, BUILD_TIMEOUT, TMPDIR=str(jobs[0][0].parent))
+        except subprocess.TimeoutExpired:
+            raise BuildError(f"{program} did not finish within {BUILD_TIMEOUT:.0f} seconds") from None
+        except OSError as error:
+            raise BuildError(f"{program} could not be started: {error}") from None
+        for (source, library), (status, output) in zip(jobs, results, strict=False):
+            for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                if status and os.strerror(code) in output:
+                    raise OSError(code, os.strerror(code))
+            if status or not library.exists():
+                outcome = f"status {status}" if status else "it wrote no library"
+                raise BuildError(f"{program} failed on {source.name} ({outcome}):\n{output[:4000]}")
+
+
+def _run(commands: Sequence[Sequence[str]], timeout: float, **environment: str) -> list[tuple[int, str]]:
+    """The status and output of each command, up to the first that fails. No process outlives this call."""
+    started: list[subprocess.Popen[bytes]] = []
+    results: list[tuple[int, str]] = []
+    try:
+        with _interrupt_put_off():
+            for command in commands:
+                # In a session of its own, a compiler can be killed together with all that it has started.
                 process = subprocess.Popen(
-                    command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env={**os.environ, "LC_ALL": "C", **environment},
+                    start_new_session=True,
                 )
-                running.append((process, source))
-            for process, source in running:
-                try:
-                    output = process.communicate(timeout=BUILD_TIMEOUT)[0]
-                except subprocess.TimeoutExpired:
-                    raise BuildError(f"{self.command[0]} did not finish within {BUILD_TIMEOUT:.0f} seconds") from None
-                if process.returncode:
-                    raise BuildError(
-                        f"{self.command[0]} failed on {source.name} (status {process.returncode}):\n{output[:4000]}"
-                    )
-        finally:
-            for process, _ in running:
-                if process.poll() is None:
+                started.append(process)
+        for process in started:
+            output = process.communicate(timeout=timeout)[0]
+            results.append((process.returncode, output.decode(errors="replace")))
+            if process.returncode:
+                break
+        return results
+    finally:
+        with _interrupt_put_off():
+            for process in started[len(results) :]:
+                with process, contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
-                    process.communicate()
+
+
+@contextlib.contextmanager
+def _interrupt_put_off() -> Iterator[None]:
+    """Delays Ctrl-C until the end. Raised inside Popen, it would lose a process that has already started."""
+    handler, arrived = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *details: arrived.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])
 
 
 def find() -> Toolchain:
@@ -66,30 +110,33 @@ def find() -> Toolchain:
 
 @functools.cache
 def _probe(cc: str, path: str) -> Toolchain:
-    program, *chosen_flags = shlex.split(cc) or [next(filter(shutil.which, ("gcc", "clang", "cc")), "")]
+    try:
+        words = shlex.split(cc) or [next(filter(shutil.which, ("gcc", "clang", "cc")), "")]
+    except ValueError as error:
+        raise DeviceError(f"CC={cc!r} cannot be split into a command and its flags: {error}") from None
+    # Our flags go before the user's, so that theirs win, but after the compiler in "ccache gcc".
+    programs = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    program, chosen_flags = words[0], words[len(programs) :]
     if not program or not shutil.which(program):
         problem = f"CC names {program!r}, which was not found" if cc else "no C compiler was found"
         raise DeviceError(f"The CPU back end needs a C compiler, and {problem}. {_HOW_TO_INSTALL}")
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    errors = ""
+    output = ""
     for target in [[]] if any(flag.startswith(("-march=", "-mcpu=")) for flag in chosen_flags) else [[native], []]:
-        command = (program, *_FLAGS, *target, *chosen_flags)
+        command = (*programs, *_FLAGS, *target, *chosen_flags)
         try:
-            probe = subprocess.run(
-                [*command, "-dM", "-E", "-xc", os.devnull], capture_output=True, text=True, timeout=60
-            )
+            ((status, output),) = _run([[*command, "-dM", "-E", "-xc", os.devnull]], PROBE_TIMEOUT)
         except (OSError, subprocess.TimeoutExpired) as error:
-            errors = str(error)
+            output = str(error)
             break
-        macros = dict(
-            [*line.split(" ", 2)[1:], ""][:2] for line in probe.stdout.splitlines() if line.startswith("#define")
-        )
-        if probe.returncode == 0 and "__GNUC__" in macros:
+        macros = dict([*line.split(" ", 2)[1:], ""][:2] for line in output.splitlines() if line.startswith("#define"))
+        if status == 0 and "__GNUC__" in macros:
             has_avx512 = all(f"__AVX512{part}__" in macros for part in ("F", "BW", "DQ", "VL"))
             vector_bytes = (
                 64 if has_avx512 else 32 if all(f"__{x}__" in macros for x in ("AVX2", "FMA", "F16C")) else 16
             )
             digest = hashlib.sha256(repr([command, sorted(macros.items())]).encode()).hexdigest()
-            return Toolchain(command, f"{program} {macros['__VERSION__'].strip(chr(34))}", vector_bytes, digest)
-        errors = probe.stderr.strip()[:1000]
-    raise DeviceError(f"{program!r} does not work as a GCC-compatible C compiler. {_HOW_TO_INSTALL}\n{errors}")
+            return Toolchain(command, f"{programs[-1]} {macros['__VERSION__'].strip(chr(34))}", vector_bytes, digest)
+    raise DeviceError(
+        f"{program!r} does not work as a GCC-compatible C compiler. {_HOW_TO_INSTALL}\n{output.strip()[:1000]}"
+    )
