@@ -21,13 +21,14 @@ from typing import Any, TypeAlias
 
 import sympy
 
+from refcompiler.ir.memo import memoized
+
 Index: TypeAlias = Any  # int | sympy.Expr; sympy has no type information
 Atom: TypeAlias = Any
 Symbol: TypeAlias = Any
 Shape: TypeAlias = tuple[Index, ...]
 _Polynomial: TypeAlias = dict[tuple[Atom, ...], int]
 
-_memoized = functools.lru_cache(maxsize=1 << 14)
 UNKNOWN_SIZE_HINT = 1024
 
 
@@ -90,7 +91,7 @@ def axes(count: int, start: int = 0) -> tuple[Symbol, ...]:
     return tuple(axis(k) for k in range(start, start + count))
 
 
-@_memoized
+@memoized
 def axis_number(atom: Atom) -> int | None:
     return (
         int(atom.name[1:]) if type(atom) is sympy.Symbol and atom.name[0] == "i" and atom.name[1:].isdigit() else None
@@ -120,7 +121,7 @@ def is_symbol(x: object) -> bool:
 # The normal form
 
 
-@_memoized
+@memoized
 def _order(atom: Atom) -> tuple[int, int, str]:
     number = axis_number(atom)
     if number is not None:
@@ -130,7 +131,7 @@ def _order(atom: Atom) -> tuple[int, int, str]:
     return (2 if varies(atom) else 0), 0, render(atom)
 
 
-@_memoized
+@memoized
 def _polynomial(x: Index) -> _Polynomial:
     if isinstance(x, int) or x.is_Integer:
         return {(): int(x)} if x else {}
@@ -168,7 +169,7 @@ def _index(polynomial: _Polynomial) -> Index:
     return _to_sympy(frozenset(polynomial.items()))
 
 
-@_memoized
+@memoized
 def _to_sympy(terms: frozenset[tuple[tuple[Atom, ...], int]]) -> Index:
     # The terms are in normal form already, and letting sympy evaluate them again costs twenty times as much.
     products = [
@@ -190,7 +191,7 @@ def add(*xs: Index) -> Index:
     return sum(xs) if all(type(x) is int for x in xs) else _add(xs)
 
 
-@_memoized
+@memoized
 def _add(xs: Shape) -> Index:
     return _index(_sum(map(_polynomial, xs)))
 
@@ -199,7 +200,7 @@ def mul(*xs: Index) -> Index:
     return math.prod(xs) if all(type(x) is int for x in xs) else _mul(xs)
 
 
-@_memoized
+@memoized
 def _mul(xs: Shape) -> Index:
     return _index(functools.reduce(_product, map(_polynomial, xs)))
 
@@ -215,7 +216,7 @@ def exact_div(a: Index, b: Index) -> Index | None:
     return _long_division(a, b)
 
 
-@_memoized
+@memoized
 def _long_division(a: Index, b: Index) -> Index | None:
     def leading(polynomial: _Polynomial) -> tuple[Atom, ...]:
         return max(polynomial, key=lambda monomial: (len(monomial), [_order(atom) for atom in reversed(monomial)]))
@@ -274,7 +275,7 @@ def floordiv(x: Index, divisor: Index, extents: Shape = ()) -> Index:
     return x if divisor == 1 else _floordiv(x, divisor, extents)
 
 
-@_memoized
+@memoized
 def _floordiv(x: Index, divisor: Index, extents: Shape) -> Index:
     quotient, rest = _quotient_and_rest(x, divisor)
     if rest == 0 or proves_within(rest, divisor, extents):
@@ -301,7 +302,7 @@ def mod(x: Index, modulus: Index, extents: Shape = ()) -> Index:
     return 0 if modulus == 1 else _mod(x, modulus, extents)
 
 
-@_memoized
+@memoized
 def _mod(x: Index, modulus: Index, extents: Shape) -> Index:
     rest = _quotient_and_rest(x, modulus)[1]
     if rest == 0 or proves_within(rest, modulus, extents):
@@ -343,7 +344,7 @@ def substitute(x: Index, mapping: Mapping[Atom, Index], extents: Shape = ()) -> 
     return _substitute(x, tuple((atom, mapping[atom]) for atom in leaves(x) if atom in mapping), extents)
 
 
-@_memoized
+@memoized
 def _substitute(x: Index, pairs: tuple[tuple[Atom, Index], ...], extents: Shape) -> Index:
     mapping = dict(pairs)
 
@@ -357,7 +358,7 @@ def _substitute(x: Index, pairs: tuple[tuple[Atom, Index], ...], extents: Shape)
     return _recombine(add(*terms), extents)
 
 
-@_memoized
+@memoized
 def _recombine(x: Index, extents: Shape) -> Index:
     """Joins neighbouring digits of one number: (y // m) * m + y % m is y."""
     terms = linear(x)[0]
@@ -413,7 +414,7 @@ def storage_extent(shape: Shape, strides: Shape) -> Index:
 # Analysis
 
 
-@_memoized
+@memoized
 def atoms(x: Index) -> tuple[Atom, ...]:
     """Every atom in x, nested ones too. It does not look inside an Indirect."""
     if type(x) is int:
@@ -425,12 +426,12 @@ def atoms(x: Index) -> tuple[Atom, ...]:
     return tuple(dict.fromkeys(atom for argument in x.args if not argument.is_Integer for atom in atoms(argument)))
 
 
-@_memoized
+@memoized
 def leaves(x: Index) -> tuple[Atom, ...]:
     return tuple(atom for atom in atoms(x) if type(atom) not in _REBUILD)
 
 
-@_memoized
+@memoized
 def symbols(x: Index) -> frozenset[Symbol]:
     """The axes and sizes that x depends on, through data too."""
     found: set[Symbol] = set()
@@ -439,13 +440,13 @@ def symbols(x: Index) -> frozenset[Symbol]:
     return frozenset(found)
 
 
-@_memoized
+@memoized
 def varies(x: Index) -> bool:
     """Whether x can change while a kernel runs."""
     return any(isinstance(leaf, Indirect) or axis_number(leaf) is not None for leaf in leaves(x))
 
 
-@_memoized
+@memoized
 def linear(x: Index) -> tuple[dict[Atom, Index], Index]:
     """x as ({varying atom: coefficient}, constant), where no loop changes a coefficient or the constant."""
     groups: dict[Atom, _Polynomial] = {}
@@ -467,12 +468,12 @@ def spread(x: Index) -> int:
     return _axis_uses(x) if any(type(atom) in _REBUILD for atom in linear(x)[0]) else 1
 
 
-@_memoized
+@memoized
 def _axis_uses(x: Index) -> int:
     return sum(sum(map(_axis_uses, operands(atom))) or 1 for atom in linear(x)[0])
 
 
-@_memoized
+@memoized
 def nesting(x: Index) -> int:
     """How deeply divisions, remainders, minima and maxima of axes lie within one another."""
     return max((1 + nesting(operand) for atom in linear(x)[0] for operand in operands(atom)), default=0)
@@ -486,7 +487,7 @@ def stride_of(x: Index, along: Symbol) -> Index | None:
     return terms.get(along, 0)
 
 
-@_memoized
+@memoized
 def bounds(x: Index, extents: Shape) -> tuple[Index | None, Index | None]:
     """The least and the greatest value of x over the loops, or None where that is not known."""
     terms, constant = linear(x)
@@ -518,7 +519,7 @@ def _atom_bounds(atom: Atom, extents: Shape) -> tuple[Index | None, Index | None
     return (strict, loose) if isinstance(atom, Min) else (loose, strict)
 
 
-@_memoized
+@memoized
 def _least(atom: Atom) -> int | None:
     """0 or 1 if a loop-invariant atom is never below that."""
     if is_symbol(atom):
@@ -532,7 +533,7 @@ def _least(atom: Atom) -> int | None:
     return next((least for least in (1, 0) if holds(proves_le(least, x) for x in (a, b))), None)
 
 
-@_memoized
+@memoized
 def _never_negative(x: Index) -> bool:
     # Write each atom as its least value plus something that is not negative, and look at the signs.
     shifted = []

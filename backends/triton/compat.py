@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import linecache
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,12 +35,22 @@ _OPTIONS = {
 # Compiling and launching
 
 
+class _Listing:
+    """A kernel file's text, in linecache for as long as its functions live. Triton and tracebacks look for it there."""
+
+    def __init__(self, path: str, text: str) -> None:
+        def withdraw() -> None:
+            if linecache.cache.get(path) is entry:  # a later run of the same file has its own
+                linecache.cache.pop(path, None)
+
+        entry = linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+        weakref.finalize(self, withdraw)
+
+
 def execute(text: str, namespace: dict[str, Any] | None = None) -> dict[str, Any]:
     """Runs a kernel file, and returns its globals."""
     module = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-    # Triton asks `inspect` for a function's source, and so do tracebacks. Both look here before they look on disk.
-    linecache.cache[f"{module}.py"] = (len(text), None, text.splitlines(keepends=True), f"{module}.py")
-    namespace = {"__name__": module, **(namespace or {})}
+    namespace = {"__name__": module, "__listing__": _Listing(f"{module}.py", text), **(namespace or {})}
     exec(compile(text, f"{module}.py", "exec", dont_inherit=True), namespace)
     return namespace
 

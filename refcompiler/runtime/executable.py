@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, KernelSource, Launcher
 from refcompiler.graphs import regions
 from refcompiler.graphs.tree import RegionRunner, Tree, tree_of
+from refcompiler.ir import memo
 from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
 from refcompiler.options import Options
@@ -39,6 +41,8 @@ def _without_kernel_numbers(plan: Plan) -> Plan:
 class Executable:
     def __init__(self, plan: Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> None:
         self.plan, self.sources, self.options = plan, sources, options
+        # Otherwise the indices of discarded graphs would stay, until newer ones pushed them out.
+        weakref.finalize(self, memo.forget).atexit = False
         instructions = [i for part in plan.with_bodies() for i in part.instructions]
         used = [i.device for i in instructions if isinstance(i, Allocate | Launch)]
         used += [where for i in instructions if isinstance(i, Call) for where in i.devices]

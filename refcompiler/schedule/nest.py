@@ -16,6 +16,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.ir.memo import memoized
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ def _can_merge(slow: _Axis, fast: _Axis, indices: Shape) -> bool:
     return slow.folded == fast.folded
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized
 def _arrange(
     given: tuple[_Axis, ...],
     indices: Shape,

@@ -7,14 +7,12 @@ pieces. So a nest over [B*T, C] finds its rows in one over [B, T, C], and neithe
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index, Shape
-
-_memoized = functools.lru_cache(maxsize=4096)
+from refcompiler.ir.memo import memoized
 
 
 class Piece(NamedTuple):
@@ -53,12 +51,12 @@ def _number(sources: Sequence[tuple[Index, Index, Index]], extents: Shape) -> In
     return ix.flatten(values, ix.dense_strides(tuple(extent for _, _, extent in sources)), extents)
 
 
-@_memoized
+@memoized
 def number_of_pieces(pieces: Pieces, extents: Shape) -> Index:
     return _number([(ix.axis(piece.axis), piece.step, piece.extent) for piece in pieces], extents)
 
 
-@_memoized
+@memoized
 def number_of_digits(address: Index, digits: Digits, extents: Shape) -> Index:
     return _number([(address, *digit) for digit in digits], extents)
 
@@ -72,7 +70,7 @@ def _joined(digits: Sequence[Digit]) -> Digits:
     return tuple(joined)
 
 
-@_memoized
+@memoized
 def digits_of(address: Index, pieces: Pieces) -> Digits | None:
     """Where each piece lands in an address, or None if one of them does not simply move it forward."""
     strides = [ix.stride_of(address, ix.axis(piece.axis)) for piece in pieces]
@@ -109,7 +107,7 @@ def _as_piece(atom: ix.Atom, extents: Shape) -> Piece | None:
     return None if extent is None else Piece(number, step, extent)
 
 
-@_memoized
+@memoized
 def pieces_at(address: Index, digits: Digits, extents: Shape) -> Pieces | None:
     """The pieces that count through those digits of an address, each value once. None if there are no such pieces."""
     terms, constant = ix.linear(number_of_digits(address, digits, extents))
@@ -124,7 +122,7 @@ def pieces_at(address: Index, digits: Digits, extents: Shape) -> Pieces | None:
     return tuple(pieces) if others(tuple(pieces), extents) is not None else None
 
 
-@_memoized
+@memoized
 def others(pieces: Pieces, extents: Shape) -> Pieces | None:
     """The rest of a nest's axes, in the nest's order. None if the pieces do not cut the axes cleanly."""
     rest: list[Piece] = []
@@ -144,7 +142,7 @@ def others(pieces: Pieces, extents: Shape) -> Pieces | None:
     return tuple(rest)
 
 
-@_memoized
+@memoized
 def meet(a: Index, a_pieces: Pieces, a_extents: Shape, b: Index, b_pieces: Pieces, b_extents: Shape) -> bool:
     """Whether two nests can only touch one address when their pieces make the same number."""
     digits = digits_of(a, a_pieces)
@@ -156,7 +154,7 @@ def meet(a: Index, a_pieces: Pieces, a_extents: Shape, b: Index, b_pieces: Piece
     )
 
 
-@_memoized
+@memoized
 def refine(a: Shape, b: Shape) -> Shape | None:
     """The coarsest extents of which both are groupings: (6, 4) and (2, 12) give (2, 3, 4)."""
     if not a or not b:

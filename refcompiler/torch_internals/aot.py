@@ -78,7 +78,7 @@ def trace_to_aten(
 
 
 def _once(compile_backward: Callable[..., Boxed]) -> Callable[..., Boxed]:
-    """A backward compiles in each thread that reaches it first, and outside Dynamo's lock. Interning needs that lock."""
+    """A backward compiles in each thread that reaches it first, and outside Dynamo's lock, which interning needs."""
     compiled: list[Boxed] = []
 
     def compile_once(*args: Any) -> Boxed:
@@ -104,7 +104,7 @@ def _node_by_node(wrapper: Any) -> Any:
 def min_cut_partition(
     joint: fx.GraphModule, inputs: Any, fusible: Collection[Any], views: Collection[Any], **counts: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """PyTorch's cut knows the ops that Inductor decomposes to. It is told of ours, or it saves all they touch."""
+    """PyTorch's cut knows only the ops that Inductor decomposes to, and would save all that our others touch."""
     known = partitioners.get_default_op_list()
     wider = dataclasses.replace(
         known,

@@ -1,4 +1,4 @@
-"""Dynamo: running it with a back end, changing two of its habits while it traces for us, and raising through it."""
+"""Dynamo: running it with a back end, changing a few of its habits while it traces for us, and raising through it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import torch._dynamo
 import torch._functorch.config
 from torch import fx
 from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, trace_rules
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 
@@ -34,18 +35,38 @@ _this_thread = threading.local()
 
 
 def optimize(
-    backend: Callable[..., Any], fn: Any, *, dynamic: bool | None, fullgraph: bool, explain: ExplainFailure
+    backend: Callable[..., Any],
+    fn: Any,
+    *,
+    dynamic: bool | None,
+    fullgraph: bool,
+    explain: ExplainFailure,
+    check_growth: Callable[[int], None],
 ) -> Any:
+    """`check_growth` gets the size of a graph whenever a node is added to it, and may raise."""
+
     def context(whole: bool) -> Any:
         made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
         if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
-            made.callback.__class__, made.callback.explain = _Tracer, explain
+            made.callback.__class__, made.callback.explain, made.callback.check_growth = _Tracer, explain, check_growth
         return made
 
     def for_compiled_autograd() -> Any:
         return context(torch._dynamo.config.compiled_autograd_kwargs_override.get("fullgraph", fullgraph))
 
-    return context(fullgraph)(fn)
+    return context(fullgraph)(original_of(fn))
+
+
+def original_of(fn: Any) -> Any:
+    """The module behind one that we or `torch.compile` have compiled. Anything else is its own original."""
+    while isinstance(fn, torch.nn.Module) and hasattr(fn, "_orig_mod"):
+        fn = fn._orig_mod
+    return fn
+
+
+def bare_call(compiled: torch.nn.Module) -> Callable[..., Any]:
+    """What calls the original of a module that `optimize` returned, with no second round of module hooks."""
+    return compiled.forward if isinstance(compiled, eval_frame.OptimizedModule) else compiled
 
 
 class _Tracer(convert_frame.CatchErrorsWrapper):
@@ -55,9 +76,16 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
     """
 
     explain: ExplainFailure
+    check_growth: Callable[[int], None]
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        with convert_frame.compile_lock, _regions_as_plain_calls(), _no_fast_path_under_autocast():
+        with (
+            convert_frame.compile_lock,
+            _regions_as_plain_calls(),
+            _no_fast_path_under_autocast(),
+            _reporting_growth(self.check_growth),
+            torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),  # or a hook added later would never run
+        ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
             try:
                 return super().__call__(frame, *args, **kwargs)
@@ -91,6 +119,17 @@ def _regions_as_plain_calls() -> contextlib.AbstractContextManager[Any]:
     """Dynamo would reuse the trace of a `nested_compile_region`, dtypes and all, whatever autocast has become since."""
     region = higher_order_ops._hop_name_to_variable_class["invoke_subgraph"]
     return mock.patch.object(region, "call_function", lambda _, tx, args, kw: args[0].call_function(tx, args[1:], kw))
+
+
+def _reporting_growth(check: Callable[[int], None]) -> contextlib.AbstractContextManager[Any]:
+    """A back end sees a graph only when it is finished, which for a loop of a million steps is hours later."""
+    create_node = SubgraphTracer.create_node
+
+    def checked(tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        check(len(tracer.graph.nodes) + 1)
+        return create_node(tracer, *args, **kwargs)
+
+    return mock.patch.object(SubgraphTracer, "create_node", checked)
 
 
 class _FastPathQuery(UserFunctionVariable):

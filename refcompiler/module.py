@@ -1,0 +1,77 @@
+"""What `compile` returns for a module: a stand-in that compiles calls, and passes all else on to the original.
+
+It holds no state and is not the original's parent, so the names of parameters, in it and in any module that contains
+it, are those that they would be without it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class CompiledModule(nn.Module):
+    _orig_mod: Any  # under the name that libraries look for in what torch.compile returns
+
+    def __init__(self, original: nn.Module, call: Callable[..., Any], compile_again: Callable[..., Any]) -> None:
+        vars(self).update(_orig_mod=original, forward=call, _compile_again=compile_again)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)  # hooks are the original's, and run inside
+
+    def __getattr__(self, name: str) -> Any:
+        if _is_own(name):
+            raise AttributeError(f"a compiled module has no attribute {name!r}")
+        return getattr(self._orig_mod, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _is_own(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._orig_mod, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._orig_mod)
+
+    def __bool__(self) -> bool:
+        return bool(self._orig_mod)
+
+    def __len__(self) -> int:
+        return len(self._orig_mod)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._orig_mod[key]
+
+    def __repr__(self) -> str:
+        return f"refcompiler.compile({self._orig_mod!r})"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[nn.Module]]:
+        """A deep copy or an unpickled one is a copy of the original, compiled with the same keywords."""
+        return self._compile_again, (self._orig_mod,)
+
+
+def _is_own(name: str) -> bool:
+    # Libraries wrap `forward` by assigning to it. Set on the original, the wrapped call would call itself.
+    return name in ("forward", "_orig_mod") or (name.startswith("__") and name.endswith("__"))
+
+
+def _passed_on(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def passed_on(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._orig_mod, name)(*args, **kwargs)
+        return self if result is self._orig_mod else result  # `.eval()` and `.to()` must not shed the compiler
+
+    return passed_on
+
+
+# Inherited methods never reach `__getattr__`, and the original's class may have overridden any of them.
+for _name, _method in vars(nn.Module).items():
+    if inspect.isfunction(_method) and not _is_own(_name):
+        setattr(CompiledModule, _name, _passed_on(_name, _method))
