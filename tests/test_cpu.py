@@ -65,6 +65,7 @@ def a_bit_of_everything(x, square, ids, small, half, weights):
         (square.T + square, square.double().T.contiguous(), F.pad(x, (2, 3)).flip(1), x[ids].index_add(0, ids, x[:9])),
         (small * 3 + 1, small.to(torch.uint8) >> 1, small.short() < 3, small.long() // 3, (small > 0).any(1)),
         (half * half + 0.1, half.bfloat16().sum(1), half.bfloat16().T.contiguous()),
+        (x[:, ids], x.double()[:, ids], small.int()[:, ids], small.long()[:, ids], half[:, ids]),
         weights @ weights.T,
     )
 
@@ -81,6 +82,7 @@ def test_each_compiler_and_vector_width(any_toolchain):
 def test_sixteen_bit_floats_round_as_eager_does(any_toolchain):
     every = torch.arange(-(2**15), 2**15).short()
     x = torch.cat([every.view(torch.float16).float() * 1.0004, torch.randn(1001) * 1e5, torch.randn(1001) * 1e-6])
+    x = torch.cat([x, every.view(torch.bfloat16).float() * 1.003, (every.int() << 16 | 0x8000).view(torch.float32)])
     CPU.check(
         lambda x, h: (x.half(), x.bfloat16(), h.float(), h[::3].float()), x, every.view(torch.float16), tolerance=0
     )

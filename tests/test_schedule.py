@@ -153,3 +153,51 @@ def test_long_reductions_with_few_results_are_split(target, dynamic):
 def test_readers_whose_axes_have_no_common_refinement_stay_apart(target):
     report = target.check(lambda x, a, b: (x.view(6, 4) + a, x.view(4, 6) + b), *map(torch.randn, (24, 4, 6)))
     assert count(report, Launch) == 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("count", "dim"), [(2, -1), (3, -1), (4, 0)])
+def test_equal_pieces_of_a_cat_are_computed_side_by_side(one_target, count, dim, dynamic):
+    def fn(x):
+        return torch.cat([x.sin() * k for k in range(1, count + 1)], dim) + 1
+
+    report = one_target.check(fn, torch.randn(5, 37), dynamic=dynamic)
+    assert len(report.kernels) == 1 and "guarded" not in report.kernels[0].loops
+
+
+def test_unequal_pieces_and_updates_in_place_keep_their_tests():
+    CPU.check(lambda x: torch.cat([x[:, 20:], -x[:, :20]], 1), torch.randn(3, 64))
+    CPU.check(lambda x, y: y.add_(torch.cat([x, -x], 1)) * 2, torch.randn(3, 32), torch.randn(3, 64))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_cross_entropy_saves_its_input_and_numbers_for_each_row(one_target, dynamic):
+    labels = torch.randint(3000, (40,)).index_fill(0, torch.tensor([3]), -100)
+    report = one_target.check(lambda x, y: F.cross_entropy(x, y), leaf(40, 3000), labels, dynamic=dynamic)
+    assert all(len(i.shape) < 2 or 1 in i.shape for i in report.graphs[0].plan.instructions if isinstance(i, Allocate))
+    assert dynamic or not any("sum" in kernel.loops for kernel in report.kernels if kernel.graph == "backward")
+
+
+def test_a_one_hot_sum_is_zero_where_no_position_is_chosen():
+    def fn(chosen, weights):
+        return torch.where(torch.arange(5000) == chosen, weights, 0).sum(1)
+
+    report = CPU.check(fn, torch.tensor([[-1], [0], [4999], [5000]]), torch.randn(4, 1), tolerance=0)
+    assert "fold" not in report.kernels[0].loops
+
+
+def test_a_tied_embeddings_gradient_is_accumulated_in_place(one_target):
+    def tied(ids, table):
+        return (F.embedding(ids, table) + F.embedding(ids.flip(0), table)).tanh() @ table.T
+
+    report = one_target.check(tied, torch.tensor([1, 7, 7, 2]), leaf(50, 24), tolerance=1e-4)
+    allocations = [i for i in report.graphs[1].plan.instructions if isinstance(i, Allocate)]
+    assert [i.shape for i in allocations].count((50, 24)) == 1
+
+
+def test_a_sparse_term_that_is_needed_again_is_kept():
+    def fn(x, ids, updates):
+        sparse, other = (torch.zeros_like(x).index_add(0, ids, updates * k) for k in (1, 2))
+        return x + sparse, sparse, other * 2 + other, x + torch.ones_like(x).index_add(0, ids, updates)
+
+    CPU.check(fn, torch.randn(6, 9), torch.tensor([1, 1, 4]), torch.randn(3, 9))

@@ -156,7 +156,9 @@ class ExpressionWriter:
         """A vector that is filled one lane at a time."""
         self.widest = max(self.widest, dtype.itemsize)
         sign = "-" if dtype == torch.bool else ""
-        return f"({{ {self.vector.type(dtype)} r = {{0}}; EACH_LANE(l, {block.on}) r[l] = {sign}{scalar}; r; }})"
+        is_full = block.on == f"ALL_x{self.width}"
+        loop = f"UNROLL for (i64 l = 0; l < {self.width}; l++)" if is_full else f"EACH_LANE(l, {block.on})"
+        return f"({{ {self.vector.type(dtype)} r = {{0}}; {loop} r[l] = {sign}{scalar}; r; }})"
 
     def _position(self, node: ex.IndexValue | ex.NonNegative, block: Block) -> tuple[bool, str]:
         stride, is_test = self.lane_stride(node.index, block), isinstance(node, ex.NonNegative)
@@ -195,7 +197,20 @@ class ExpressionWriter:
             return True, f"load_{self.vector.in_memory(dtype)}(&{name}[{first}], {block.on})"
         if stride == 2 and dtype == torch.float32 and block.on == f"ALL_x{self.width}":
             return True, f"load_even_f32x{self.width}(&{name}[{first}])"
+        if dtype.itemsize >= 4 and node.value in self.kernel.buffers and (offsets := self._offsets(node.at[0], block)):
+            return True, f"gather_{self.vector.in_memory(dtype)}({name}, {offsets}, {block.on})"
         return True, self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
+
+    def _offsets(self, address: Index, block: Block) -> str | None:
+        """An address as a vector, if it is read from data and what is left of it moves evenly across the lanes."""
+        terms, rest = [], address
+        for atom, factor in ix.linear(address)[0].items():
+            if isinstance(atom, ix.Indirect) and (data := self.write(atom.expr, block)).is_vector:
+                terms.append(data.text if factor == 1 else f"{data.text} * ({self.index(factor, block)})")
+                rest = ix.sub(rest, ix.mul(atom, factor))
+        if not terms or self.lane_stride(rest, block) is None:
+            return None
+        return " + ".join(terms if rest == 0 else [*terms, self.write(ex.index_value(rest), block).text])
 
     def lane_of(self, code: Code, dtype: torch.dtype) -> str:
         if not code.is_vector:
@@ -212,6 +227,16 @@ class ExpressionWriter:
         else:
             line = f"EACH_LANE(l, {block.on}) {name}[{each}] = {spelling.to_memory(dtype, self.lane_of(code, dtype))};"
         block.lines.append(line)
+
+    def round_and_store(self, buffer: ex.Value, address: Index, value: ex.Expr, block: Block) -> bool:
+        """Stores a vector that is rounded to bfloat16 in one step, if that is what the value is."""
+        if not isinstance(value, ex.Cast) or value.dtype != torch.bfloat16 or value in block.known:
+            return False
+        stride, first, _ = self.locate(buffer, address, block)
+        if stride == 1:
+            wide = self.as_vector(self.write(value.operand, block), torch.float32)
+            block.lines.append(f"round_and_store_bf16x{self.width}(&{buffer.name}[{first}], {wide}, {block.on});")
+        return stride == 1
 
     # Choices
 

@@ -23,6 +23,7 @@ _GRAIN = 200_000  # the work, in vector additions times lanes, that pays for wak
 _ACCESS_COST = 4
 _LARGE_OUTPUT = 4 << 20
 _LARGEST_STACK = 32 * 1024
+_LONGEST_ARRAY = 1 << 40
 
 
 def _cost(phase: kn.Phase) -> int:
@@ -182,6 +183,8 @@ class KernelWriter:
         for s in phase.statements:
             if isinstance(s, kn.Update):
                 self._update(s, block)
+                continue
+            if isinstance(s, kn.Store) and w.round_and_store(s.buffer, s.address, s.value, block):
                 continue
             codes = [w.write(expr, block) for expr in s.exprs]
             if isinstance(s, kn.Let):
@@ -366,6 +369,13 @@ class KernelWriter:
         if size == 0:
             entry.lines.append(f"return run_tasks({self.name}_tasks, args, tasks, parts, (char *)args, 0);")
         else:
+            # An expanded tensor can be so long that the count of bytes wraps round, and looks small.
+            lengths = dict.fromkeys(array.shape[0] for array in self.private_arrays())
+            entry.lines += [
+                f"if ({self.size(length)} > {_LONGEST_ARRAY}) return {int(ex.Fault.OUT_OF_MEMORY)};"
+                for length in lengths
+                if not ix.proves_le(length, _LONGEST_ARRAY)
+            ]
             entry.lines += [
                 f"char stack[{_LARGEST_STACK} + 64], *heap = 0;",
                 f"if (parts * bytes > {_LARGEST_STACK} && !(heap = __builtin_malloc(parts * bytes + 64)))",

@@ -114,6 +114,28 @@ MASKED_xW(f64xW, f64, f64xW, "vmovupd", "vmovupd")
 MASKED_xW(i64xW, i64, i64xW, "vmovupd", "vmovupd")
 FULL_WIDTH_xW(f64, f64xW)
 FULL_WIDTH_xW(i64, i64xW)
+
+/* p[offsets[l]] for each lane l. The instruction uses up its mask. */
+#if HAS_AVX512
+#define GATHER_xW(T, V, instruction)                                                                        \
+    INLINE V gather_##V(const T *p, i64xW offsets, lanes on) {                                              \
+        V r = {0};                                                                                          \
+        __asm__(instruction " (%2,%3,%c4), %0%{%1%}"                                                        \
+                : "+&v"(r), "+Yk"(on) : "r"(p), "v"(offsets), "i"(sizeof(T)) : "memory");                   \
+        return r;                                                                                           \
+    }
+#else
+#define GATHER_xW(T, V, instruction)                                                                        \
+    INLINE V gather_##V(const T *p, i64xW offsets, lanes on) {                                              \
+        V r = {0};                                                                                          \
+        UNROLL for (int l = 0; l < W; l++) if (on >> l & 1) r[l] = p[offsets[l]];                           \
+        return r;                                                                                           \
+    }
+#endif
+GATHER_xW(f32, f32xW, "vgatherqps")
+GATHER_xW(i32, i32xW, "vpgatherqd")
+GATHER_xW(f64, f64xW, "vgatherqpd")
+GATHER_xW(i64, i64xW, "vpgatherqq")
 #endif
 
 #if HAS_AVX2
@@ -144,6 +166,18 @@ INLINE void store_bf16xW(u16 *p, f32xW x, lanes on) { store_u16xW(p, (i32xW)((u3
 INLINE f32xW round_bf16xW(f32xW x) {
     u32xW bits = (u32xW)x;
     return (f32xW)((bits + 0x7fff + (bits >> 16 & 1) | (u32xW)(x != x)) & 0xffff0000);
+}
+INLINE void round_and_store_bf16xW(u16 *p, f32xW x, lanes on) {
+#if HAS_AVX512 && defined(__AVX512BF16__) && W == 16
+    /* The instruction flushes subnormal numbers, so a vector that has one takes the long way. */
+    u16 subnormal;
+    __asm__("vfpclassps $0x20, %1, %0" : "=k"(subnormal) : "v"(x));
+    if (KNOWN_ALL_xW(on) && __builtin_expect(!subnormal, 1)) {
+        __asm__("vcvtneps2bf16 %1, %0" : "=v"(IN_MEMORY_xW(u16xW, p)) : "v"(x));
+        return;
+    }
+#endif
+    store_bf16xW(p, round_bf16xW(x), on);
 }
 
 #if HAS_AVX2

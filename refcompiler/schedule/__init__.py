@@ -20,12 +20,12 @@ from refcompiler.options import Options
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
 from refcompiler.schedule.host_plan import make_plan
-from refcompiler.schedule.in_place import update_in_place
+from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
 from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
 from refcompiler.schedule.memory import plan_memory
 from refcompiler.schedule.products import generate_products
-from refcompiler.schedule.reductions import split_long_reductions, unroll_windows
+from refcompiler.schedule.reductions import collapse_one_hot_sums, split_long_reductions, unroll_windows
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 
 
@@ -60,9 +60,9 @@ def schedule(
     record, handover = record or Schedule(), handover or Handover()
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
-    program = update_in_place(program)
+    program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
-        program = inline(program, keep_wide=options.numerics == "fast")
+        program = collapse_one_hot_sums(inline(program, keep_wide=options.numerics == "fast"))
     program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
     program = generate_products(program, targets, options.autotune, frozen_values(program, handover.weights))
     program = hoist_frozen(program, handover.weights)

@@ -14,6 +14,7 @@ from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.verify import verify_kernel
 from refcompiler.schedule.assemble import assemble, short_name
 from refcompiler.schedule.group import Group
+from refcompiler.schedule.pieces import side_by_side
 from refcompiler.schedule.simplify import returned_values
 
 _OPS_IN_A_NAME = 4
@@ -75,6 +76,7 @@ class _Planner:
             return value in self.outliving or any(reader not in steps for reader in self.readers[value])
 
         kernel, roots = assemble(group, self.program, self.order, escapes)
+        kernel = side_by_side(kernel)
         origins = tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
         device = steps[0].device
         if (device.type, kernel) not in self.names:

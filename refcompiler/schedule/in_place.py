@@ -9,11 +9,11 @@ For example:
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from refcompiler.ir import program as pg
-from refcompiler.ir.expr import Load, Value
+from refcompiler.ir.expr import Const, Load, Op, Value, loads
 from refcompiler.schedule.simplify import remove_dead_steps, returned_values
 
 
@@ -33,6 +33,48 @@ def _copied(step: pg.Step | None) -> Value | None:
         return None
     whole = step.body.value.shape == step.output.shape and step.body.at == pg.own_indices(step.output.shape)
     return step.body.value if whole else None
+
+
+def _allocates(step: pg.Step | None, value: Value) -> bool:
+    """Whether the memory of a step's result is ours, and nobody else's."""
+    return isinstance(step, pg.Loop) or (isinstance(step, pg.Extern) and pg.Into(value) in pg.flat(step.arguments))
+
+
+def accumulate_in_place(program: pg.Program) -> pg.Program:
+    """other + (zeros with [at] += update) becomes other with [at] += update, as for a tied embedding's gradient."""
+    has_barrier = any(isinstance(step, pg.Extern) and step.mutates for step in program.steps)
+    if has_barrier or not any(isinstance(step, pg.Scatter) for step in program.steps):
+        return program
+    writer = {value: step for step in program.steps for value in step.writes}
+    uses = Counter([*(value for step in program.steps for value in step.reads), *returned_values(program)])
+    versioned, changed_inputs = {*program.storage, *program.storage.values()}, set(program.storage.values())
+    changed_inputs.intersection_update(program.inputs)
+
+    def sparse_term(load: object, total: Value) -> pg.Scatter | None:
+        step = writer.get(load.value) if isinstance(load, Load) and load.at == pg.own_indices(total.shape) else None
+        if not isinstance(step, pg.Scatter) or step.combiner is None or step.combiner.name != "sum":
+            return None
+        start = writer.get(step.base)
+        while (source := _copied(start)) is not None:
+            start = writer.get(source)
+        is_zero = isinstance(start, pg.Map) and isinstance(start.body, Const) and start.body.value == 0
+        can_move = uses[step.output] == 1 and changed_inputs.isdisjoint(step.reads)
+        return step if is_zero and can_move and step.output.shape == total.shape else None
+
+    steps, strides, storage = [], dict(program.strides), dict(program.storage)
+    for step in program.steps:
+        # A sum of halves has casts around it, and stays: its sparse term is rounded before it is added.
+        if isinstance(step, pg.Map) and isinstance(step.body, Op) and step.body.name == "add":
+            total, (a, b) = step.output, step.body.args
+            for other, term in () if total in versioned or a is b else ((a, b), (b, a)):
+                if (scatter := sparse_term(term, total)) and scatter.output not in [x.value for x in loads([other])]:
+                    base = Value(f"{total.name}_dense", total.dtype, total.shape, total.device)
+                    strides[base], storage[total] = strides[total], base
+                    steps.append(pg.Map(base, other, origins=step.origins))
+                    step = replace(scatter, output=total, base=base, origins=(*scatter.origins, *step.origins))
+                    break
+        steps.append(step)
+    return remove_dead_steps(replace(program, steps=tuple(steps), strides=strides, storage=storage))
 
 
 def update_in_place(program: pg.Program) -> pg.Program:
@@ -72,7 +114,7 @@ def update_in_place(program: pg.Program) -> pg.Program:
             if stored is None or final in held:
                 continue
             dropped.add(write_backs[source])
-        elif not isinstance(writer.get(source), pg.Loop):
+        elif not _allocates(writer.get(source), source):
             continue
         rebased[scatter] = replace(scatter, base=source)
         storage.update(dict.fromkeys(versions[scatter.base], storage.get(source, source)))

@@ -1,10 +1,12 @@
-"""Reshapes the reductions that would make poor loops: tiny windows, and long ones with few results."""
+"""Reshapes the reductions that would make poor loops: tiny windows, one-hot sums, and long ones with few results."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from dataclasses import replace
+
+import torch
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
@@ -47,6 +49,34 @@ def unroll_windows(program: pg.Program) -> pg.Program:
             steps += [
                 pg.Map(output, body, origins=step.origins) for output, body in zip(step.outputs, total, strict=True)
             ]
+    return replace(program, steps=tuple(steps))
+
+
+def _only_term(step: pg.Reduce) -> ex.Expr | None:
+    """The sum of where(i == chosen, term, 0) over i, if neither `chosen` nor `term` depends on i."""
+    (body, *_), axis = step.body, ix.axis(len(step.outputs[0].shape))
+    if step.combiner.name != "sum" or len(step.reduced) != 1 or not (isinstance(body, ex.Op) and body.name == "where"):
+        return None
+    test, term, other = body.operands
+    if not (isinstance(test, ex.Op) and test.name == "eq" and other is ex.const(0, other.dtype)):
+        return None
+    position, chosen = sorted(test.operands, key=lambda side: axis not in side.symbols)
+    is_position = chosen.dtype in (torch.int32, torch.int64) and position is ex.index_value(axis, chosen.dtype)
+    if not is_position or axis in chosen.symbols | term.symbols:
+        return None
+    if not ix.proves_le(1, step.reduced[0]) or (chosen.dtype == torch.int32 and not ix.proves_le(*step.reduced, 2**31)):
+        return None
+    wide = ex.cast(chosen, torch.int64)
+    inside = ex.op("and", ex.op("le", ex.const(0, torch.int64), wide), ex.op("lt", wide, ex.index_value(*step.reduced)))
+    return ex.op("add", ex.op("where", inside, term, other), other)  # adding 0 turns -0 into 0, as the sum did
+
+
+def collapse_one_hot_sums(program: pg.Program) -> pg.Program:
+    """The gradient of a classification loss has one of these, over every class of every row."""
+    steps = list(program.steps)
+    for position, step in enumerate(steps):
+        if type(step) is pg.Reduce and (term := _only_term(step)) is not None:
+            steps[position] = pg.Map(step.outputs[0], term, origins=step.origins)
     return replace(program, steps=tuple(steps))
 
 
