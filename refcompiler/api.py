@@ -16,12 +16,12 @@ from refcompiler.capture import Backend, capture
 from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.module import CompiledModule
 from refcompiler.options import parse
-from refcompiler.workbench.compare import compare_call
-from refcompiler.workbench.comparison import Comparison
-from refcompiler.workbench.explain import explain_call
-from refcompiler.workbench.minify import Minified, shrink_to_script
-from refcompiler.workbench.report import Report
-from refcompiler.workbench.verify import Verification, verify_call
+from refcompiler.workbench.compare.contest import compare_call
+from refcompiler.workbench.compare.table import Comparison
+from refcompiler.workbench.explain.call import explain_call
+from refcompiler.workbench.explain.report import Report
+from refcompiler.workbench.minify.shrink import Minified, shrink_to_script
+from refcompiler.workbench.verify.call import Verification, verify_call
 
 
 def _require_callable(fn: object) -> None:

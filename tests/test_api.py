@@ -9,6 +9,13 @@ import torch
 from torch import nn
 
 import refcompiler
+from refcompiler import cli, conformance, extend
+from refcompiler.ir.program import Origin
+from refcompiler.lower.builder import Builder
+from refcompiler.workbench.compare import table
+from refcompiler.workbench.explain import report
+from refcompiler.workbench.minify.shrink import Minified
+from refcompiler.workbench.verify.call import Verification
 from tests.harness import CPU, leaf
 
 
@@ -16,11 +23,69 @@ def double(x):
     return x * 2
 
 
-def test_the_public_surface():
-    assert sorted(refcompiler.__all__) == ["RefcompilerError", "compile", "explain"]
-    keywords = ["device", "emulate", "dynamic", "fullgraph", "mode", "options"]
-    for function in (refcompiler.compile, refcompiler.explain):
-        assert list(inspect.signature(function).parameters) == ["fn_or_module", *keywords]
+KEYWORDS = "device=None, emulate=False, dynamic=None, fullgraph=False, mode=None, options=None"
+SIGNATURES = {
+    "compile": f"(fn_or_module=None, *, {KEYWORDS})",
+    "explain": f"(fn_or_module, *, {KEYWORDS})",
+    "verify": f"(fn_or_module, *, {KEYWORDS})",
+    "minify": f"(fn_or_module, *args, path='repro.py', {KEYWORDS})",
+    "compare": f"(fn_or_module, *args, {KEYWORDS})",
+    "register_device": "(device)",
+}
+EXTEND = """
+    Array FusionCandidate Unsupported apply pointwise where BuildOptions Capabilities Device EagerTraits KernelSource
+    format_index Fold Kernel Let Store Update Bitcast Cast Checked Const Expr Guarded IndexValue Load NonNegative Op
+    Scalar Var
+"""
+ATTRIBUTES = {
+    report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
+    "save_html",
+    report.KernelReport: "name device source loops launches bytes_moved origins graph",
+    report.LibraryCall: "op reason origins graph",
+    report.RefusedFusion: "first second reason graph",
+    report.GraphBreak: "reason file line code",
+    Origin: "op file line code",
+    Verification: "ok graphs kernels stage graph op kernel origins problem error",
+    Minified: "reproduced path nodes original_nodes verification output",
+    table.Comparison: "rows reference notes",
+    table.Row: "error run_seconds compile_seconds cache kernels library_calls peak_bytes failure",
+    extend.Array: "shape rank dtype dim eq ne min max to widen expand permute reshape",
+    Builder: "reduce store shape dtype",
+    extend.FusionCandidate: "ops reductions reads writes",
+    extend.Device: "name emit build fingerprint capabilities eager unavailable context emulator",
+    extend.Capabilities: "dtypes parallel_rows",
+    extend.BuildOptions: "index cache autotune",
+    extend.Kernel: "buffers scalars outer phases",
+}
+
+
+def test_the_public_names():
+    assert set(refcompiler.__all__) == {"RefcompilerError", *SIGNATURES}
+    assert set(extend.__all__) == set(EXTEND.split())
+    assert set(conformance.__all__) == {"Case", "Outcome", "Result", "Target", "list_cases", "run_case", "run_cases"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_public_signature(name):
+    parameters = inspect.signature(getattr(refcompiler, name)).parameters.values()
+    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("kind", ATTRIBUTES, ids=lambda kind: kind.__name__)
+def test_the_public_attributes(kind):
+    assert set(ATTRIBUTES[kind].split()) <= {*dir(kind), *inspect.get_annotations(kind)}
+
+
+def test_the_public_options_modes_and_commands(capsys):
+    switches = dict.fromkeys(["freeze", "inlining", "fusion", "buffer_reuse"], False)
+    extensions = {"decompositions": {}, "passes": [], "lowerings": {}, "fusion_policy": None}
+    options = {"device": "cpu", "emulate": False, "numerics": "fast", **switches, **extensions}
+    for mode in ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"):
+        assert refcompiler.compile(double, mode=mode, options=options)(torch.ones(1)) == 2
+    for command in (["doctor"], ["conformance"], ["cache", "info"], ["cache", "clear"]):
+        with pytest.raises(SystemExit, match="0"):
+            cli.main([*command, "--help"])
+        assert "usage" in capsys.readouterr().out
 
 
 def test_functions_decorators_and_modules():
@@ -76,14 +141,14 @@ def test_explain():
     def fn(x, w):
         return torch.sort((x @ w).softmax(-1)).values
 
-    report = refcompiler.explain(fn)(leaf(8, 16), leaf(16, 12))
-    assert [graph.role for graph in report.graphs] == ["forward", "backward"]
-    kernel = report.kernels[0]
+    found = refcompiler.explain(fn)(leaf(8, 16), leaf(16, 12))
+    assert [graph.role for graph in found.graphs] == ["forward", "backward"]
+    kernel = found.kernels[0]
     assert (kernel.device, kernel.name in kernel.source) == ("cpu", True)
-    reasons = {call.op: call.reason for call in report.library_calls}
+    reasons = {call.op: call.reason for call in found.library_calls}
     assert reasons["aten.sort.default"] == "it has no lowering"
     assert "matmul" in reasons["aten.mm.default"]
-    assert "return torch.sort((x @ w).softmax(-1)).values" in str(report)
+    assert "return torch.sort((x @ w).softmax(-1)).values" in str(found)
 
 
 def test_explain_does_not_use_up_the_recompile_limit():

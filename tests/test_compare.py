@@ -12,8 +12,9 @@ from torch import nn
 import refcompiler
 from benchmarks.memory import held_bytes
 from refcompiler.torch_internals import peer
-from refcompiler.workbench import compare, measure
-from refcompiler.workbench.sandbox import Sandbox
+from refcompiler.workbench import measure
+from refcompiler.workbench.compare import contest
+from refcompiler.workbench.compare.sandbox import Sandbox
 
 REAL_INDUCTOR = peer.compile_with_inductor
 STEPS = torch.zeros(())
@@ -22,7 +23,7 @@ STEPS = torch.zeros(())
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Eager mode stands in for Inductor, which takes many seconds to start."""
-    monkeypatch.setattr(compare, "TIMING_SECONDS", 0.0)
+    monkeypatch.setattr(contest, "TIMING_SECONDS", 0.0)
     monkeypatch.setattr(measure, "SAMPLE_SECONDS", 1e-9)
     monkeypatch.setattr(peer, "compile_with_inductor", lambda fn, *settings: fn)
 

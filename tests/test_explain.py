@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import refcompiler
-from refcompiler.workbench.dataflow import fused_graph
+from refcompiler.workbench.explain.dataflow import fused_graph
 
 HOSTILE = "*/ #error out\n''' \"\"\" \\ {0} {} </script> \u2028 \u00e9"
 

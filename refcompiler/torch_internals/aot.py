@@ -60,7 +60,9 @@ def trace_to_aten(
     def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         # Where DDP has split a graph, this count tells it to ask each part for the layout of its outputs.
         counters["aot_autograd"]["total"] += 1
-        with torch._functorch.config.patch(_SETTINGS):
+        # PyTorch 2.11 leaves this unset, and a compiled function in another thread then thinks that FX is tracing it.
+        compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        with torch._functorch.config.patch(_SETTINGS), compiling:
             return aot_module_simplified(
                 module,
                 inputs,

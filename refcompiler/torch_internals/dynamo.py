@@ -16,7 +16,6 @@ import torch._functorch.config
 from torch import fx
 from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, trace_rules
 from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
@@ -165,17 +164,6 @@ def _backend_failure_type(kind: Any) -> Any:
 
 def not_traced(fn: Callable[..., Any]) -> Any:
     return torch._dynamo.disable(fn)
-
-
-def code_being_compiled() -> Any:
-    try:
-        return InstructionTranslator.current_tx().f_code
-    except AttributeError:
-        return None
-
-
-def forget_compiles(code: Any) -> None:
-    eval_frame.reset_code(code)
 
 
 @contextlib.contextmanager

@@ -25,9 +25,9 @@ from refcompiler.ir.program import Origin
 from refcompiler.origins import origin_of
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.assemble import short_name
-from refcompiler.workbench.dataflow import Work, fused_graph
-from refcompiler.workbench.report import KernelReport, Report, kernels_of, library_calls_of, op_of, refusals_of
-from refcompiler.workbench.stages import LISTINGS, graph_modules, is_pytorchs
+from refcompiler.workbench.explain.dataflow import Work, fused_graph
+from refcompiler.workbench.explain.report import KernelReport, Report, kernels_of, library_calls_of, op_of, refusals_of
+from refcompiler.workbench.explain.stages import LISTINGS, graph_modules, is_pytorchs
 from refcompiler.workbench.units import counted, duration, size
 
 _CONTEXT = 2  # lines of source on each side of one that was compiled

@@ -1,4 +1,4 @@
-"""`minify`: shrinks the graph in which `verify` finds a fault, and writes a script that shows it in a new process."""
+"""Shrinks the graph in which `verify` finds a fault, and writes a script that shows it in a new process."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 from torch import fx
 
 from refcompiler.origins import origin_of
-from refcompiler.workbench.recording import Recording
-from refcompiler.workbench.script import Script
-from refcompiler.workbench.verify import Verification
+from refcompiler.workbench.minify.recording import Recording
+from refcompiler.workbench.minify.script import Script
+from refcompiler.workbench.verify.call import Verification
 
 log = logging.getLogger("refcompiler")
 

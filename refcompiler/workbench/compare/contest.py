@@ -20,12 +20,12 @@ from refcompiler.capture import Backend, capture
 from refcompiler.options import Options
 from refcompiler.runtime.batches import batch_launches
 from refcompiler.torch_internals import peer
-from refcompiler.workbench.comparison import Comparison, Row
-from refcompiler.workbench.explain import explain_call
+from refcompiler.workbench.compare.precision import in_double_precision, relative_error
+from refcompiler.workbench.compare.sandbox import Sandbox, Trial, widened
+from refcompiler.workbench.compare.table import Comparison, Row
+from refcompiler.workbench.explain.call import explain_call
+from refcompiler.workbench.explain.report import Report
 from refcompiler.workbench.measure import Step, interleave, knows_memory, peak_bytes, profiled, seconds_per_call
-from refcompiler.workbench.precision import in_double_precision, relative_error
-from refcompiler.workbench.report import Report
-from refcompiler.workbench.sandbox import Sandbox, Trial, widened
 
 log = logging.getLogger("refcompiler")
 

@@ -16,7 +16,7 @@ import torch
 
 from refcompiler.ir.ops import HALVES, compute_dtype
 from refcompiler.ir.program import flat, map_tree
-from refcompiler.workbench.replay import copied, floats_in, storage_of
+from refcompiler.workbench.verify.replay import copied, floats_in, storage_of
 
 _RELATIVE, _FLOOR = 64, 8  # in epsilons of float32 or float64: of a result's size, and of the smallest input's
 _NUDGE, _MARGIN = 4, 16

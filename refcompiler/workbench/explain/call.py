@@ -11,8 +11,8 @@ from refcompiler import torch_internals as internals
 from refcompiler.capture import Backend, capture
 from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph
-from refcompiler.workbench.report import GraphBreak, Report
-from refcompiler.workbench.stages import is_pytorchs
+from refcompiler.workbench.explain.report import GraphBreak, Report
+from refcompiler.workbench.explain.stages import is_pytorchs
 
 
 def explain_call(

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.workbench.replay import copied
-from refcompiler.workbench.verify import Evidence
+from refcompiler.workbench.verify.call import Evidence
+from refcompiler.workbench.verify.replay import copied
 
 _SET_STATE = (internals.ENTER_AUTOCAST, internals.EXIT_AUTOCAST, internals.SET_GRAD_ENABLED)
 

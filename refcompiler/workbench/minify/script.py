@@ -21,9 +21,9 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.ir.program import flat
 from refcompiler.origins import origin_of
-from refcompiler.workbench.pickling import pickled, public_name
-from refcompiler.workbench.recording import Recording, State, is_item_of_results, traced_value
-from refcompiler.workbench.replay import copied
+from refcompiler.workbench.minify.pickling import pickled, public_name
+from refcompiler.workbench.minify.recording import Recording, State, is_item_of_results, traced_value
+from refcompiler.workbench.verify.replay import copied
 
 _IMPORTS = "import base64\nimport io\nimport math\nimport operator\nimport pickle\nimport sys\nimport zlib\n"
 _MAIN = """

@@ -1,4 +1,4 @@
-"""`verify`: checks each stage against the one before it, on real inputs, and names the first that is wrong.
+"""Checks each stage of one call against the one before it, on real inputs, and names the first that is wrong.
 
 Each captured graph is checked on copies of its inputs, forward and backward. Then it runs once in eager mode on the
 inputs themselves, so the program goes on with right values, and its state changes as in one ordinary call.
@@ -26,11 +26,11 @@ from refcompiler.passes import run_pass
 from refcompiler.pipeline import CompiledGraph, compile_aten, trace
 from refcompiler.schedule import Handover
 from refcompiler.torch_internals import Boxed
-from refcompiler.workbench import verify_trace
-from refcompiler.workbench.findings import STAGES, Finding
-from refcompiler.workbench.replay import Draws, as_traced, copied, copy_of_graph, run_aten
-from refcompiler.workbench.verify_lowering import check_lowering
-from refcompiler.workbench.verify_plan import check_plan
+from refcompiler.workbench.verify.findings import STAGES, Finding
+from refcompiler.workbench.verify.lowering import check_lowering
+from refcompiler.workbench.verify.plan import check_plan
+from refcompiler.workbench.verify.replay import Draws, as_traced, copied, copy_of_graph, run_aten
+from refcompiler.workbench.verify.trace import DecompositionCheck, check_pass, check_trace, observe, precision_of
 
 _MOST_LINES = 8
 
@@ -154,7 +154,7 @@ class _CapturedCheck:
 
     def _check_stages(self, versions: list[fx.GraphModule], compiled: CompiledGraph | Finding, args: Any) -> None:
         for function, before, after in zip(self.options.extensions.passes, versions, versions[1:], strict=False):
-            verify_trace.check_pass(name_of(function), before, after, args)
+            check_pass(name_of(function), before, after, args)
         if isinstance(compiled, Finding):
             raise compiled
         draws = Draws()
@@ -165,21 +165,21 @@ class _CapturedCheck:
 
     def run(self, args: Sequence[Any]) -> Verification:
         self.found, self.autocast, draws = [], internals.autocast_state(), Draws()
-        decomposed = verify_trace.DecompositionCheck(decompositions.table(self.options.extensions))
-        want = verify_trace.observe(self.original, args, draws)  # if this raises, so does the user's program
+        decomposed = DecompositionCheck(decompositions.table(self.options.extensions))
+        want = observe(self.original, args, draws)  # if this raises, so does the user's program
         try:
             if isinstance(self.traced, Finding):
                 raise self.traced
             try:
                 with decomposed.watching():
-                    verify_trace.observe(self.original, args, draws)
+                    observe(self.original, args, draws)
                 decomposed.conclude(self.atens)
-                got = verify_trace.observe(self.traced, args, draws)
+                got = observe(self.traced, args, draws)
             except Finding:
                 raise
             except Exception as error:
                 raise Finding.of_crash("functionalize", error) from error
-            verify_trace.check_trace(self.original, args, draws, (got, want), verify_trace.precision_of(self.atens))
+            check_trace(self.original, args, draws, (got, want), precision_of(self.atens))
         except Finding as finding:
             self.found.append(_described(Verification(), finding, None, []))
         if not (first := _first_wrong(self.found)).ok:

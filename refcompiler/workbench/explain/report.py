@@ -16,8 +16,8 @@ from refcompiler.ir.plan import Call, Launch
 from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
-from refcompiler.workbench.stages import STAGES, Stage, work_of
-from refcompiler.workbench.traffic import kernel_bytes
+from refcompiler.workbench.explain.stages import STAGES, Stage, work_of
+from refcompiler.workbench.explain.traffic import kernel_bytes
 from refcompiler.workbench.units import counted, duration, size
 
 
@@ -171,12 +171,12 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one page that needs no network. It quotes the source lines that were compiled, and those nearby."""
-        from refcompiler.workbench.page import document
+        from refcompiler.workbench.explain.page import document
 
         Path(path).write_text(document(self), encoding="utf-8", newline="\n")
 
     def _repr_html_(self) -> str:
-        from refcompiler.workbench.page import embedded
+        from refcompiler.workbench.explain.page import embedded
 
         return embedded(self)
 

@@ -1,0 +1,1 @@
+"""`minify`: cuts a graph down to its fault, and writes that as a script."""
