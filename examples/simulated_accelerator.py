@@ -108,11 +108,19 @@ def _autocast(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op(*(x.to(dtype) if getattr(x, "dtype", None) in eligible else x for x in args), **kwargs)
 
 
+def _clone_storage(storage: torch.UntypedStorage, usual: Any = torch.UntypedStorage.clone) -> torch.UntypedStorage:
+    """For `copy.deepcopy`. The usual way would ask the device's allocator, and Python cannot register one."""
+    if storage.device != SIM:
+        return usual(storage)
+    return torch.empty(0, dtype=torch.uint8, device=SIM).set_(storage).clone().untyped_storage()
+
+
 def _operator(name: str) -> Any:
     packet, _, overload = name.removeprefix("aten::").partition(".")
     return getattr(getattr(aten, packet), overload or "default")
 
 
+torch.UntypedStorage.clone = _clone_storage
 _kernels, _defaults = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _names = [name for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU") if name.startswith("aten::")]
 for _op in map(_operator, [*_names, "_copy_from", "convolution", "convolution_backward"]):
@@ -120,3 +128,6 @@ for _op in map(_operator, [*_names, "_copy_from", "convolution", "convolution_ba
 for _op in map(_operator, ["linear", "matmul", "baddbmm", "conv2d", "scaled_dot_product_attention"]):
     _kernels.impl(_op, functools.partial(_autocast, _op), "AutocastPrivateUse1")
 _defaults.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+# PyTorch resolves a lazy conjugate or negation by copying, so the copy itself must take such a tensor as it is.
+for _key in ("Conjugate", "Negative"):
+    _kernels.impl("_copy_from", torch.library.fallthrough_kernel, _key)

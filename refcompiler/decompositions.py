@@ -149,6 +149,12 @@ def _dropout_backward(g: torch.Tensor, mask: torch.Tensor, scale: float) -> Any:
     return NotImplemented if device is None or device.eager.fused_dropout else g * (mask.to(g.dtype) * scale)
 
 
+def _in_one_dtype(op: Any, g: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *args: Any) -> Any:
+    """The library's gradient of a loss has the dtype of `x`, where the meta function promotes."""
+    dtype = torch.promote_types(x.dtype, target.dtype)
+    return NotImplemented if x.dtype == dtype else op(g, x.to(dtype), target, *args)
+
+
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     """In parts, so that a backward can recompute it from two numbers a row, and the forward need not store it."""
     if x.dtype not in FLOATS or not x.dim() or not all(map(internals.typical, x.shape)) or not x.is_contiguous():
@@ -175,6 +181,7 @@ def _ours() -> dict[Any, Callable[..., Any]]:
     wrappers: dict[Callable[..., Any], tuple[Any, ...]] = {
         _normalize_in_float32: (aten.native_layer_norm.default, aten.native_group_norm.default),
         _batch_norm: _BATCH_NORMS,
+        _in_one_dtype: (aten.mse_loss_backward.default, aten.smooth_l1_loss_backward.default),
         _index_fill: (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
         _contiguous: (aten.nll_loss2d_forward.default, aten.normal.Tensor_float, aten.normal.float_Tensor),
     }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import refcompiler
 from refcompiler import extend
@@ -121,6 +122,14 @@ def test_a_new_or_unchanged_device_retires_nothing():
     refcompiler.register_device(abacus(name="slide_rule"))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert compiled(x).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss])
+def test_a_loss_on_a_dtype_that_the_device_lacks(loss):
+    refcompiler.register_device(abacus(capabilities=extend.Capabilities(dtypes=frozenset({torch.float32}))))
+    x, target = torch.randn(5, dtype=torch.bfloat16, requires_grad=True), torch.randn(5)
+    got, want = (torch.autograd.grad(fn(x, target), x) for fn in (on_abacus(lambda x, y: loss(x, y)), loss))
+    torch.testing.assert_close(got, want)
 
 
 def test_an_unavailable_device_gives_its_reason():
