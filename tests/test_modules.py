@@ -167,6 +167,13 @@ def test_forward_may_be_wrapped(agree):
     agree(compiled, lambda x: model(x) + 1)
 
 
+def test_the_originals_own_forward_may_be_compiled(agree):
+    model = Net().eval()
+    eager = copy.deepcopy(model)
+    model.forward = refcompiler.compile(model.forward)
+    agree(model, eager)
+
+
 def test_compiling_again_or_inside_another_compiled_module(agree, x):
     model = Net().eval()
     compiled = refcompiler.compile(model)
