@@ -153,7 +153,7 @@ class KernelWriter:
     def _prefetch(self, wanted: Sequence[prefetch.Prefetch], block: Block) -> None:
         for buffer, address, for_writing in wanted:
             block.lines.append(
-                f"__builtin_prefetch(&{buffer.name}[{self.w.index(address, block)}], {int(for_writing)}, 2);"
+                f"__builtin_prefetch(&{buffer.name}[{self.w.index(address, block)}], {int(for_writing)});"
             )
 
     def _start(self, phase: kn.Phase, block: Block, is_vector: bool, copies: int, terms: Index) -> list[Accumulator]:
@@ -294,9 +294,7 @@ class KernelWriter:
             block.lines.append(f"UNROLL for (i64 l = 0, {axis} = tile_start; l < {w.width}; l++) {tile}[l] = {read};")
             block.lines.append(f"transpose_{vector}({tile});")
             ahead = f"&{load.value.name}[{w.index(load.at[0], block, 'l')} + {128 // load.dtype.itemsize}]"
-            block.lines.append(
-                f"for (i64 l = 0, {axis} = tile_start; l < {w.width}; l++) __builtin_prefetch({ahead}, 0, 2);"
-            )
+            block.lines.append(f"for (i64 l = 0, {axis} = tile_start; l < {w.width}; l++) __builtin_prefetch({ahead});")
             rows.known[load] = Code(f"{tile}[{axis} - tile_start]", True, rows)
         self._prefetch(prefetch.next_tile(self.kernel, block.lane, axis, w.width), rows)
         for phase in self.kernel.phases:

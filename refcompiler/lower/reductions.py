@@ -115,7 +115,7 @@ def moments(b: Builder, x: Array, dims: Sequence[int], dtype: torch.dtype) -> tu
     # With precision to spare one pass will do, if it measures from a point among the data.
     shape = tuple(1 if dim in dims else extent for dim, extent in enumerate(x.shape))
     first = x.reindex(shape, own_indices(shape)).to(dtype)
-    anchor = where(abs(first) < math.inf, first, 0)
+    anchor = b.store(where(abs(first) < math.inf, first, 0))
     offset = x.to(dtype) - anchor
     total, squares = b.reduce("sum", offset, dims), b.reduce("sum", offset * offset, dims)
     return anchor + total / size, (squares - total * total / size).max(0)
