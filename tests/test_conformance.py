@@ -209,3 +209,9 @@ def test_kernels_are_counted_and_kept(tmp_path):
     result = run_case(SIN, Target(keep_kernels=tmp_path))
     assert result.outcome == Outcome.GENERATED and result.kernels
     assert list(tmp_path.glob("*.c"))
+
+
+def test_a_backward_with_an_effect_token():
+    # The gradient solves a system, whose check for errors is an effect that only the backward has.
+    result = run_case(Case("gradients", "linalg.eigvals", "float32"), Target(samples=1))
+    assert result.outcome == Outcome.LIBRARY, result

@@ -31,7 +31,8 @@ def make_plan(
     input_sizes = [item for item in work if isinstance(item, pg.Bind) and not item.origins]
     for bind in input_sizes:
         planner.step(bind)
-    planner.conform([x for x in program.inputs if isinstance(x, Value)] if checks_inputs else [])
+    # An empty input has no layout to check, and the token that orders effects is traced as one but arrives as None.
+    planner.conform([x for x in program.inputs if isinstance(x, Value) and 0 not in x.shape] if checks_inputs else [])
     for item in work:
         if isinstance(item, Group):
             planner.launch(item)
