@@ -124,6 +124,7 @@ def run_rank(rank, folder):
         except Exception:
             failures[check.__name__] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.barrier()  # or one rank may close its connections under the other
     dist.destroy_process_group()
 
 

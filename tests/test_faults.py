@@ -215,11 +215,26 @@ def test_a_bad_index_writes_nothing_outside_its_tensor(name):
     torch.testing.assert_close(memory[1], WRITES[name](memory[0], good))
 
 
-def test_what_a_bad_index_does_to_inputs_that_are_updated():
-    x, table = torch.zeros(3, 2), torch.tensor([[1.0, 1], [2, 2]])
-    with pytest.raises(IndexError, match=r"x\.add_\(table\[i\]\)"):
-        CPU.compile(lambda x, i: x.add_(table[i]))(x, torch.tensor([1, 7, 1]))
-    assert x[:, 0].tolist() == [2, 1, 2]
-    with pytest.raises(IndexError):
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, table, i: x.add_(table[i]),
+        lambda x, table, i: x.mul_((picked := table[i].exp()) + picked.sum(1, keepdim=True)),
+        lambda x, table, i: x.index_put_((i.clamp(0, 2),), table[i]),
+        lambda x, table, i: x.sub_((7 // (i - 7))[:, None]),
+    ],
+)
+def test_a_fault_leaves_an_input_that_would_have_been_updated_from_it_as_it_was(update):
+    x, table, compiled = torch.ones(3, 2), torch.tensor([[1.0, 1], [2, 2]]), CPU.compile(update)
+    with pytest.raises((IndexError, ZeroDivisionError)):
+        compiled(x, table, torch.tensor([1, 7, 0]))
+    assert (x == 1).all()
+    good = torch.tensor([1, 0, 1])
+    torch.testing.assert_close(compiled(x, table, good), update(torch.ones(3, 2), table, good))
+
+
+def test_a_write_to_a_bad_index_is_skipped():
+    x = torch.zeros(3)
+    with pytest.raises(IndexError, match=r"x\.index_put_"):
         CPU.compile(lambda x, i: x.index_put_((i,), x.new_full((), 9)).shape)(x, torch.tensor([7, 2]))
-    assert x[:, 0].tolist() == [2, 1, 9]
+    assert x.tolist() == [0, 0, 9]

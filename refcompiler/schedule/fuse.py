@@ -59,7 +59,8 @@ class _Fuser:
         self.dependencies: defaultdict[Nest, list[Dependency]] = defaultdict(list)
         self.definer: dict[object, pg.Step] = {}
         self.readers: defaultdict[Value, list[pg.Step]] = defaultdict(list)  # of each storage's current version
-        self.views = shared_storage(program)
+        self.views, self.inputs = shared_storage(program), set(program.inputs)
+        self.updates: set[Nest] = set()  # those that write to an input
         self.barrier: pg.Step | None = None
 
     def add(self, position: int, step: pg.Step) -> None:
@@ -68,6 +69,8 @@ class _Fuser:
             device = self.targets(step.device)
             assert device is not None
             self.nests[step] = make_nest(step, self.program)
+            if not self.inputs.isdisjoint(map(self.program.root, step.writes)):
+                self.updates.add(self.nests[step])
             work = Group.of(self.nests[step], device.capabilities, self.program.hints)
         unit = _Unit(position, work)
         unit.needs = {self.unit_of[earlier] for earlier in self._predecessors(step)}
@@ -143,6 +146,9 @@ class _Fuser:
         assert isinstance(late.work, Group) and isinstance(early.work, Group)
         if isinstance(here[0].step, pg.Scatter) or isinstance(there[0].step, pg.Scatter):
             raise Refused("a scatter must finish before anything else touches its result")
+        both = [*early.work.members, *late.work.members]
+        if any(nest in self.updates for nest in both) and any(nest.can_fault for nest in both):
+            raise Refused("an input may be updated only once a bad index has been ruled out")
         needs, needed_by = (
             (early.needs | late.needs) - {early, late},
             (early.needed_by | late.needed_by) - {early, late},

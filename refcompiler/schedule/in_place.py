@@ -61,7 +61,7 @@ def accumulate_in_place(program: pg.Program) -> pg.Program:
         can_move = uses[step.output] == 1 and changed_inputs.isdisjoint(step.reads)
         return step if is_zero and can_move and step.output.shape == total.shape else None
 
-    steps, strides, storage = [], dict(program.strides), dict(program.storage)
+    steps, strides, storage = list[pg.Step](), dict(program.strides), dict(program.storage)
     for step in program.steps:
         # A sum of halves has casts around it, and stays: its sparse term is rounded before it is added.
         if isinstance(step, pg.Map) and isinstance(step.body, Op) and step.body.name == "add":

@@ -36,6 +36,7 @@ class _Body(NamedTuple):
     reads: int
     deadline: float  # the position of the first step that overwrites something it reads
     spread: int = 1  # how many copies of a reader's index end up in one of its own
+    can_fault: bool = False
 
 
 def expr_cost(nodes: list[ex.Expr]) -> int:
@@ -76,7 +77,7 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
         part = inlined.get(load.value) or _Body(0, 0, 0, 1, 1, ends.get(load.value, math.inf))
         spread = part.spread * max(map(ix.spread, load.at), default=1)
         parts.append(part._replace(large_reads=part.large_reads * large, spread=spread))
-    nodes, _, cost, large_reads, reads, deadlines, spreads = zip(*parts, strict=True)
+    nodes, _, cost, large_reads, reads, deadlines, spreads, faults = zip(*parts, strict=True)
     deepest = depth(step.body)
     return _Body(
         len(depths) + sum(nodes),
@@ -86,6 +87,7 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
         sum(reads),
         min(deadlines),
         max(spreads),
+        any(faults) or any(isinstance(node, ex.Checked) for node in depths),
     )
 
 
@@ -119,13 +121,17 @@ def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
                 last_reader[load.value] = position
         else:
             needed.update(step.reads)
-    ends = _overwrite_positions(program)
+    ends, inputs = _overwrite_positions(program), set(program.inputs)
+    updates = (step for step in program.steps if not inputs.isdisjoint(map(program.root, step.writes)))
+    update_sources = {value for step in updates for value in step.reads}
     bodies: dict[ex.Value, _Body] = {}
     chosen = {}
     for step in program.steps:
         if isinstance(step, pg.Map) and step.output not in needed:
             body = _measure(step, bodies, ends, program)
             size = ix.estimate(step.output.numel, program.hints)
+            if body.can_fault and step.output in update_sources:
+                continue  # what stands in for a bad index's element must never reach the caller's tensor
             if last_reader[step.output] < body.deadline and _is_worth_inlining(body, size, evaluations[step.output]):
                 bodies[step.output], chosen[step.output] = body, step
     return chosen

@@ -34,6 +34,10 @@ class Nest:
     def reads(self) -> list[tuple[ex.Value, Index]]:
         return [(load.value, load.at[0]) for load in ex.loads([*self.exprs, *ex.indirect_exprs(self.addresses)])]
 
+    @functools.cached_property
+    def can_fault(self) -> bool:
+        return any(isinstance(node, ex.Checked) for node in ex.walk(self.exprs))
+
     def address_of(self, output: ex.Value) -> Index:
         return self.addresses[self.step.writes.index(output)]
 
