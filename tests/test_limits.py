@@ -167,7 +167,7 @@ def test_a_graph_past_the_limit_is_refused_as_it_is_traced(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_training_leaks_nothing():
-    grown = soak.training(500)
+    grown = soak.in_new_process(soak.training, 500)  # in an old heap, the resident size wanders
     assert (grown.resident < soak.NOISE, grown.objects < 50, grown.files <= 0) == (True, True, True), grown
 
 

@@ -89,10 +89,14 @@ def cycles(count: int, backend: str, warm_up: int = 10) -> Usage:
     return growth(cycle, warm_up, count)
 
 
-def _in_new_process(part: Callable[..., Usage], *args: Any) -> Usage:
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        os.environ["REFCOMPILER_CACHE_DIR"] = cache
-        return pool.submit(part, *args).result()
+def in_new_process(part: Callable[..., Usage], *args: Any) -> Usage:
+    with tempfile.TemporaryDirectory() as cache:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_cache, (cache,)) as pool:
+            return pool.submit(part, *args).result()
+
+
+def _use_cache(folder: str) -> None:
+    os.environ["REFCOMPILER_CACHE_DIR"] = folder
 
 
 def main() -> int:
@@ -100,11 +104,11 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--cycles", type=int, default=200)
     arguments = parser.parse_args()
-    trained = _in_new_process(training, arguments.steps)
+    trained = in_new_process(training, arguments.steps)
     print(f"{arguments.steps:6} training steps      {trained}", flush=True)
     grown = {}
     for backend in ("aot_eager", "refcompiler"):
-        grown[backend] = _in_new_process(cycles, arguments.cycles, backend)
+        grown[backend] = in_new_process(cycles, arguments.cycles, backend)
         print(f"{arguments.cycles:6} cycles, {backend:11} {grown[backend]}", flush=True)
     return int(trained.resident > NOISE or grown["refcompiler"].resident > grown["aot_eager"].resident)
 
