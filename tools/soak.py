@@ -90,9 +90,9 @@ def cycles(count: int, backend: str, warm_up: int = 10) -> Usage:
 
 
 def in_new_process(part: Callable[..., Usage], *args: Any) -> Usage:
-    with tempfile.TemporaryDirectory() as cache:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_cache, (cache,)) as pool:
-            return pool.submit(part, *args).result()
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn, _use_cache, (cache,)) as pool:
+        return pool.submit(part, *args).result()
 
 
 def _use_cache(folder: str) -> None:
