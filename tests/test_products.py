@@ -7,6 +7,7 @@ from torch import nn
 
 from refcompiler.backends import cpu
 from refcompiler.backends.device import ProductShape
+from refcompiler.ir.program import Extern
 from tests.harness import CPU, leaf
 
 pytestmark = pytest.mark.skipif(
@@ -82,3 +83,20 @@ def test_a_convolutional_network_trains_channels_last():
     report = CPU.check(nn.Sequential(*layers), leaf(2, 3, 20, 20), tolerance=1e-4)
     saved = [x for x in report.graphs[1].schedule.programs[-1].inputs if len(getattr(x, "shape", ())) == 4]
     assert any(report.graphs[1].schedule.programs[-1].strides[x][1] == 1 for x in saved)
+
+
+@pytest.mark.parametrize("stored", ["dense", "transposed", "sliced"])
+def test_filters_are_not_copied_for_their_own_gradient(stored):
+    def fn(x, weight):
+        weight = {"dense": weight[:64], "transposed": weight.mT, "sliced": weight[:, :, 1:]}[stored]
+        return F.conv2d(x, weight, padding=1)
+
+    inputs = whole(2, 64, 20, 22).requires_grad_(), whole(64, 64, 3, 4).requires_grad_()
+    report, want = CPU.explain(fn)(*inputs), fn(*inputs)
+    cotangent = whole(*want.shape)
+    gradients = (torch.autograd.grad(y, inputs, cotangent) for y in (report.result, want))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    program = report.graphs[1].schedule.programs[-1]
+    (call,) = (step for step in program.steps if isinstance(step, Extern))
+    assert call.args[2].strides[1] == 1
+    assert call.args[2].value in program.inputs or stored != "dense"

@@ -211,7 +211,18 @@ class _Rewriter:
         self._correlate(results[0], _array(gradient), turned.permute([1, 0, 2, 3]), strides, reach)
         wanted[0], results[0] = False, None
         if any(wanted):
-            self.steps.append(replace(self.call, args=(*self.call.args[:-1], wanted), results=results))
+            args = (gradient, image, self._stand_in(filters, weights), *self.call.args[3:-1], wanted)
+            self.steps.append(replace(self.call, args=args, results=results))
+
+    def _stand_in(self, filters: pg.Ref, original: Array) -> pg.Ref:
+        """The filters' gradient depends on their layout alone, so the original's memory will do in place of a copy."""
+        load, shape = original.expr, filters.shape
+        if not isinstance(load, ex.Load) or load.value is filters.value or load.value.shape != shape:
+            return filters
+        if self.strides[load.value] != ix.dense_strides(shape):
+            return filters
+        position = ix.flatten(pg.own_indices(shape), channels_last(shape))
+        return pg.Ref(load.value, shape, ix.unflatten(position, shape), channels_last(shape))
 
 
 _METHODS: dict[str, Any] = {
