@@ -39,6 +39,7 @@ class Cpu(Device):
         narrow_intermediates=True,
         stacked_uniques=True,
         fused_dropout=False,
+        channels_last_group_norm=True,
     )
 
     def unavailable(self) -> str | None:

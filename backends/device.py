@@ -50,6 +50,8 @@ class EagerTraits:
     stacked_uniques: bool = False
     # Whether dropout is one op with its own way of drawing, and not a Bernoulli draw and a product.
     fused_dropout: bool = True
+    # Whether the group norm of a channels-last image is channels-last.
+    channels_last_group_norm: bool = False
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,13 @@ class Simulated(ir.Device):
     name = "sim"
     capabilities = ir.Capabilities(dtypes=frozenset(TYPES))
     # The accelerator's library is PyTorch's CPU kernels, so eager rounds as it does on the CPU.
-    eager = ir.EagerTraits(wide_accumulation=True, rounds_scalars=True, narrow_intermediates=True, stacked_uniques=True)
+    eager = ir.EagerTraits(
+        wide_accumulation=True,
+        rounds_scalars=True,
+        narrow_intermediates=True,
+        stacked_uniques=True,
+        channels_last_group_norm=True,
+    )
 
     def fingerprint(self) -> str:
         return f"NumPy {numpy.__version__}"

@@ -104,6 +104,15 @@ def _batch_norm(op: Any, x: torch.Tensor, *args: Any) -> Any:
     return op(x.contiguous(memory_format=layout), *args)
 
 
+def _group_norm(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """PyTorch 2.14 traces a contiguous result even where eager's is channels-last."""
+    device, layout = registry.get(x.device.type), internals.suggest_memory_format(x)
+    if device is None or not device.eager.channels_last_group_norm or x.is_contiguous():
+        return _normalize_in_float32(op, x, *args)
+    result, *statistics = op(x.contiguous(), *args)
+    return result.contiguous(memory_format=layout), *statistics
+
+
 def _index_fill(op: Any, x: torch.Tensor, *args: Any) -> Any:
     """Eager lays the result out like `x`, and the meta function does not."""
     return NotImplemented if x.is_contiguous() else aten.copy(torch.empty_like(x), op(x.contiguous(), *args))
@@ -179,7 +188,8 @@ def _ours() -> dict[Any, Callable[..., Any]]:
     stock = internals.stock_decompositions([getattr(aten, name) for name in _STOCK.split()])
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
     wrappers: dict[Callable[..., Any], tuple[Any, ...]] = {
-        _normalize_in_float32: (aten.native_layer_norm.default, aten.native_group_norm.default),
+        _normalize_in_float32: (aten.native_layer_norm.default,),
+        _group_norm: (aten.native_group_norm.default,),
         _batch_norm: _BATCH_NORMS,
         _in_one_dtype: (aten.mse_loss_backward.default, aten.smooth_l1_loss_backward.default),
         _index_fill: (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),

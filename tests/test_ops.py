@@ -212,7 +212,7 @@ MOVES = [
     lambda x: torch.cat([x, x[:, :2].flip(2)], 1),
     lambda x: torch.stack(x.unbind(1)[::2], 2),
     lambda x: x.roll((1, -9), (0, 2)).repeat(2, 1, 1, 2),
-    lambda x: x.narrow_copy(2, -4, 3).triu(1),
+    lambda x: x.detach().narrow_copy(2, -4, 3) + x[..., :3].triu(1),  # PyTorch 2.11 has no derivative for it
     lambda x: torch.block_diag(x[0], x[1, :2]),
     lambda x: x.slice_scatter(x[..., :3], 2, 1, None, 2).select_scatter(x[0], 0, -1),
     *[partial(F.pad, pad=(2, 1, 0, 3), mode=mode) for mode in ("constant", "reflect", "replicate", "circular")],
@@ -291,7 +291,7 @@ def test_bins_and_segments(one_target):
 
 def test_unique_rows_along_the_last_dimension(whole_graphs):
     ops = [partial(op, return_counts=True, dim=-1) for op in (torch.unique, torch.unique_consecutive)]
-    check(CPU, ops, torch.tensor([[1.0, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
+    check(CPU, ops, torch.tensor([[1, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
 
 
 def test_layouts_that_meta_functions_get_wrong():

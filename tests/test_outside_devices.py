@@ -126,6 +126,8 @@ def test_a_new_or_unchanged_device_retires_nothing():
 
 @pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss])
 def test_a_loss_on_a_dtype_that_the_device_lacks(loss):
+    if loss is F.mse_loss and torch.__version__.startswith("2.11."):
+        pytest.skip("eager refuses this gradient in mixed dtypes")
     refcompiler.register_device(abacus(capabilities=extend.Capabilities(dtypes=frozenset({torch.float32}))))
     x, target = torch.randn(5, dtype=torch.bfloat16, requires_grad=True), torch.randn(5)
     got, want = (torch.autograd.grad(fn(x, target), x) for fn in (on_abacus(lambda x, y: loss(x, y)), loss))

@@ -46,6 +46,14 @@ def test_group_norm_splits_the_channel_axis():
     assert count(report, Launch) == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((2, 12, 5, 7), torch.channels_last), ((2, 12, 3, 5, 2), torch.channels_last_3d)]
+)
+def test_group_norm_keeps_channels_last(one_target, shape, layout):
+    x = torch.randn(shape).contiguous(memory_format=layout).requires_grad_()
+    assert not one_target.check(lambda x, w: F.group_norm(x, 4, w, w), x, leaf(12), tolerance=1e-4).library_calls
+
+
 def test_an_optimizer_step_updates_in_place_in_one_kernel(target):
     def step(weight, gradient, mean):
         mean.lerp_(gradient, 0.1)

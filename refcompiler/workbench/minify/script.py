@@ -65,7 +65,7 @@ class Script:
 
     def run(self) -> Any:
         """In this process: the very text that is written, less the unpacking."""
-        scope: dict[str, Any] = {"__name__": "refcompiler_minified"}
+        scope: dict[str, Any] = {}  # with no `__name__`, which PyTorch 2.11 would try to import
         exec(compile(self.code, "<minified>", "exec"), scope)
         return scope["reproduce"](copied(self.tensors), self.objects)
 
