@@ -126,6 +126,17 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Any:
     return aten.copy(torch.empty_like(x * y), aten.div.Tensor_mode(*dense, rounding_mode="floor"))
 
 
+def _ldexp(x: torch.Tensor, exponent: torch.Tensor) -> Any:
+    """Eager multiplies by a contiguous power of two unless the exponent is whole, and the meta function does not."""
+    is_traced_right = exponent.is_contiguous() or not exponent.is_floating_point()
+    return NotImplemented if is_traced_right else aten.ldexp.Tensor(x, exponent.contiguous())
+
+
+def _zero(x: torch.Tensor) -> Any:
+    """PyTorch 2.11 traces a contiguous result, though this stands for an update in place."""
+    return NotImplemented if x.is_contiguous() else torch.zeros_like(x)
+
+
 def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Eager's result is contiguous, where the meta function follows the layout of an argument."""
     if all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor)):
@@ -199,6 +210,7 @@ def _ours() -> dict[Any, Callable[..., Any]]:
     mended |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
     mended |= {aten.unique_dim.default: _unique_dim, aten.unique_consecutive.default: _unique_consecutive}
     mended |= {aten.native_dropout_backward.default: _dropout_backward, aten.div.Tensor_mode: _divide}
+    mended |= {aten.ldexp.Tensor: _ldexp, aten.zero.default: _zero}
     return {
         **stock,
         **mended,

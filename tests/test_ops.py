@@ -289,6 +289,11 @@ def test_bins_and_segments(one_target):
     check(one_target, ops, torch.randn(9, 19), torch.tensor([2, 0, 3, 3, 1]))
 
 
+def test_layouts_of_ldexp_and_of_zeroing():
+    ops = [torch.ldexp, lambda x, n: torch.ldexp(x[..., ::2], n[:, :3]), lambda x, n: (x * 2).zero_()]
+    check(CPU, ops, torch.randn(5, 1, 10).permute(2, 1, 0), torch.randn(5, 10).T)
+
+
 def test_unique_rows_along_the_last_dimension(whole_graphs):
     ops = [partial(op, return_counts=True, dim=-1) for op in (torch.unique, torch.unique_consecutive)]
     check(CPU, ops, torch.tensor([[1, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
