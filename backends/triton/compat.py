@@ -1,6 +1,6 @@
 """Every use of Triton's Python interface, so that a new release of Triton is this file's work.
 
-Importing it imports Triton. It is tested on Triton 3.6 and 3.7.
+Importing it imports Triton. It is tested on Triton 3.6 to 3.8.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ _OPTIONS = {
     "sanitize_overflow": False,  # integers wrap
     "num_stages": 1,  # there are no matrix products to feed
 }
+_MOST_RACES = 4
 
 
 # Compiling and launching
@@ -60,6 +61,13 @@ def constants(entry: Entry, config: Config, wide: bool) -> dict[str, Any]:
     return {**{block: config[block] for block in entry.blocks}, "INDEX": tl.int64 if wide else tl.int32}
 
 
+def _is_parser_race(error: BaseException | None) -> bool:
+    """Some releases of Python 3.11 fail when two threads are in `ast.parse` at once (CPython's gh-106905)."""
+    while error is not None and not isinstance(error, SystemError):
+        error = error.__cause__ or error.__context__
+    return error is not None and "AST constructor recursion depth mismatch" in str(error)
+
+
 def compile_function(
     namespace: Mapping[str, Any], spec: LaunchSpec, entry: Entry, config: Config, variant: Variant, target: GPUTarget
 ) -> Any:
@@ -68,7 +76,14 @@ def compile_function(
     signature = {**spec.signature(variant.wide), **dict.fromkeys(fixed, "constexpr")}
     hints = {(k,): [["tt.divisibility", ALIGNMENT]] for k, name in enumerate(signature) if name in variant.divisible}
     source = ASTSource(namespace[entry.function], signature, fixed, hints)
-    return triton.compile(source, target=target, options={**_OPTIONS, "num_warps": config["num_warps"]})
+    options = {**_OPTIONS, "num_warps": config["num_warps"]}
+    for _ in range(_MOST_RACES):
+        try:
+            return triton.compile(source, target=target, options=options)
+        except Exception as error:
+            if not _is_parser_race(error):
+                raise
+    return triton.compile(source, target=target, options=options)
 
 
 def current_target() -> GPUTarget:

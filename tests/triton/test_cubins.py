@@ -1,7 +1,10 @@
 """What only a real build shows: register spills, the width of loads, and the exactness of instructions."""
 
+import itertools
+
 import pytest
 import torch
+import triton
 
 from refcompiler.backends import cuda
 from refcompiler.backends.triton import compat
@@ -91,3 +94,18 @@ def test_command_on_benchmark_programs_and_on_a_folder(tmp_path, capsys):
     (tmp_path / "stray.py").write_text("print('no kernel')")
     assert build_cuda.main(["--folder", str(tmp_path), "--jobs", "2"]) == 1
     assert "stray.py: does not build" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_a_build_outlasts_pythons_parser_race(monkeypatch, tmp_path, failing):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    text, parse, calls = source("softmax-37-100"), triton.JITFunction.parse, itertools.count()
+
+    def racing(function):
+        if next(calls) == failing:
+            raise SystemError("AST constructor recursion depth mismatch (before=48, after=153)")
+        return parse(function)
+
+    monkeypatch.setattr(triton.JITFunction, "parse", racing)
+    assert cubins.build(text, 80).problems == []
+    assert next(calls) > failing
