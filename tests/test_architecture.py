@@ -61,7 +61,7 @@ def upward_imports(path, tree):
 
 
 def uses_of_inductor(path, tree):
-    if path not in ("refcompiler/conformance/torch_testing.py", "refcompiler/torch_internals/peer.py"):  # as a peer
+    if path != "refcompiler/torch_internals/peer.py":
         yield from ((line, name) for line, name in dotted_names(tree) if "._inductor" in name)
 
 

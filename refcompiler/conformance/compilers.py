@@ -11,6 +11,7 @@ import refcompiler
 from refcompiler.conformance import torch_testing
 from refcompiler.conformance.observe import Observation, copy_arguments, observe
 from refcompiler.conformance.records import Program, Target
+from refcompiler.torch_internals import peer
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,13 @@ def _run_peer(program: Program, target: Target) -> tuple[Observation, Compiled]:
     inductor = target.backend == "inductor"
     mode = (program.mode or target.mode) if inductor else None
     with ExitStack() as stack:
-        sources = stack.enter_context(torch_testing.inductor_modules()) if inductor else []
+        # Inductor's own random numbers differ from eager's by design, which would leave nothing to compare.
+        settings = {"fallback_random": True, "compile_threads": 1}
+        sources = stack.enter_context(peer.inductor_modules(**settings)) if inductor else []
         compiled = torch.compile(program.fn, backend=target.backend, dynamic=program.dynamic, mode=mode)
         seen = observe(program, compiled, target.tensor_device)
     if inductor:
-        calls = {op: "extern kernel" for source in sources for op in torch_testing.inductor_library_calls(source)}
+        calls = {op: "extern kernel" for source in sources for op in peer.inductor_library_calls(source)}
     else:
         calls = {"*": "this back end does not say what it generates"}
     return seen, Compiled(torch_testing.captured_graphs(), torch_testing.graph_breaks(), sources, calls)

@@ -1,7 +1,6 @@
-"""Every private PyTorch name that the conformance suite uses. The heavy modules load on first use."""
+"""The private PyTorch names that only the conformance suite uses. The heavy modules load on first use."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
@@ -66,20 +65,3 @@ def is_compiler_failure(error: BaseException) -> bool:
     """Whether the compiler broke, as opposed to the program being refused."""
     errors = torch._dynamo.exc
     return isinstance(error, errors.BackendCompilerFailed | errors.InternalTorchDynamoError)
-
-
-@contextmanager
-def inductor_modules() -> Iterator[list[str]]:
-    """Collect the source of each module that Inductor generates or loads from its cache."""
-    from torch._inductor import config
-    from torch._inductor.graph import GraphLowering
-
-    sources: list[str] = []
-    # Inductor's own random numbers differ from eager's by design, which would leave nothing to compare.
-    settings = config.patch(fallback_random=True, compile_threads=1)
-    with settings, mock.patch.object(GraphLowering, "save_output_code", sources.append):
-        yield sources
-
-
-def inductor_library_calls(source: str) -> list[str]:
-    return re.findall(r"^ +(?:\w+ = )?(?:torch\.ops\.|(?=aten\.|extern_kernels\.))([\w.]+)\(", source, re.MULTILINE)

@@ -1,4 +1,7 @@
-"""Inductor as the peer in `compare`, and what PyTorch's profiler can tell of any compiler. Only this loads Inductor."""
+"""Inductor as the peer in `compare` and in the conformance suite, and what the profiler can tell of any compiler.
+
+Only this module imports Inductor, and no compile of ours calls it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,15 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves as leaves_of
 
-__all__ = ["InductorLog", "compile_with_inductor", "count_library_calls", "leaves_of", "running_inductor"]
+__all__ = [
+    "InductorLog",
+    "compile_with_inductor",
+    "count_library_calls",
+    "inductor_library_calls",
+    "inductor_modules",
+    "leaves_of",
+    "running_inductor",
+]
 
 _NO_WORK = ("aten::empty", "aten::new_empty", "aten::resize_", "aten::_unsafe_view", "inductor::", "profiler::")
 
@@ -27,22 +38,32 @@ class InductorLog:
 
 
 @contextlib.contextmanager
-def running_inductor(freeze: bool) -> Iterator[InductorLog]:
-    """Its log is filled in at the end."""
+def inductor_modules(**settings: Any) -> Iterator[list[str]]:
+    """Collects the source of each module that Inductor generates or loads from its cache, under these settings."""
     # Imported here, so that no compile is charged for it.
     from torch._inductor import compile_fx, config  # noqa: F401
     from torch._inductor.graph import GraphLowering
+
+    sources: list[str] = []
+    with config.patch(settings), mock.patch.object(GraphLowering, "save_output_code", sources.append):
+        yield sources
+
+
+def inductor_library_calls(source: str) -> list[str]:
+    return re.findall(r"^ +(?:\w+ = )?(?:torch\.ops\.|(?=aten\.|extern_kernels\.))([\w.]+)\(", source, re.MULTILINE)
+
+
+@contextlib.contextmanager
+def running_inductor(freeze: bool) -> Iterator[InductorLog]:
+    """Its log is filled in at the end."""
 
     def totals() -> tuple[int, int]:
         hit, miss, bypass = (counters["inductor"][f"fxgraph_cache_{event}"] for event in ("hit", "miss", "bypass"))
         return hit, miss + bypass
 
-    log, before, modules = InductorLog(), totals(), list[str]()
-    with (
-        # Dynamo reads the global setting to decide whether weights are constants, before a compile's options apply.
-        config.patch(freezing=freeze or config.freezing),
-        mock.patch.object(GraphLowering, "save_output_code", modules.append),
-    ):
+    log, before = InductorLog(), totals()
+    # Dynamo reads the global setting to decide whether weights are constants, before a compile's options apply.
+    with inductor_modules(freezing=True) if freeze else inductor_modules() as modules:
         yield log
     log.kernels = sum(map(_launches, modules))
     log.cache_hits, log.cache_misses = (now - then for now, then in zip(totals(), before, strict=True))
