@@ -11,6 +11,8 @@ from refcompiler.capture import Backend, capture
 from refcompiler.ir.plan import Call
 from refcompiler.options import parse
 
+IS_TORCH_2_11 = torch.__version__.startswith("2.11.")
+
 
 @dataclass(frozen=True)
 class Target:

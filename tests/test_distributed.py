@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.harness import CPU, Counted, Target
+from tests.harness import CPU, IS_TORCH_2_11, Counted, Target
 
 RANKS = 2
 
@@ -72,7 +72,7 @@ def collectives():
     def fn(x, total):
         summed = functional.all_reduce(x.sin(), "sum", group)
         meanwhile = x.cos() * 2  # this must not take over memory that the collective still reads
-        gathered = functional.all_gather_tensor(meanwhile.T.contiguous(), 0, group)
+        gathered = functional.all_gather_tensor(meanwhile.T.contiguous() if IS_TORCH_2_11 else meanwhile.T, 0, group)
         dist.all_reduce(total)
         return summed * meanwhile, gathered + 1, functional.reduce_scatter_tensor(x * 3, "sum", 0, group).relu()
 

@@ -5,6 +5,7 @@ A table's ops are compiled as one function, since a compile costs more than an o
 
 import math
 import re
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -12,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import special
 
-from refcompiler.ir.errors import IndexFault
-from tests.harness import CPU, leaf
+from refcompiler.ir.errors import IndexFault, RefcompilerError
+from tests.harness import CPU, IS_TORCH_2_11, leaf
 
 aten = torch.ops.aten
 
@@ -212,7 +213,7 @@ MOVES = [
     lambda x: torch.cat([x, x[:, :2].flip(2)], 1),
     lambda x: torch.stack(x.unbind(1)[::2], 2),
     lambda x: x.roll((1, -9), (0, 2)).repeat(2, 1, 1, 2),
-    lambda x: x.detach().narrow_copy(2, -4, 3) + x[..., :3].triu(1),  # PyTorch 2.11 has no derivative for it
+    lambda x: (x.narrow if IS_TORCH_2_11 else x.narrow_copy)(2, -4, 3).triu(1),  # 2.11 cannot differentiate the copy
     lambda x: torch.block_diag(x[0], x[1, :2]),
     lambda x: x.slice_scatter(x[..., :3], 2, 1, None, 2).select_scatter(x[0], 0, -1),
     *[partial(F.pad, pad=(2, 1, 0, 3), mode=mode) for mode in ("constant", "reflect", "replicate", "circular")],
@@ -296,7 +297,10 @@ def test_layouts_of_ldexp_and_of_zeroing():
 
 def test_unique_rows_along_the_last_dimension(whole_graphs):
     ops = [partial(op, return_counts=True, dim=-1) for op in (torch.unique, torch.unique_consecutive)]
-    check(CPU, ops, torch.tensor([[1, 1, 2], [3, 3, 4]]), library=["unique_dim", "unique_consecutive"])
+    run = partial(check, CPU, ops, library=["unique_dim", "unique_consecutive"])
+    run(torch.tensor([[1, 1, 2], [3, 3, 4]]))
+    with pytest.raises(RefcompilerError, match=r"traced as torch\.float32") if IS_TORCH_2_11 else nullcontext():
+        run(torch.tensor([[1.0, 1, 2], [3, 3, 4]]))
 
 
 def test_layouts_that_meta_functions_get_wrong():

@@ -19,6 +19,7 @@ from refcompiler import extend
 from refcompiler.backends import registry
 from refcompiler.cli import main
 from refcompiler.ir.evaluate import evaluate_kernel
+from tests.harness import IS_TORCH_2_11
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -126,7 +127,7 @@ def test_a_new_or_unchanged_device_retires_nothing():
 
 @pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss])
 def test_a_loss_on_a_dtype_that_the_device_lacks(loss):
-    if loss is F.mse_loss and torch.__version__.startswith("2.11."):
+    if loss is F.mse_loss and IS_TORCH_2_11:
         pytest.skip("eager refuses this gradient in mixed dtypes")
     refcompiler.register_device(abacus(capabilities=extend.Capabilities(dtypes=frozenset({torch.float32}))))
     x, target = torch.randn(5, dtype=torch.bfloat16, requires_grad=True), torch.randn(5)
