@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.capture import Backend, capture
+from refcompiler.capture.backend import Backend, capture
+from refcompiler.capture.module import CompiledModule
 from refcompiler.ir.errors import RefcompilerError, UsageError
-from refcompiler.module import CompiledModule
 from refcompiler.options import parse
 from refcompiler.workbench.compare.contest import compare_call
 from refcompiler.workbench.compare.table import Comparison

@@ -1,6 +1,7 @@
 """What the author of a lowering, a fusion policy or a device imports. All of it is public."""
 
 from refcompiler.backends.device import BuildOptions, Capabilities, Device, EagerTraits, KernelSource, format_index
+from refcompiler.ir.array import Array, apply, where
 from refcompiler.ir.expr import (
     Bitcast,
     Cast,
@@ -16,7 +17,6 @@ from refcompiler.ir.expr import (
     Var,
 )
 from refcompiler.ir.kernel import Fold, Kernel, Let, Store, Update
-from refcompiler.lower.array import Array, apply, where
 from refcompiler.lower.promotion import pointwise
 from refcompiler.lower.registry import Unsupported
 from refcompiler.schedule.policy import FusionCandidate

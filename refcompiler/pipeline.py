@@ -19,20 +19,20 @@ from torch import fx
 
 from refcompiler import partition
 from refcompiler import torch_internals as internals
-from refcompiler.attention import recognize_attention
 from refcompiler.backends.device import KernelSource
+from refcompiler.cache.shortcuts import Shortcuts
+from refcompiler.capture.limits import check_size
 from refcompiler.functionalize import functionalize
+from refcompiler.functionalize.attention import recognize_attention
+from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import Program
 from refcompiler.ir.verify import verify_program
-from refcompiler.limits import check_size
 from refcompiler.lower import lower
 from refcompiler.options import Options
-from refcompiler.passes import run_pass
 from refcompiler.runtime.executable import Executable
 from refcompiler.schedule import Handover, Schedule, schedule
-from refcompiler.shortcuts import Shortcuts
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")

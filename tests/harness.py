@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import refcompiler
-from refcompiler.capture import Backend, capture
+from refcompiler.capture.backend import Backend, capture
 from refcompiler.ir.plan import Call
 from refcompiler.options import parse
 

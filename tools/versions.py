@@ -1,7 +1,7 @@
 """Runs the tests on each PyTorch release that we support. Arguments that it does not know go to pytest.
 
     python -m tools.versions
-    python -m tools.versions --torch 2.11 tests/triton
+    python -m tools.versions --torch 2.11 tests/backends/triton
 
 Any release but the installed one gets an environment of its own, `.venv-torch2.11` and so on. That takes several GB
 unless pip is set up to find PyTorch's CPU builds.

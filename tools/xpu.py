@@ -2,7 +2,7 @@
 
 It needs no GPU, only Linux on x86-64. The first run installs Intel's packages in `.venv-xpu`. There are three stages:
 
-    cases    runs the hand-built kernels of tests/triton
+    cases    runs the hand-built kernels of tests/backends/triton
     build    builds the kernels of small models and of the benchmark programs, as tools.build_cuda does
     run      runs those workloads on small inputs, forward and backward
 """
@@ -36,7 +36,7 @@ Outcome = tuple[str, bool, str]
 
 
 def _cases() -> Iterator[Outcome]:
-    from tests.triton.kernels import CASES
+    from tests.backends.triton.kernels import CASES
     from tools.opencl import OpenCLDevice
 
     device = OpenCLDevice(XPU)

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from refcompiler.lower.array import Array, Operand, as_array, erf, exp, expm1, log, log1p, tanh, where
+from refcompiler.ir.array import Array, Operand, as_array, erf, exp, expm1, log, log1p, tanh, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import elementwise, promote
 from refcompiler.lower.registry import Unsupported, aten, lowers

@@ -14,9 +14,9 @@ from refcompiler.backends.device import Device
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import ALWAYS, Array
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index, Shape, Symbol
-from refcompiler.lower.array import ALWAYS, Array
 from refcompiler.lower.sizes import Sizes
 from refcompiler.options import Options
 

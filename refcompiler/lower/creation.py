@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, apply, as_array, in_range, index_array, non_negative, where
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, apply, as_array, in_range, index_array, non_negative, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, apply, as_array, index_array, where
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, apply, as_array, index_array, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import slices_at, trusted
 from refcompiler.lower.pointwise import sign

@@ -10,7 +10,7 @@ import numpy
 import torch
 from numpy.polynomial import chebyshev
 
-from refcompiler.lower.array import Array, as_array
+from refcompiler.ir.array import Array, as_array
 
 _NODES = 96
 # A term below these changes nothing in a function of about unit size. In float64, the samples are no more exact.

@@ -13,9 +13,9 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, as_array
 from refcompiler.ir.ops import HALVES
 from refcompiler.lower import library, registry
-from refcompiler.lower.array import Array, as_array
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported
 

@@ -11,16 +11,16 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Targets
+from refcompiler.capture.origins import failure, input_name, origin_of
 from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.lower import generate, library, scalars
-from refcompiler.lower.array import Array
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
 from refcompiler.lower.sizes import UnboundSize
 from refcompiler.options import Options
-from refcompiler.origins import failure, input_name, origin_of
 
 _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 # Higher-order ops that simply call their bodies. The others read or trace theirs, and get them as they are.

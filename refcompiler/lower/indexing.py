@@ -8,11 +8,7 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Const, Fault
-from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import (
+from refcompiler.ir.array import (
     ALWAYS,
     Array,
     Operand,
@@ -23,6 +19,10 @@ from refcompiler.lower.array import (
     replaced,
     where,
 )
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.expr import Const, Fault
+from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted, promote
 from refcompiler.lower.registry import Unsupported, aten, expect, lowers

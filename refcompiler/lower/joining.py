@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import ALWAYS, Array, Operand, as_array, guarded, in_range, non_negative, replaced
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import ALWAYS, Array, Operand, as_array, guarded, in_range, non_negative, replaced
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers

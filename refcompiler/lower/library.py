@@ -11,8 +11,8 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array
 from refcompiler.ir.expr import Load, Value
-from refcompiler.lower.array import Array
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.scalars import is_integer
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from refcompiler.ir.expr import Fault
-from refcompiler.ir.index import Index
-from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import (
+from refcompiler.ir.array import (
     Array,
     Operand,
     as_array,
@@ -20,6 +17,9 @@ from refcompiler.lower.array import (
     replaced,
     where,
 )
+from refcompiler.ir.expr import Fault
+from refcompiler.ir.index import Index
+from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import position
 from refcompiler.lower.pointwise import sign

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, exp, log, sqrt, where
 from refcompiler.ir.index import Index, Shape
-from refcompiler.lower.array import Array, Operand, exp, log, sqrt, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.reductions import count, dims_of, mean_over, moments
 from refcompiler.lower.registry import Unsupported, aten, lowers

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from refcompiler.ir.array import Array, Operand, apply, as_array, checked, floor, log, log1p, sqrt, trunc, where
 from refcompiler.ir.expr import Bitcast, Const, Fault
-from refcompiler.lower.array import Array, Operand, apply, as_array, checked, floor, log, log1p, sqrt, trunc, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import elementwise, fitted, promote
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims

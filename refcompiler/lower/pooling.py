@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import ALWAYS, Array, as_array, guarded, in_range, index_array, position_dtype, where
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import highest, lowest
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import ALWAYS, Array, as_array, guarded, in_range, index_array, position_dtype, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import position
 from refcompiler.lower.registry import Unsupported, aten, lowers

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, guarded, non_negative
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, guarded, non_negative
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import select_at

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, as_array
 from refcompiler.ir.ops import compute_dtype
-from refcompiler.lower.array import Array, Operand, as_array
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import F, Unsupported, lowers
 

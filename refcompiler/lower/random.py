@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, apply, as_array, index_array, log, position_dtype, sqrt
 from refcompiler.ir.index import Shape
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, apply, as_array, index_array, log, position_dtype, sqrt
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import select_at

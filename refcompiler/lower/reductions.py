@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, apply, as_array, exp, index_array, log, position_dtype, sqrt, where
 from refcompiler.ir.index import Index
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, apply, as_array, exp, index_array, log, position_dtype, sqrt, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten, lowers
 

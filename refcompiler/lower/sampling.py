@@ -12,9 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.index import Index
-from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import (
+from refcompiler.ir.array import (
     ALWAYS,
     Array,
     apply,
@@ -26,6 +24,8 @@ from refcompiler.lower.array import (
     trunc,
     where,
 )
+from refcompiler.ir.index import Index
+from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import trusted
 from refcompiler.lower.registry import Unsupported, aten, lowers

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, Operand, as_array, checked, index_array, position_dtype, replaced, where
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Fault
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, Operand, as_array, checked, index_array, position_dtype, replaced, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.indexing import position, trusted
 from refcompiler.lower.promotion import common_dtype, promote

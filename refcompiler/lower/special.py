@@ -10,7 +10,7 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import special
 
-from refcompiler.lower.array import Array, apply, as_array, exp, floor, guarded, log, log1p, sqrt, trunc, where
+from refcompiler.ir.array import Array, apply, as_array, exp, floor, guarded, log, log1p, sqrt, trunc, where
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.fitting import Fit, polynomial
 from refcompiler.lower.promotion import elementwise, promote

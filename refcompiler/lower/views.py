@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.array import Array, replaced
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.array import Array, replaced
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import LOWERINGS, Unsupported, aten, lowers
 

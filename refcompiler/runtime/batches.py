@@ -20,8 +20,8 @@ from refcompiler.backends.device import BatchEntry, Device, Launcher, Offset
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir.errors import raise_fault
+from refcompiler.ir.memory import plan_memory, without_memory_plan
 from refcompiler.runtime.printer import kernel_name, place_of
-from refcompiler.schedule.memory import plan_memory, without_memory_plan
 
 # A batch allocates its results early and frees its inputs late, and a workspace stays. This much of each may add up.
 _MOST_HELD, _LARGEST_WORKSPACE = 4 << 20, 32 << 20

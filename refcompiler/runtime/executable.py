@@ -15,14 +15,14 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, KernelSource, Launcher
-from refcompiler.graphs import regions
-from refcompiler.graphs.tree import RegionRunner, Tree, tree_of
 from refcompiler.ir import memo
 from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
 from refcompiler.options import Options
 from refcompiler.runtime import host, printer
 from refcompiler.runtime.batches import batch_launches, named
+from refcompiler.runtime.graphs import regions
+from refcompiler.runtime.graphs.tree import RegionRunner, Tree, tree_of
 from refcompiler.torch_internals import Boxed
 
 

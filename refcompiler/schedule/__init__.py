@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.memory import plan_memory
 from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import Program
 from refcompiler.ir.verify import verify_program
@@ -23,7 +24,6 @@ from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
 from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
-from refcompiler.schedule.memory import plan_memory
 from refcompiler.schedule.products import generate_products
 from refcompiler.schedule.reductions import collapse_one_hot_sums, split_long_reductions, unroll_windows
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps

@@ -16,10 +16,10 @@ from refcompiler.backends.device import Device, ProductShape, Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, guarded, in_range
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import compute_dtype
-from refcompiler.lower.array import Array, guarded, in_range
 from refcompiler.schedule.layout import channels_last
 from refcompiler.schedule.simplify import remove_dead_steps
 

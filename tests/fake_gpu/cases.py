@@ -10,14 +10,14 @@ from torch.overrides import TorchFunctionMode
 
 from refcompiler.backends import registry
 from refcompiler.backends.triton.device import EmulatedDevice
-from refcompiler.capture import Backend, capture
+from refcompiler.capture.backend import Backend, capture
 from refcompiler.conformance.autocast import STEPS
-from refcompiler.graphs.tree import tree_of
 from refcompiler.ir.evaluate import evaluate_program
 from refcompiler.ir.expr import Value
 from refcompiler.ir.plan import Call, Launch
 from refcompiler.ir.program import map_tree
 from refcompiler.options import Options
+from refcompiler.runtime.graphs.tree import tree_of
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from torch import Tensor
 from refcompiler import cache
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry, store
-from refcompiler.capture import Backend, capture
+from refcompiler.capture.backend import Backend, capture
 from refcompiler.options import Options
 from refcompiler.runtime.batches import batch_launches
 from refcompiler.torch_internals import peer

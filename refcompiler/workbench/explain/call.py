@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refcompiler import torch_internals as internals
-from refcompiler.capture import Backend, capture
+from refcompiler.capture.backend import Backend, capture
 from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.workbench.explain.report import GraphBreak, Report

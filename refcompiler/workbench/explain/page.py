@@ -20,9 +20,9 @@ from typing import Any
 
 from torch import fx
 
+from refcompiler.capture.origins import origin_of
 from refcompiler.ir.plan import Launch
 from refcompiler.ir.program import Origin
-from refcompiler.origins import origin_of
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.assemble import short_name
 from refcompiler.workbench.explain.dataflow import Work, fused_graph

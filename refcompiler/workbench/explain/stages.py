@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from refcompiler.capture.origins import input_name, origin_of
 from refcompiler.ir.ops import dtype_name
 from refcompiler.ir.plan import Call, Launch, Plan
 from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Extern, Origin, Program, flat
-from refcompiler.origins import input_name, origin_of
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import printer
 

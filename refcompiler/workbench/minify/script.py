@@ -19,8 +19,8 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
+from refcompiler.capture.origins import origin_of
 from refcompiler.ir.program import flat
-from refcompiler.origins import origin_of
 from refcompiler.workbench.minify.pickling import pickled, public_name
 from refcompiler.workbench.minify.recording import Recording, State, is_item_of_results, traced_value
 from refcompiler.workbench.verify.replay import copied

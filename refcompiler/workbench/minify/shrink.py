@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx
 
-from refcompiler.origins import origin_of
+from refcompiler.capture.origins import origin_of
 from refcompiler.workbench.minify.recording import Recording
 from refcompiler.workbench.minify.script import Script
 from refcompiler.workbench.verify.call import Verification

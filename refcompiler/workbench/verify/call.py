@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from refcompiler import decompositions
 from refcompiler import torch_internals as internals
-from refcompiler.capture import capture
+from refcompiler.capture.backend import capture
 from refcompiler.extensions import name_of
+from refcompiler.functionalize import decompositions
+from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.plan import Launch
 from refcompiler.ir.program import Origin
 from refcompiler.options import Options
-from refcompiler.passes import run_pass
 from refcompiler.pipeline import CompiledGraph, compile_aten, trace
 from refcompiler.schedule import Handover
 from refcompiler.torch_internals import Boxed

@@ -12,12 +12,12 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.capture.origins import origin_of
 from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array
 from refcompiler.ir.evaluate import Machine
-from refcompiler.lower.array import Array
 from refcompiler.lower.library import is_plain
-from refcompiler.origins import origin_of
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host
 from refcompiler.workbench.verify.closeness import Judge, coarsest

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.capture.origins import origin_of
 from refcompiler.ir.program import flat
-from refcompiler.origins import origin_of
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.replay import Draws, as_traced, copied, run_aten

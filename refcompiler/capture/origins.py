@@ -18,7 +18,7 @@ from refcompiler.ir.program import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_NOT_THE_USERS = (_TORCH, os.path.dirname(__file__) + os.sep, contextlib.__file__, "<eval_with_key>")
+_NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, "<eval_with_key>")
 _AUTOGRAD_NODE = re.compile(r"(\S+) \(NodeCall")  # how compiled autograd marks the source of its nodes
 _NOISE = re.compile(r"\b(L|G|self|_modules|_parameters|_buffers)\b")
 

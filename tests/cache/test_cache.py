@@ -18,9 +18,10 @@ import pytest
 import torch
 
 import refcompiler
-from refcompiler import cache, cli, graph_cache
+from refcompiler import cache, cli
 from refcompiler.backends import store
 from refcompiler.backends.c import library, scratch, toolchain
+from refcompiler.cache import graph_cache
 
 
 @pytest.fixture(autouse=True)

@@ -132,8 +132,8 @@ def run_rank(rank, folder):
 def test_two_ranks_match_eager(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback}
-    commands = ([sys.executable, "-m", "tests.test_distributed", str(rank), tmp_path] for rank in range(RANKS))
-    ranks = [subprocess.Popen(command, env=environment, cwd=Path(__file__).parent.parent) for command in commands]
+    commands = ([sys.executable, "-m", "tests.capture.test_distributed", str(rank), tmp_path] for rank in range(RANKS))
+    ranks = [subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) for command in commands]
     try:
         assert [rank.wait(600) for rank in ranks] == [0] * RANKS
     finally:

@@ -17,8 +17,8 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.capture.origins import origin_of
 from refcompiler.ir.errors import CompileError
-from refcompiler.origins import origin_of
 
 _REGION = torch.ops.higher_order.invoke_subgraph
 _TOO_LATE = "torch.compile reaches a back end too late to put that right: call refcompiler.compile in its place."

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import refcompiler
-from refcompiler import limits, pipeline
+from refcompiler import pipeline
+from refcompiler.capture import limits
 from refcompiler.options import Options
 from tests.harness import CPU, Target, leaf
 from tools import soak

@@ -21,7 +21,7 @@ from refcompiler.cli import main
 from refcompiler.ir.evaluate import evaluate_kernel
 from tests.harness import IS_TORCH_2_11
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class Abacus(extend.Device):

@@ -10,7 +10,7 @@ from refcompiler.backends import cuda
 from refcompiler.backends.triton import compat
 from refcompiler.backends.triton.spec import LaunchSpec, Variant
 from refcompiler.ir.expr import op
-from tests.triton.kernels import CASES, elementwise
+from tests.backends.triton.kernels import CASES, elementwise
 from tools import build_cuda, cubins
 
 SAMPLE = [

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from refcompiler import cache, doctor
+from refcompiler.cli import cache, doctor
 from refcompiler.conformance import command as conformance
 from refcompiler.ir.errors import RefcompilerError
 

@@ -14,8 +14,8 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.expr import Fault, cast, const, guarded, index_value, non_negative, op
 from refcompiler.ir.ops import DTYPES, OPS
-from tests.triton import kernels as k
-from tests.triton.kernels import CASES, i0
+from tests.backends.triton import kernels as k
+from tests.backends.triton.kernels import CASES, i0
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 1e-40, 1e30, -7.0, math.inf, -math.inf, math.nan]
 
@@ -165,9 +165,11 @@ def test_emitting_needs_no_triton():
 import sys
 sys.modules["triton"] = None  # as if it were not installed
 from refcompiler.backends import cuda, xpu
-from tests.triton.kernels import CASES
+from tests.backends.triton.kernels import CASES
 for family in cuda, xpu:
     assert "@triton.jit" in family.device().emit("kernel", CASES["embedding"]().kernel).text
     assert "Triton is not installed" in family.device().emulator().unavailable()
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=os.path.join(os.path.dirname(__file__), "..", ".."))
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=os.path.join(os.path.dirname(__file__), "..", "..", "..")
+    )

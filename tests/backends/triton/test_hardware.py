@@ -6,7 +6,7 @@ import torch
 from refcompiler.backends import cuda, xpu
 from refcompiler.backends.device import BuildOptions
 from refcompiler.ir.expr import Fault
-from tests.triton.kernels import CASES
+from tests.backends.triton.kernels import CASES
 
 
 @pytest.fixture(params=[cuda, xpu], ids=["cuda", "xpu"])

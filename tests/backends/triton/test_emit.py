@@ -9,8 +9,8 @@ from refcompiler.backends import cuda, xpu
 from refcompiler.backends.triton.spec import LaunchSpec
 from refcompiler.ir import index as ix
 from refcompiler.ir.expr import const, guarded, non_negative
-from tests.triton import kernels as k
-from tests.triton.kernels import CASES, i0, i1, s0
+from tests.backends.triton import kernels as k
+from tests.backends.triton.kernels import CASES, i0, i1, s0
 
 
 def emitted(kernel, family=cuda):

@@ -16,8 +16,8 @@ import triton
 
 from refcompiler.backends import cuda
 from refcompiler.backends.device import BuildOptions
-from tests.triton import recording
-from tests.triton.kernels import CASES
+from tests.backends.triton import recording
+from tests.backends.triton.kernels import CASES
 
 HERE = Path(__file__).parent
 
@@ -31,7 +31,7 @@ def test_bytes_that_reach_the_driver(tmp_path):
     (tmp_path / "libcuda.so").symlink_to(library)
     # A process of its own, because a library cannot be unloaded.
     environment = {**os.environ, "TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    command = [sys.executable, "-m", "tests.triton.test_cuda_driver", library]
+    command = [sys.executable, "-m", "tests.backends.triton.test_cuda_driver", library]
     subprocess.run(command, cwd=HERE.parent.parent, env=environment, check=True)
 
 

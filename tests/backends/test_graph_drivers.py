@@ -118,7 +118,7 @@ def test_a_new_stream_waits_for_the_last_and_a_capturing_one_is_left_alone(strea
 def test_a_compiled_function_launches_into_the_capture_and_then_only_replays(family, monkeypatch):
     """All of the real path, with CPU tensors standing for the GPU's. No kernel runs, so only addresses are checked."""
     pytest.importorskip("triton")
-    from tests.triton import recording
+    from tests.backends.triton import recording
 
     device = family.device()
     streams, inputs = Streams(device.name), [torch.randn(8) for _ in range(5)]

@@ -44,7 +44,7 @@ def _release() -> str:
     """Our own source is part of every key, so that an edited checkout never meets a stale entry."""
     versions = torch.__version__, torch.version.git_version, sympy.__version__, sys.version_info[:2]
     digest = hashlib.sha256(repr([versions, os.cpu_count()]).encode())
-    for root in (Path(__file__).parent, Path(ir.__path__[0]), Path(backends.__path__[0])):
+    for root in (Path(__file__).parents[1], Path(ir.__path__[0]), Path(backends.__path__[0])):
         for path in sorted(path for path in root.rglob("*") if path.suffix in (".py", ".h")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -17,13 +17,13 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
+from refcompiler.capture.limits import check_size
+from refcompiler.capture.origins import failure, origin_of
+from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.program import flat
-from refcompiler.limits import check_size
 from refcompiler.options import Options
-from refcompiler.origins import failure, origin_of
 from refcompiler.pipeline import CompiledGraph, compile_captured
-from refcompiler.regions import refuse_mistraced_autocast
 
 log = logging.getLogger("refcompiler")
 

@@ -14,8 +14,8 @@ from refcompiler.backends.triton import compat
 from refcompiler.backends.triton.spec import LaunchSpec
 from refcompiler.ir.errors import BuildError, CompileError, DeviceError
 from refcompiler.ir.expr import Fault
-from tests.triton import recording
-from tests.triton.kernels import CASES
+from tests.backends.triton import recording
+from tests.backends.triton.kernels import CASES
 
 FAMILIES = {"cuda": cuda, "xpu": xpu}
 

@@ -20,7 +20,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.evaluate import find_operator
-from refcompiler.schedule.memory import plan_memory, without_memory_plan
+from refcompiler.ir.memory import plan_memory, without_memory_plan
 
 # Parts of the names of ATen ops that may read from the device, to check a status or size a buffer, and have no tag.
 _WAITING = ["linalg", "cholesky", "triangular_solve", ".lu_", "geqrf", "ormqr", "ctc_loss", "histc", "_rnn", "sparse"]

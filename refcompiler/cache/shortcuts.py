@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from refcompiler import graph_cache
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import KernelSource
+from refcompiler.cache import graph_cache
 from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import flat
 from refcompiler.options import Options
-from refcompiler.overlap import guard_overlap
 from refcompiler.runtime import direct
 from refcompiler.runtime.executable import Executable
+from refcompiler.runtime.overlap import guard_overlap
 from refcompiler.schedule import Handover
 from refcompiler.torch_internals import Boxed, Signature
 

@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from refcompiler.conformance import graph_trees
 from refcompiler.conformance.observe import observe
-from refcompiler.graphs import regions, slots, tree
 from refcompiler.ir.errors import IndexFault
 from refcompiler.options import parse
+from refcompiler.runtime.graphs import regions, slots, tree
 from tests.harness import CPU, Target
 
 MODE = "reduce-overhead"

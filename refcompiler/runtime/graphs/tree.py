@@ -21,11 +21,11 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, GraphDriver
-from refcompiler.graphs.regions import Region, with_outputs_given
-from refcompiler.graphs.slots import Layout, Slot, resident, span, with_headroom
 from refcompiler.ir.errors import raise_fault
 from refcompiler.ir.plan import Launch
 from refcompiler.runtime import host
+from refcompiler.runtime.graphs.regions import Region, with_outputs_given
+from refcompiler.runtime.graphs.slots import Layout, Slot, resident, span, with_headroom
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
