@@ -74,6 +74,9 @@ class Operator:
     path: str
 
 
+ONCE = Operator("refcompiler.once")  # calls a body only when its operands have changed
+
+
 def own_indices(shape: Shape) -> Shape:
     """Each element's own position: axis k in dimension k, or 0 where the size is 1."""
     return tuple(0 if size == 1 else ix.axis(k) for k, size in enumerate(shape))
@@ -356,6 +359,17 @@ class Check(Formula):
     """Raises unless the formula holds. No later step runs before it."""
 
     message: str
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What is known of a program's inputs and outputs, beside their types."""
+
+    weights: tuple[int, ...] = ()  # the inputs to freeze
+    first_saved: int | None = None  # a forward's outputs from this one on are saved, so their layout is free
+    moved_inputs: tuple[int, ...] = ()  # a backward's inputs that its forward made channels-last
+    # Dynamo's guards vouch for the strides of a forward's inputs. Hooks may have changed those of a backward's.
+    checks_inputs: bool = False
 
 
 @dataclass(frozen=True, eq=False)

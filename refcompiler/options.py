@@ -1,25 +1,47 @@
-"""What a user may ask of a compile, checked once."""
+"""What a user may ask of a compile, their own code in it included, checked once."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
-from refcompiler import extensions
+from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.backends.device import Device
-from refcompiler.extensions import Extensions
 from refcompiler.ir.errors import DeviceError, UsageError
 
+Function = Callable[..., Any]
+_EXTENSION_KEYS = ("decompositions", "passes", "lowerings", "fusion_policy")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "numerics": ("eager", "fast"),
     **dict.fromkeys(("emulate", "freeze", "inlining", "fusion", "buffer_reuse"), (False, True)),
 }
+
+
+@dataclass(frozen=True, eq=False)
+class Extensions:
+    """Two are never equal, because a function can change what it does and stay the same object."""
+
+    # By overload. None takes our own entry away.
+    decompositions: Mapping[Any, Function | None] = field(default_factory=dict)
+    passes: Sequence[Function] = ()
+    lowerings: Mapping[Any, Function | None] = field(default_factory=dict)
+    fusion_policy: Function | None = None
+
+    def as_options(self) -> dict[str, Any]:
+        return {key: value for key in _EXTENSION_KEYS if (value := getattr(self, key))}
+
+
+NONE = Extensions()
+
+
+def name_of(function: Function) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
 
 
 @dataclass(frozen=True)
@@ -34,7 +56,7 @@ class Options:
     fusion: bool = True
     buffer_reuse: bool = True
     absent: bool = False  # whether CPU tensors stand in for a device that is not there, so that nothing can be built
-    extensions: Extensions = field(default=extensions.NONE, repr=False)
+    extensions: Extensions = field(default=NONE, repr=False)
 
     @property
     def graph_trees(self) -> bool:
@@ -91,10 +113,10 @@ def parse(
         raise UsageError(f"options must be a dict, and is {options!r}.")
     given = {"device": device, "emulate": emulate}
     for key, value in (options or {}).items():
-        if key in extensions.KEYS:
+        if key in _EXTENSION_KEYS:
             continue
         if key != "device" and key not in _CHOICES:
-            raise _unknown("option", key, ["device", *_CHOICES, *extensions.KEYS])
+            raise _unknown("option", key, ["device", *_CHOICES, *_EXTENSION_KEYS])
         if given.get(key) and str(given[key]) != str(value):
             raise UsageError(f"{key} is given twice, as {given[key]!r} and as {value!r}.")
         given[key] = value
@@ -115,5 +137,37 @@ def parse(
                 else ""
             )
             raise DeviceError(f"The device {name!r} cannot be used: {reason.rstrip('.')}.{way_round}")
-    given["extensions"] = extensions.parse_extensions(options or {})
+    given["extensions"] = _parse_extensions(options or {})
     return Options(name, index, mode=mode or "default", **given)  # type: ignore[arg-type]
+
+
+def _parse_extensions(given: Mapping[str, Any]) -> Extensions:
+    passes, policy = given.get("passes", ()), given.get("fusion_policy")
+    if not isinstance(passes, list | tuple) or not all(map(callable, passes)):
+        raise UsageError(f"passes must be a list of functions, and is {passes!r}.")
+    if policy is not None and not callable(policy):
+        raise UsageError(f"fusion_policy must be a function, and is {policy!r}.")
+    decompositions, lowerings = (_by_overload(key, given.get(key, {})) for key in ("decompositions", "lowerings"))
+    if both := [op for op, function in decompositions.items() if function and lowerings.get(op)]:
+        raise UsageError(f"{both[0]} is given a decomposition and a lowering, and the lowering would never be used.")
+    extensions = Extensions(decompositions, tuple(passes), lowerings, policy)
+    return extensions if extensions.as_options() else NONE
+
+
+def _by_overload(key: str, table: Any) -> dict[Any, Function | None]:
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{key} must be a dict from operators to functions, and is {table!r}.")
+    entries = {}
+    # An entry for one overload wins over that for its whole operator.
+    for op, function in sorted(table.items(), key=lambda entry: internals.is_operator(entry[0])):
+        if (overloads := internals.traced_overloads(op)) is None:
+            raise UsageError(f"The keys of {key} must be operators, such as torch.ops.aten.tanh, and one is {op!r}.")
+        if not overloads:
+            raise UsageError(
+                f"{op} never reaches a compiler: PyTorch traces it as other ops. "
+                "refcompiler.explain shows the ATen graph, and so which ones."
+            )
+        if function is not None and not callable(function):
+            raise UsageError(f"The entry for {op} in {key} must be a function or None, and is {function!r}.")
+        entries.update(dict.fromkeys(overloads, function))
+    return entries

@@ -15,10 +15,9 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
-from refcompiler.ir.program import flat
+from refcompiler.ir.program import Boundary, flat
 from refcompiler.lower.library import is_library_by_design, is_plain
 from refcompiler.lower.registry import LOWERINGS
-from refcompiler.schedule import Handover
 
 
 def forward_and_backward(joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -53,20 +52,21 @@ class TrainingCut:
     """Cuts one graph, and then lets the two halves agree on the layout of what passes between them."""
 
     def __init__(self) -> None:
-        self._forward = Handover()
+        self.first_saved: int | None = None
+        self.moved_outputs: tuple[int, ...] = ()
         self._output_names: list[str] = []
 
     def __call__(self, joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-        self._forward.first_saved = counts["num_fwd_outputs"]
+        self.first_saved = counts["num_fwd_outputs"]
         return forward_and_backward(joint, inputs, **counts)
 
-    def handover(self, half: fx.GraphModule, role: str) -> Handover:
+    def boundary(self, half: fx.GraphModule, role: str) -> Boundary:
         if role != "backward":
             self._output_names = [getattr(x, "name", "") for x in flat(half.graph.output_node().args[0])]
-            return self._forward if role == "forward" else Handover()
-        moved = {self._output_names[number] for number in self._forward.moved_outputs}
+            return Boundary(first_saved=self.first_saved)
+        moved = {self._output_names[number] for number in self.moved_outputs}
         inputs = enumerate(half.graph.find_nodes(op="placeholder"))
-        return Handover(moved_inputs=[number for number, node in inputs if node.name in moved], checks_inputs=True)
+        return Boundary(moved_inputs=tuple(k for k, node in inputs if node.name in moved), checks_inputs=True)
 
 
 def kernels_by_device(plan: Plan) -> dict[torch.device, dict[str, Kernel]]:

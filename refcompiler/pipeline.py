@@ -27,12 +27,12 @@ from refcompiler.functionalize.attention import recognize_attention
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.plan import Launch, Plan
-from refcompiler.ir.program import Program
+from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.lower import lower
 from refcompiler.options import Options
 from refcompiler.runtime.executable import Executable
-from refcompiler.schedule import Handover, Schedule, schedule
+from refcompiler.schedule import Schedule, schedule
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
@@ -66,22 +66,21 @@ def compile_captured(
         return cached
     start, observed = time.perf_counter(), captured if observe else None
 
-    def compile_one(aten: fx.GraphModule, role: str, handover: Handover) -> Boxed:
+    def compile_one(aten: fx.GraphModule, role: str, boundary: Boundary) -> tuple[Boxed, tuple[int, ...]]:
         # One trace gives a forward and its backward, and the forward is charged for it.
         traced_in = {} if role == "backward" else {"functionalize": time.perf_counter() - start}
         for function in options.extensions.passes:
             run_pass(function, aten, role)
 
-        def run_stages() -> Executable:
-            compiled = compile_aten(aten, role, options, handover)
+        def run_stages() -> CompiledGraph:
+            compiled = compile_aten(aten, role, options, boundary)
             if observe:
                 observe(replace(compiled, captured=observed, seconds=traced_in | compiled.seconds))
-            return compiled.executable
+            return compiled
 
         if options.absent:
-            run_stages()
-            return functools.partial(fx.Interpreter(aten).boxed_run)
-        return shortcuts.load_or_compile(aten, role, handover, run_stages)
+            return functools.partial(fx.Interpreter(aten).boxed_run), run_stages().schedule.moved_outputs
+        return shortcuts.load_or_compile(aten, role, boundary, run_stages)
 
     compiled = trace(captured, inputs, options, compile_one)
     return shortcuts.direct_call() or compiled
@@ -91,33 +90,33 @@ def trace(
     captured: fx.GraphModule,
     inputs: Sequence[Any],
     options: Options,
-    compile_one: Callable[[fx.GraphModule, str, Handover], Boxed],
+    compile_one: Callable[[fx.GraphModule, str, Boundary], tuple[Boxed, tuple[int, ...]]],
 ) -> Callable[..., Any]:
     """Functionalizes and partitions a captured graph, and has each ATen graph that results compiled."""
     cut = partition.TrainingCut()
     weights = {k for k, x in enumerate(inputs) if options.freeze and internals.stays_in_place(x)}
 
     def hand_over(aten: fx.GraphModule, role: str) -> Boxed:
-        handover = cut.handover(aten, role)
+        boundary = cut.boundary(aten, role)
         if role == "inference":
             numbers = map(internals.input_number, aten.graph.find_nodes(op="placeholder"))
-            handover.weights = [k for k, number in enumerate(numbers) if number in weights]
-        return compile_one(aten, role, handover)
+            boundary = Boundary(weights=tuple(k for k, number in enumerate(numbers) if number in weights))
+        run, cut.moved_outputs = compile_one(aten, role, boundary)
+        return run
 
     recognize_attention(captured, any_float=options.numerics == "fast")
     return functionalize(captured, inputs, cut, hand_over, options.extensions)
 
 
-def compile_aten(aten: fx.GraphModule, role: str, options: Options, handover: Handover | None = None) -> CompiledGraph:
+def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Boundary | None = None) -> CompiledGraph:
     check_size(len(aten.graph.nodes), "lower")
     seconds: dict[str, float] = {}
     with _stage("lower", seconds):
-        nodes: dict[fx.Node, Any] = {}
-        program = lower(aten, role, options.target, options, nodes)
+        program, nodes = lower(aten, role, options.target, options)
         verify_program(program)
     with _stage("schedule", seconds):
-        record = Schedule()
-        plan = schedule(program, options.target, options, record, handover)
+        scheduled = schedule(program, options.target, options, boundary or Boundary())
+        plan = scheduled.plan
     with _stage("emit", seconds):
         sources = emit(plan, options)
     with _stage("build", seconds):
@@ -125,7 +124,7 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, handover: Ha
     log.info(
         "compiled a %s graph to %d kernels in %.2f s", role, sum(map(len, sources.values())), sum(seconds.values())
     )
-    return CompiledGraph(role, aten, program, nodes, record, plan, executable, seconds)
+    return CompiledGraph(role, aten, program, nodes, scheduled, plan, executable, seconds)
 
 
 def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]:

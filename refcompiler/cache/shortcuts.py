@@ -12,12 +12,11 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends.device import KernelSource
 from refcompiler.cache import graph_cache
 from refcompiler.ir.plan import Plan
-from refcompiler.ir.program import flat
+from refcompiler.ir.program import Boundary, flat
 from refcompiler.options import Options
 from refcompiler.runtime import direct
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.overlap import guard_overlap
-from refcompiler.schedule import Handover
 from refcompiler.torch_internals import Boxed, Signature
 
 
@@ -26,7 +25,7 @@ class Built(NamedTuple):
 
     plan: Plan
     sources: Mapping[torch.device, Sequence[KernelSource]]
-    moved_outputs: Sequence[int]
+    moved_outputs: tuple[int, ...]
 
 
 class Shortcuts:
@@ -50,17 +49,15 @@ class Shortcuts:
         return self._wrap()
 
     def load_or_compile(
-        self, aten: fx.GraphModule, role: str, handover: Handover, run_stages: Callable[[], Executable]
-    ) -> Boxed:
-        key = graph_cache.key_of_aten(aten, self.options, role, handover) if self.use_cache else None
+        self, aten: fx.GraphModule, role: str, boundary: Boundary, run_stages: Callable[[], Any]
+    ) -> tuple[Boxed, tuple[int, ...]]:
+        key = graph_cache.key_of_aten(aten, self.options, role, boundary) if self.use_cache else None
         if (built := graph_cache.load(key)) is not None:
-            executable, handover.moved_outputs = (
-                Executable(built.plan, built.sources, self.options),
-                built.moved_outputs,
-            )
+            executable = Executable(built.plan, built.sources, self.options)
         else:
-            executable = run_stages()
-            built = Built(executable.plan, executable.sources, handover.moved_outputs)
+            compiled = run_stages()
+            executable = compiled.executable
+            built = Built(executable.plan, executable.sources, compiled.schedule.moved_outputs)
             graph_cache.save(key, built)
         self._built.append(built)
         self._runs.append(executable.entry_point())
@@ -69,7 +66,7 @@ class Shortcuts:
             self._signature = internals.plain_signature(self._input_count) if is_static else None
         if self._is_complete():
             graph_cache.save(self._key, (self._signature, self._built))
-        return self._runs[-1]
+        return self._runs[-1], built.moved_outputs
 
     def _is_complete(self) -> bool:
         plans = [built.plan for built in self._built]

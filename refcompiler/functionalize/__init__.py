@@ -15,9 +15,9 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
-from refcompiler.extensions import NONE, Extensions
 from refcompiler.functionalize import decompositions
 from refcompiler.ir.errors import RefcompilerError
+from refcompiler.options import NONE, Extensions
 from refcompiler.runtime.overlap import guard_overlap
 from refcompiler.torch_internals import Boxed
 

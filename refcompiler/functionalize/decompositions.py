@@ -17,9 +17,9 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
-from refcompiler.extensions import Extensions
 from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.lower.registry import rounds_between_steps
+from refcompiler.options import Extensions
 
 aten = torch.ops.aten
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.extensions import Function, name_of
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.program import flat
+from refcompiler.options import Function, name_of
 
 
 def run_pass(function: Function, aten: fx.GraphModule, role: str) -> None:

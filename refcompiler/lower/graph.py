@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -27,11 +28,14 @@ _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default, aten.sym_constrain_
 _CALLS_ITS_BODY = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph")
 
 
-def lower(
-    module: fx.GraphModule, name: str, targets: Targets, options: Options, env: generate.Env | None = None
-) -> pg.Program:
-    """`env` is filled with what each node became."""
-    return _GraphLowering(module, name, targets, options, {} if env is None else env).run()
+class Lowered(NamedTuple):
+    program: pg.Program
+    nodes: Mapping[fx.Node, Any]  # what each of the graph's nodes became
+
+
+def lower(module: fx.GraphModule, name: str, targets: Targets, options: Options) -> Lowered:
+    lowering = _GraphLowering(module, name, targets, options)
+    return Lowered(lowering.run(), lowering.env)
 
 
 def _traced(x: Any) -> Any:
@@ -39,10 +43,9 @@ def _traced(x: Any) -> Any:
 
 
 class _GraphLowering:
-    def __init__(
-        self, module: fx.GraphModule, name: str, targets: Targets, options: Options, env: generate.Env
-    ) -> None:
-        self.module, self.name, self.targets, self.env = module, name, targets, env
+    def __init__(self, module: fx.GraphModule, name: str, targets: Targets, options: Options) -> None:
+        self.module, self.name, self.targets = module, name, targets
+        self.env: generate.Env = {}
         self.b = Builder(options)
         self.write_backs: dict[ex.Value, tuple[Array, pg.Origin]] = {}
 
@@ -103,7 +106,7 @@ class _GraphLowering:
         b, found = self.b, operator.attrgetter(str(node.target))(self.module)
         is_called = all(getattr(user.target, "__name__", "") in _CALLS_ITS_BODY for user in node.users)
         if isinstance(found, fx.GraphModule) and is_called:
-            return lower(found, f"{self.name}_{node.name}", self.targets, b.options)
+            return lower(found, f"{self.name}_{node.name}", self.targets, b.options).program
         if not isinstance(found, torch.Tensor):
             return b.constant(found)
         node.meta.setdefault("val", found)

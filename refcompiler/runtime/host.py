@@ -12,9 +12,9 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
+from refcompiler.ir.program import ONCE
 from refcompiler.options import Options
 from refcompiler.runtime.frozen import Once
-from refcompiler.schedule.freeze import ONCE
 from refcompiler.torch_internals import Boxed
 
 __all__ = ["KernelSource", "Options"]

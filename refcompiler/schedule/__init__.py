@@ -8,14 +8,13 @@ For example:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.memory import plan_memory
 from refcompiler.ir.plan import Plan
-from refcompiler.ir.program import Program
+from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
@@ -29,54 +28,46 @@ from refcompiler.schedule.reductions import collapse_one_hot_sums, split_long_re
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 
 
-@dataclass
+@dataclass(frozen=True)
 class Schedule:
-    """What scheduling a graph gave, beside its plan. The bodies of higher-order ops add to it too."""
-
-    programs: list[Program] = field(default_factory=list)  # as they were when fusion began
-    refusals: list[Refusal] = field(default_factory=list)
-    kernel_names: dict[tuple[str, Kernel], str] = field(default_factory=dict)  # by device type and structure
-
-
-@dataclass
-class Handover:
-    """What scheduling is told about a graph's inputs and outputs, and what it tells the graph that follows."""
-
-    weights: Sequence[int] = ()  # the inputs to freeze
-    first_saved: int | None = None  # the forward's outputs from this one on are saved, so their layout is free
-    moved_outputs: Sequence[int] = ()  # those that scheduling then made channels-last
-    moved_inputs: Sequence[int] = ()  # the same values, as the backward's inputs
-    # Dynamo's guards vouch for the strides of a forward's inputs. Hooks may have changed those of a backward's.
-    checks_inputs: bool = False
+    plan: Plan
+    programs: tuple[Program, ...]  # the graph's and then its bodies', as they were when fusion began
+    refusals: tuple[Refusal, ...]
+    moved_outputs: tuple[int, ...]  # the saved values that were made channels-last
 
 
-def schedule(
-    program: Program,
-    targets: Targets,
-    options: Options,
-    record: Schedule | None = None,
-    handover: Handover | None = None,
-) -> Plan:
-    record, handover = record or Schedule(), handover or Handover()
+def schedule(program: Program, targets: Targets, options: Options, boundary: Boundary) -> Schedule:
+    return _schedule(program, targets, options, boundary, {})
+
+
+def _schedule(
+    program: Program, targets: Targets, options: Options, boundary: Boundary, names: dict[tuple[str, Kernel], str]
+) -> Schedule:
+    """`names` are the kernels so far, by device type and structure, which a graph shares with its bodies."""
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = collapse_one_hot_sums(inline(program, keep_wide=options.numerics == "fast"))
-    program, handover.moved_outputs = choose_layouts(program, targets, handover.first_saved, handover.moved_inputs)
-    program = generate_products(program, targets, options.autotune, frozen_values(program, handover.weights))
-    program = hoist_frozen(program, handover.weights)
+    program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
+    program = generate_products(program, targets, options.autotune, frozen_values(program, boundary.weights))
+    program = hoist_frozen(program, boundary.weights)
     program = split_long_reductions(program, targets)
     verify_program(program, "schedule")
     groups, refusals = fuse(program, targets, options.extensions.fusion_policy if options.fusion else _no_fusion)
-    record.programs.append(program)
-    record.refusals += refusals
+    bodies: list[Schedule] = []
 
     def schedule_body(body: Program) -> Plan:
-        return schedule(body, targets, options, record, Handover(checks_inputs=True))
+        bodies.append(_schedule(body, targets, options, Boundary(checks_inputs=True), names))
+        return bodies[-1].plan
 
-    plan = make_plan(program, groups, record.kernel_names, schedule_body, handover.checks_inputs)
-    return plan_memory(replace(plan, reuses_memory=options.buffer_reuse))
+    plan = make_plan(program, groups, names, schedule_body, boundary.checks_inputs)
+    return Schedule(
+        plan_memory(replace(plan, reuses_memory=options.buffer_reuse)),
+        (program, *(each for body in bodies for each in body.programs)),
+        (*refusals, *(each for body in bodies for each in body.refusals)),
+        tuple(moved_outputs),
+    )
 
 
 def _no_fusion(*_: object) -> str:

@@ -15,8 +15,6 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.schedule.simplify import returned_values
 
-ONCE = pg.Operator("refcompiler.once")
-
 
 def frozen_values(program: pg.Program, weights: Collection[int]) -> frozenset[Value]:
     """The inputs with those numbers, and all that is computed from them alone and never changed or given away."""
@@ -44,5 +42,5 @@ def hoist_frozen(program: pg.Program, weights: Collection[int]) -> pg.Program:
     arguments, outputs = ([pg.Ref.whole(v, program.strides[v]) for v in values] for values in (inputs, results))
     body = replace(program, name=f"{program.name}_once", inputs=inputs, steps=tuple(early), outputs=tuple(outputs))
     reason = "it depends on frozen weights alone"
-    call = pg.Extern(ONCE, (replace(body, constants={}), *arguments), {}, results, reason, origins=early[0].origins)
+    call = pg.Extern(pg.ONCE, (replace(body, constants={}), *arguments), {}, results, reason, origins=early[0].origins)
     return replace(program, steps=(call, *late))

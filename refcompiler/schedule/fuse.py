@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from refcompiler.backends.device import Targets
-from refcompiler.extensions import Function
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.ir.index import Index
+from refcompiler.options import Function
 from refcompiler.schedule.group import Dependency, Group, Refused
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.nest import Nest, make_nest

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from refcompiler.extensions import name_of
 from refcompiler.ir import index as ix
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.expr import Value
+from refcompiler.options import name_of
 from refcompiler.schedule.group import Group, Refused
 
 

@@ -16,15 +16,13 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.capture.backend import capture
-from refcompiler.extensions import name_of
 from refcompiler.functionalize import decompositions
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.plan import Launch
-from refcompiler.ir.program import Origin
-from refcompiler.options import Options
+from refcompiler.ir.program import Boundary, Origin
+from refcompiler.options import Options, name_of
 from refcompiler.pipeline import CompiledGraph, compile_aten, trace
-from refcompiler.schedule import Handover
 from refcompiler.torch_internals import Boxed
 from refcompiler.workbench.verify.findings import STAGES, Finding
 from refcompiler.workbench.verify.lowering import check_lowering
@@ -126,7 +124,7 @@ class _CapturedCheck:
         except CompileError as error:
             self.traced = Finding.of_crash("functionalize", error)
 
-    def _compile(self, aten: fx.GraphModule, role: str, handover: Handover) -> Boxed:
+    def _compile(self, aten: fx.GraphModule, role: str, boundary: Boundary) -> tuple[Boxed, tuple[int, ...]]:
         versions = [copy_of_graph(aten)]  # before each pass, and after the last
         self.atens.append(versions[0])
         compiled: CompiledGraph | Finding
@@ -134,7 +132,7 @@ class _CapturedCheck:
             for function in self.options.extensions.passes:
                 run_pass(function, aten, role)
                 versions.append(copy_of_graph(aten))
-            compiled = compile_aten(aten, role, self.options, handover)
+            compiled = compile_aten(aten, role, self.options, boundary)
         except CompileError as error:
             compiled = Finding.of_crash("pass", error)
 
@@ -150,7 +148,7 @@ class _CapturedCheck:
             self.found.append(found)
             return run_aten(versions[0], args)
 
-        return run
+        return run, compiled.schedule.moved_outputs if isinstance(compiled, CompiledGraph) else ()
 
     def _check_stages(self, versions: list[fx.GraphModule], compiled: CompiledGraph | Finding, args: Any) -> None:
         for function, before, after in zip(self.options.extensions.passes, versions, versions[1:], strict=False):
