@@ -8,17 +8,33 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from refcompiler import torch_internals as internals
+
+# PyTorch's distributed checkpoints expect "_orig_mod" in the keys of the wrapper that `torch.compile` returns, and
+# Fabric replaces one by a call to `torch.compile`. Both do right by a plain module.
+_SEE_A_PLAIN_MODULE = ("torch.", "lightning.fabric.", "lightning_fabric.")
 
 
 class CompiledModule(nn.Module):
     _orig_mod: Any  # under the name that libraries look for in what torch.compile returns
 
     def __init__(self, original: nn.Module, call: Callable[..., Any], compile_again: Callable[..., Any]) -> None:
-        vars(self).update(_orig_mod=original, forward=call, _compile_again=compile_again)
+        if inspect.isfunction(call):
+            call.__wrapped__ = original.forward  # type: ignore[attr-defined]  # where `inspect.signature` looks
+        # Lightning compiles a module's steps by calling `dynamo_ctx` on each.
+        vars(self).update(_orig_mod=original, forward=call, dynamo_ctx=compile_again)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries know a compiled module by `isinstance`, which asks this, and cannot be told of another class."""
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return type(self) if asker.startswith(_SEE_A_PLAIN_MODULE) else _as_pytorchs_wrapper(type(self._orig_mod))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # hooks are the original's, and run inside
@@ -54,12 +70,20 @@ class CompiledModule(nn.Module):
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[nn.Module]]:
         """A deep copy or an unpickled one is a copy of the original, compiled with the same keywords."""
-        return self._compile_again, (self._orig_mod,)
+        return self.dynamo_ctx, (self._orig_mod,)
+
+
+@functools.cache
+def _as_pytorchs_wrapper(original: type[nn.Module]) -> type:
+    """A class with no instances. transformers finds a model's labels by its class's name and `forward`."""
+    bases = CompiledModule, internals.OptimizedModule
+    return type(f"Compiled{original.__name__}", bases, {"forward": original.forward})
 
 
 def _is_own(name: str) -> bool:
-    # Libraries wrap `forward` by assigning to it. Set on the original, the wrapped call would call itself.
-    return name in ("forward", "_orig_mod") or (name.startswith("__") and name.endswith("__"))
+    # Libraries wrap `forward` by assigning to it, and accelerate keeps the old one, to put it back on whichever module
+    # holds it. Set on the original, either call would call itself.
+    return name in ("forward", "_original_forward", "_orig_mod") or (name.startswith("__") and name.endswith("__"))
 
 
 def _passed_on(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

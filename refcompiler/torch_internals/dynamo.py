@@ -20,6 +20,8 @@ from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, high
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 
+OptimizedModule = eval_frame.OptimizedModule  # what `torch.compile` returns for a module
+
 # Nodes of a captured graph
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 FUSED_ATTENTION_LAYERS = (torch._transformer_encoder_layer_fwd, torch._native_multi_head_attention)
