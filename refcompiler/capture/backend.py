@@ -48,6 +48,7 @@ class Backend:
         return hash(self.options)
 
     def __call__(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        internals.note_graph(captured)
         traced = [inputs, [node.meta.get("example_value") for node in captured.graph.nodes]]
         self._devices_seen.update(x.device for x in flat(traced) if isinstance(x, torch.Tensor))
         try:

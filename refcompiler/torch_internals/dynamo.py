@@ -32,6 +32,9 @@ REQUESTS_TO_DYNAMO = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowe
 # Makes the error for a graph of compiled autograd that Dynamo cannot trace, given the node at fault if it is known.
 ExplainFailure = Callable[[fx.Node | None, Exception], Exception]
 
+# From PyTorch 2.13, code that another back end's limit has sent to eager mode still compiles under an id of its own.
+_OUR_COMPILES = 1 << 30
+
 _this_thread = threading.local()
 
 
@@ -50,6 +53,7 @@ def optimize(
         made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
         if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
             made.callback.__class__, made.callback.explain, made.callback.check_growth = _Tracer, explain, check_growth
+            made._isolate_recompiles_id = _OUR_COMPILES
         return made
 
     def for_compiled_autograd() -> Any:
