@@ -24,7 +24,13 @@ typedef u32 lanes; /* bit k says whether lane k of a vector is in use */
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define HAS_AVX2 1
 #endif
-#define VECTOR_BYTES (HAS_AVX512 ? 64 : HAS_AVX2 ? 32 : 16)
+#if HAS_AVX512
+#define VECTOR_BYTES 64
+#elif HAS_AVX2
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
 #define LANE_NUMBERS_x2 0, 1
 #define LANE_NUMBERS_x4 LANE_NUMBERS_x2, 2, 3
 #define LANE_NUMBERS_x8 LANE_NUMBERS_x4, 4, 5, 6, 7

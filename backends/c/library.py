@@ -12,10 +12,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-
 from refcompiler.backends import store
-from refcompiler.backends.c import launch, scratch
+from refcompiler.backends.c import launch, scratch, vector_math
 from refcompiler.backends.c.toolchain import Toolchain
 from refcompiler.backends.device import KernelSource, Launcher
 from refcompiler.ir.errors import BuildError
@@ -42,6 +40,8 @@ def translation_unit(sources: Sequence[KernelSource]) -> str:
     widths = sorted(products.union(source.settings["lanes"] for source in sources))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
     headers += [_for_width("product.h", lanes) for lanes in products]
+    if imports := vector_math.declarations("".join(source.text for source in sources)):
+        headers += [_header("imports.h"), *imports]
     return "\n".join([_header("common.h"), *headers, *(source.text for source in sources)])
 
 
@@ -57,7 +57,7 @@ def _shards(sources: Sequence[KernelSource]) -> list[list[KernelSource]]:
 def _openmp() -> list[int] | None:
     """The entry points of the OpenMP runtime that PyTorch loaded. GNU's, LLVM's and Intel's all export these."""
     try:
-        loaded = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))))
+        loaded = vector_math.pytorch_library()
         names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
         return [ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value or 0 for name in names]
     except (OSError, AttributeError, StopIteration):
@@ -69,19 +69,20 @@ def _openmp() -> list[int] | None:
 _loaded: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 
 
-def _open(key: str, contents: bytes, cache: Path | None) -> ctypes.CDLL:
+def _open(key: str, contents: bytes, toolchain: Toolchain, cache: Path | None) -> ctypes.CDLL:
     library = scratch.open_library(contents, cache)
     if entry_points := _openmp():
         (ctypes.c_void_p * 3).in_dll(library, "refcompiler_openmp")[:] = [*entry_points]
+    vector_math.bind(library, toolchain.vector_bytes)
     _loaded[key] = library  # only now may another thread see it
     return library
 
 
-def _recall(key: str, cache: Path | None) -> ctypes.CDLL | None:
+def _recall(key: str, toolchain: Toolchain, cache: Path | None) -> ctypes.CDLL | None:
     if (library := _loaded.get(key)) or (contents := store.read(cache, f"{key}.so")) is None:
         return library
     try:
-        return _open(key, contents, cache)
+        return _open(key, contents, toolchain, cache)
     except OSError as error:  # as when machines with different C libraries share a cache
         log.warning("a library in the compile cache does not load here, and will be rebuilt: %s", error)
         return None
@@ -100,7 +101,7 @@ def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -
     libraries = {}
     for key, contents in zip(units, scratch.in_directory(build_in, cache), strict=True):
         try:
-            libraries[key] = _open(key, contents, cache)
+            libraries[key] = _open(key, contents, toolchain, cache)
         except OSError as error:
             raise BuildError(
                 f"what {toolchain.command[0]} built cannot be loaded: {error}\n"
@@ -118,7 +119,7 @@ def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | No
         key = hashlib.sha256((toolchain.fingerprint + text).encode()).hexdigest()[:32]
         units[key] = text
         key_of.update((source.name, key) for source in shard)
-    libraries = {key: library for key in units if (library := _recall(key, cache))}
+    libraries = {key: library for key in units if (library := _recall(key, toolchain, cache))}
     if missing := {key: text for key, text in units.items() if key not in libraries}:
         libraries |= _build(missing, toolchain, cache)
     return [

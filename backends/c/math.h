@@ -3,10 +3,16 @@
 #if HAS_AVX2
 #define FUSED_xW(suffix, builtin, a, b, c) __asm__("vfmadd213" suffix " %2, %1, %0" : "+v"(a) : "v"(b), "v"(c))
 #define ROOT_xW(suffix, builtin, x) __asm__("vsqrt" suffix " %0, %0" : "+v"(x))
+#if HAS_AVX512
+#define WHOLE_xW(V, suffix, mode, x, otherwise) ({ __asm__("vrndscale" suffix " $" #mode ", %0, %0" : "+v"(x)); x; })
+#else
+#define WHOLE_xW(V, suffix, mode, x, otherwise) ({ __asm__("vround" suffix " $" #mode ", %0, %0" : "+x"(x)); x; })
+#endif
 #define LARGER_xW(V, I, name, suffix, test, a, b) ({ V r_; __asm__("v" name suffix " %1, %2, %0" : "=v"(r_) : "v"(a), "v"(b)); (V)((I)r_ | (b != b)); })
 #else
 #define FUSED_xW(suffix, builtin, a, b, c) UNROLL for (int l = 0; l < W; l++) a[l] = builtin(a[l], b[l], c[l])
 #define ROOT_xW(suffix, builtin, x) UNROLL for (int l = 0; l < W; l++) x[l] = builtin(x[l])
+#define WHOLE_xW(V, suffix, mode, x, otherwise) (otherwise)
 #define LARGER_xW(V, I, name, suffix, test, a, b) ({ I keep_ = (a test b) | (a != a); (V)((keep_ & (I)a) | (~keep_ & (I)b)); })
 #endif
 /* Polynomials may round their products or not. Without the instruction, a fused one would be a library call. */
@@ -27,10 +33,18 @@
     INLINE V max_##V(V a, V b) { return LARGER_xW(V, I, "max", suffix, >=, a, b); }                         \
     INLINE V min_##V(V a, V b) { return LARGER_xW(V, I, "min", suffix, <=, a, b); }                         \
     /* From `whole` up every number is an integer, so adding it rounds. */                                  \
-    INLINE V round_##V(V x) { return pick_##V(abs_##V(x) < whole, copysign_##V(abs_##V(x) + whole - whole, x), x); } \
-    INLINE V floor_##V(V x) { V r = round_##V(x); return pick_##V(r > x, r - 1, r); }                       \
-    INLINE V ceil_##V(V x) { return -floor_##V(-x); }                                                       \
-    INLINE V trunc_##V(V x) { return copysign_##V(floor_##V(abs_##V(x)), x); }                              \
+    INLINE V round_##V(V x) { return WHOLE_xW(V, suffix, 8, x, pick_##V(abs_##V(x) < whole, copysign_##V(abs_##V(x) + whole - whole, x), x)); } \
+    INLINE V floor_##V(V x) { return WHOLE_xW(V, suffix, 9, x, pick_##V(round_##V(x) > x, round_##V(x) - 1, round_##V(x))); } \
+    INLINE V ceil_##V(V x) { return WHOLE_xW(V, suffix, 10, x, -floor_##V(-x)); }                           \
+    INLINE V trunc_##V(V x) { return WHOLE_xW(V, suffix, 11, x, copysign_##V(floor_##V(abs_##V(x)), x)); }  \
+    OUTLINE V far_fmod_##V(V x, V y, V rest, lanes far) { EACH_LANE(l, far) rest[l] = __builtin_fmod##f(x[l], y[l]); return rest; } \
+    /* Exact while the quotient is below `whole`. Rounding may have made that one too large. */             \
+    INLINE V fmod_##V(V x, V y) {                                                                           \
+        V a = abs_##V(x), b = abs_##V(y), times = trunc_##V(a / b), rest = fma_##V(-times, b, a);           \
+        rest = copysign_##V(pick_##V(rest < 0, rest + b, rest), x);                                         \
+        lanes far = lanes_xW(__builtin_convertvector((times >= whole) | (b == INFINITY), i32xW));           \
+        return __builtin_expect(far, 0) ? far_fmod_##V(x, y, rest, far) : rest;                             \
+    }                                                                                                       \
     /* The highest coefficient comes first. */                                                              \
     INLINE V horner_##V(V x, const T *coefficients, int count) {                                            \
         V sum = splat_##V(coefficients[0]);                                                                 \

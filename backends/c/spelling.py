@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from refcompiler.backends.c import vector_math
 from refcompiler.ir.ops import HALVES
 
 # dtype: (its name in helpers, its type in memory, its type in a register)
@@ -26,9 +27,6 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "idiv": "/", "irem": "
 _INFIX |= {"and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _MAY_OVERFLOW = {"add", "sub", "mul", "neg", "abs", "shl", "not"}
-_EXACT = {"fma", "sqrt", "abs", "copysign", "max", "min", "round", "floor", "ceil", "trunc"}
-# What math.h approximates. Everything else goes to the C library, lane by lane.
-_APPROXIMATED = {"f32": {"exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos"}, "f64": {"exp"}}
 _C_NAMES = {"abs": "fabs", "round": "rint"}
 
 
@@ -66,7 +64,7 @@ def constant(value: float, dtype: torch.dtype) -> str:
 
 def is_approximated(name: str, dtype: torch.dtype) -> bool:
     """Whether an op is one of our own polynomials, which take a vector even where the operand is a scalar."""
-    return name in _APPROXIMATED.get(register_type(dtype), ())
+    return name in vector_math.INLINE.get(register_type(dtype), ())
 
 
 class Spelling:
@@ -127,10 +125,9 @@ class Spelling:
             return ("-" if name == "neg" else "!" if dtype == torch.bool and not self.width else "~") + a
         if name == "where":
             return f"select_{self.type(dtype)}({', '.join(args)})" if self.width else f"{a} ? {args[1]} : {b}"
-        approximated = is_approximated(name, dtype)
-        if self.width and (approximated or name in _EXACT):
+        if self.width or vector_math.is_imported(name, register):
             return f"{name}_{self.type(dtype)}({', '.join(args)})"
-        if approximated:
+        if is_approximated(name, dtype):
             # A scalar takes the vector's path, so that a value is the same wherever it is computed.
             vector = f"{register}x{self._kernel_width}"
             return f"{name}_{vector}(splat_{vector}({a}))[0]"
@@ -138,8 +135,4 @@ class Spelling:
             return f"{a} {'<=' if name == 'min' else '>='} {b} || {a} != {a} ? {a} : {b}"
         if name == "abs" and not dtype.is_floating_point:
             return f"{a} < 0 ? -{a} : {a}"
-        function = f"__builtin_{_C_NAMES.get(name, name)}{'f' if register == 'f32' else ''}"
-        if not self.width:
-            return f"{function}({', '.join(args)})"
-        lanes = ", ".join(f"{arg}[l]" for arg in args)
-        return f"({{ {self.type(dtype)} r; for (int l = 0; l < {self.width}; l++) r[l] = {function}({lanes}); r; }})"
+        return f"__builtin_{_C_NAMES.get(name, name)}{'f' if register == 'f32' else ''}({', '.join(args)})"

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 
 import refcompiler
-from refcompiler.backends.c import library, toolchain
+from refcompiler.backends.c import library, toolchain, vector_math
 from refcompiler.backends.c.emit import emit
 from tests.harness import CPU
 
@@ -58,6 +59,59 @@ def test_double_precision_exp(any_toolchain):
     torch.testing.assert_close(CPU.compile(torch.exp)(x), x.exp(), rtol=5e-16, atol=1e-323, equal_nan=True)
 
 
+UNARY = "exp2 expm1 log log2 log10 log1p erf erfc sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+BINARY = {"pow": 4, "atan2": 4, "hypot": 4, "fmod": 0, "nextafter": 0}
+SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, math.inf, -math.inf, math.nan, 1e-45, 2**23 + 1, -(2**52) - 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_library_math_is_within_its_bounds(dtype):
+    bounds = {name: 4 for name in UNARY.split() if dtype == torch.float64 or name not in ULP_BOUNDS} | BINARY
+
+    def everything(x, y):
+        return [getattr(torch, name)(*(x, y)[: 1 + (name in BINARY)]) for name in bounds]
+
+    special, n = torch.tensor(SPECIAL, dtype=dtype), 20_000
+    every_scale = torch.randint(256, (n * dtype.itemsize,), dtype=torch.uint8).view(dtype).nan_to_num()
+    x = torch.cat([every_scale, torch.randn(n).to(dtype), torch.randn(n) * 30, special.repeat(len(special))])
+    y = torch.cat(
+        [every_scale.flip(0), torch.randn(n), torch.randint(-9, 9, (n,)), special.repeat_interleave(len(special))]
+    )
+    for (name, bound), got in zip(bounds.items(), CPU.compile(everything)(x, y), strict=True):
+        args = [t.numpy().astype(t.numpy().dtype if bound == 0 else numpy.longdouble) for t in (x, y)]
+        with numpy.errstate(all="ignore"):
+            if name.startswith("erf"):
+                want = numpy.vectorize(getattr(math, name))(x.double().numpy())
+            else:
+                want = getattr(numpy, name)(*args[: 1 + (name in BINARY)])
+            got, rounded = got.numpy(), want.astype(x.numpy().dtype)
+            ordinary = numpy.isfinite(rounded) & (want != 0)
+            assert (abs(got - want) / numpy.spacing(abs(rounded)))[ordinary].max() <= bound, name
+        numpy.testing.assert_array_equal(got[~ordinary], rounded[~ordinary], name)
+        assert (numpy.signbit(got) == numpy.signbit(rounded))[~numpy.isnan(rounded)].all(), name
+
+
+def test_library_math_needs_no_vector_library(monkeypatch):
+    monkeypatch.setattr(vector_math, "address", lambda *_: None)
+    monkeypatch.setattr(library, "_loaded", {})
+    CPU.check(lambda x: (x.tan() + 5, x.double() ** x.double().round()), torch.randn(37))
+
+
+def test_library_math_is_the_same_in_scalars_and_in_any_vector():
+    def fn(x):
+        return x.tan(), x[:, None].tan().expand(-1, 20).clone(), x.flip(0).tan().double().flip(0)
+
+    whole, scalars, halves = CPU.compile(fn, options={"fusion": False})(torch.randn(999))
+    assert torch.equal(whole, scalars[:, 7]) and torch.equal(whole.double(), halves)
+
+
+def test_whole_powers_and_their_logarithms_are_exact():
+    k = torch.arange(23).double()
+    tens, twos = (torch.tensor([float(base**n) for n in range(23)], dtype=torch.float64) for base in (10, 2))
+    got = CPU.compile(lambda k, tens, twos: (10**k, k.exp2(), tens.log10(), twos.log2()))(k, tens, twos)
+    torch.testing.assert_close(got, (tens, twos, k, k), rtol=0, atol=0)
+
+
 def a_bit_of_everything(x, square, ids, small, half, weights):
     return (
         F.layer_norm(x, x.shape[-1:]).softmax(-1),
@@ -66,6 +120,13 @@ def a_bit_of_everything(x, square, ids, small, half, weights):
         (small * 3 + 1, small.to(torch.uint8) >> 1, small.short() < 3, small.long() // 3, (small > 0).any(1)),
         (half * half + 0.1, half.bfloat16().sum(1), half.bfloat16().T.contiguous()),
         (x[:, ids], x.double()[:, ids], small.int()[:, ids], small.long()[:, ids], half[:, ids]),
+        (
+            x.atan2(x.flip(0)),
+            x.abs() ** x,
+            x.double().sin().float() + x.atan(),
+            x.fmod(0.3),
+            x[:, :1].double().erfc() * x,
+        ),
         weights @ weights.T,
     )
 
@@ -95,6 +156,15 @@ def test_it_compiles_for_aarch64(monkeypatch):
     unit = library.translation_unit([emit(name, kernel, 16) for name, kernel in kernels.items()])
     command = ["clang", "--target=aarch64-linux-gnu", "-O2", "-w", "-S", "-xc", "-", "-o", "-"]
     assert "fmla" in subprocess.run(command, input=unit, text=True, capture_output=True, check=True).stdout
+
+
+@pytest.mark.skipif(not IS_X86 or NATIVE_BYTES == 64, reason="it runs here, or is for another processor")
+@pytest.mark.parametrize("compiler", list(filter(shutil.which, ["gcc", "clang"])))
+def test_it_compiles_for_avx512(compiler):
+    kernels = CPU.explain(a_bit_of_everything)(*inputs()).graphs[0].plan.kernels
+    unit = library.translation_unit([emit(name, kernel, 64) for name, kernel in kernels.items()])
+    command = [compiler, "-march=cooperlake", "-O1", "-w", "-c", "-xc", "-", "-o", os.devnull]
+    assert subprocess.run(command, input=unit, text=True, capture_output=True).stderr == ""
 
 
 COUNT_THREADS = """
