@@ -79,6 +79,13 @@ class ProductShape(NamedTuple):
     depth: int
 
 
+class Occupancy(NamedTuple):
+    """How a launch is spread over a device."""
+
+    programs: int | None = None  # the size of its grid, where the device has such a thing
+    held: int = 0  # the longest row that stays in registers from one phase to the next
+
+
 class Offset(NamedTuple):
     """A tensor that lives in a batch's workspace."""
 
@@ -148,6 +155,10 @@ class Device(abc.ABC):
         Under the profiler each entry is a batch of its own, and finds the workspace as the one before left it.
         """
         raise NotImplementedError
+
+    def occupancy(self, source: KernelSource) -> Occupancy:
+        """For the sizes that were traced, before any tuning."""
+        return Occupancy()
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""

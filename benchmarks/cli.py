@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from benchmarks import chart, growth, machine, worker
+from benchmarks import chart, growth, machine, traffic, worker
 from benchmarks.cases import CASES, Case
 from benchmarks.contenders import CONTENDERS, Task
+from benchmarks.launches import Traffic
 from benchmarks.report import markdown, outcome
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row
 from benchmarks.runner import Runner
@@ -29,7 +30,7 @@ EXTRAS = {
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=(*SUITES, "all"), help="traffic counts the programs' CUDA plans (default: all)")
+    add("--suite", nargs="+", choices=(*SUITES, "all"), help="traffic counts plans for an H100 (default: all)")
     add("-k", dest="words", action="append", metavar="WORD", help="only workloads with this in their name; may repeat")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"any of {', '.join(CONTENDERS)}")
     add("--device", type=machine.available_device, default="cpu", metavar="{cpu,cuda,xpu}")
@@ -75,8 +76,7 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 
 
 def _traffic_programs(args: argparse.Namespace) -> list[str]:
-    programs = [name for name, case in CASES.items() if case.suite == "programs" and _matches(name, args.words)]
-    return programs if "traffic" in args.suite else []
+    return [name for name in traffic.WORKLOADS if _matches(name, args.words)] if "traffic" in args.suite else []
 
 
 def _suites(args: argparse.Namespace) -> Sequence[str]:
@@ -152,10 +152,12 @@ def _measure(args: argparse.Namespace, results: Results, root: Path) -> Iterator
         environment = {"REFCOMPILER_CACHE_DIR": Path(folder)}
         results.unfinished = [suite for suite in results.unfinished if suite not in args.suite]
         if programs := _traffic_programs(args):
-            told = worker.launch(worker.count_traffic, programs, environment=environment)
-            results.unfinished += ["traffic"] if told.pop("status") else []
-            results.traffic |= told
-            yield
+            for compiler in (name for name in traffic.COMPILERS if name in (args.contenders or CONTENDERS)):
+                plans = traffic.plans(compiler, programs)
+                results.unfinished += ["traffic"] if len(plans) < len(programs) else []
+                for name, plan in plans.items():
+                    results.traffic.setdefault(name, {})[compiler] = Traffic.of(*plan)
+                yield
         if "growth" in args.suite:
             results.growth = list(_growth(environment))
             results.unfinished += ["growth"] if len(results.growth) < len(growth.SIZES) else []

@@ -5,6 +5,7 @@ from functools import partial
 from operator import attrgetter, methodcaller
 
 from benchmarks.contenders import CONTENDERS, Task
+from benchmarks.launches import LARGE, PROCESSORS
 from benchmarks.measure import Measurement
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row, ratio
 from benchmarks.tables import Column, duration, megabytes, table
@@ -122,19 +123,24 @@ def _floors(results: Results) -> Iterator[Section]:
 
 
 def _traffic(results: Results) -> Section:
+    figures = {
+        "launches": ("launches", str),
+        "passes": ("passes", "{:.2f}".format),
+        "moved": ("moved", megabytes),
+        "fewest_programs": ("fewest programs", str),
+        "starved": ("starved", "{:.0%}".format),
+    }
     columns = [
-        Column("kernels", attrgetter("kernels"), str),
-        Column("least", attrgetter("least_kernels"), str),
-        Column("library calls", lambda each: each.library_calls or None, str),
-        Column("moved", attrgetter("bytes"), megabytes),
-        Column("least", attrgetter("least_bytes"), megabytes),
-        Column("moved over least", lambda each: None if each.library_calls else each.bytes / each.least_bytes),
+        Column(heading, lambda plans, name=name, figure=figure: getattr(plans.get(name), figure, None), show)
+        for figure, (title, show) in figures.items()
+        for name, heading in (("refcompiler", title), ("inductor", "Inductor's"))
     ]
     note = (
-        "Counted from the plan, with no GPU: an element is read at most once in each kernel. The least is a bound, "
-        "with one kernel for each pass, which a reduction over a whole tensor or its columns may not be able to reach."
+        "Generated kernels only, counted from each compiler's plan with no GPU. Each sweep over a buffer counts. "
+        "Passes are the bytes read over those of the inputs and parameters. Programs are those of launches that move "
+        f"over {megabytes(LARGE)}. Starved is the share of all bytes that such launches move with under {PROCESSORS}."
     )
-    return "Kernels and bytes planned for CUDA", table(results.traffic, columns), note
+    return "Plans for an H100", table(results.traffic, columns), note
 
 
 def _growth(results: Results) -> Section:

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.contenders import CONTENDERS, Task
 from benchmarks.floor import Floor
 from benchmarks.growth import Growth
+from benchmarks.launches import Traffic
 from benchmarks.measure import Measurement
-from benchmarks.traffic import Traffic
 
 # What a compiler finds on disk: nothing, only what it builds once for all programs, or this very workload.
 COLD, SET_UP, WARM = "cold", "set-up", "warm"
@@ -50,7 +50,7 @@ class Results:
     facts: dict[str, str] = field(default_factory=dict)
     weights: dict[str, str] = field(default_factory=dict)
     groups: dict[str, dict[str, Row]] = field(default_factory=dict)
-    traffic: dict[str, Traffic] = field(default_factory=dict)
+    traffic: dict[str, dict[str, Traffic]] = field(default_factory=dict)  # by workload, then by compiler
     growth: list[Growth] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)  # the suites whose process failed
 
@@ -92,7 +92,8 @@ class Results:
                     for name, each in row["measurements"].items()
                 }
                 self.add(group, workload, Row(measurements, row["starts"], row["floor"] and Floor(**row["floor"])))
-        self.traffic |= {name: Traffic(**each) for name, each in data["traffic"].items()}
+        for workload, plans in data["traffic"].items():
+            self.traffic.setdefault(workload, {}).update({name: Traffic(**each) for name, each in plans.items()})
         self.growth = [Growth(**each) for each in data["growth"]] or self.growth
         redone = [suite for suite in ("traffic", "growth") if data[suite]]
         self.unfinished = [suite for suite in self.unfinished if suite not in redone] + data["unfinished"]

@@ -1,31 +1,139 @@
-"""Counts the kernels and bytes of the plan that a program gets for CUDA. It needs no GPU, and runs no kernel."""
+"""Lists each kernel that a workload gets for an H100, from us and from Inductor. It needs no GPU, and runs nothing.
 
-from dataclasses import dataclass
+Workloads are traced on fake `cuda` tensors, so they get CUDA's own ops and autocast rules.
+"""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
 
+from benchmarks import fake_gpu
+from benchmarks.gpu_workloads import GPU_WORKLOADS
+from benchmarks.launches import Launch, Traffic
+from benchmarks.programs import PROGRAMS
+from benchmarks.tables import aligned, megabytes
 from benchmarks.workload import Workload
 
+WORKLOADS = GPU_WORKLOADS | PROGRAMS
+COMPILERS = ("refcompiler", "inductor")
+_DECIDE_INDUCTORS = [Path(__file__).with_stem(stem) for stem in ("gpu_workloads", "programs", "inductor_plans")]
 
-@dataclass(frozen=True)
-class Traffic:
-    """The bytes of `library_calls` are not in `bytes`. No plan can have fewer kernels than one for each pass."""
-
-    kernels: int
-    library_calls: int
-    bytes: int
-    least_kernels: int
-    least_bytes: int
+Plan = tuple[list[Launch], int]  # with the bytes of the workload's inputs and parameters
 
 
-def traffic_of(workload: Workload) -> Traffic:
-    from torch._subclasses import FakeTensorMode
+def _fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What a CUDA build chooses. A CPU build has no such choice for `cuda` tensors, and would write attention out."""
+    query, key, value = (x.to(torch.bfloat16) for x in (query, key, value))
+    if attn_mask is None:
+        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[
+            0
+        ]
+    bias = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask
+    bias = bias.to(query.dtype).expand(*query.shape[:3], -1)
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    return attend(query, key, value, bias, True, dropout_p, is_causal, scale=scale)[0]
 
+
+def _traced(name: str, step: Callable[[Workload], Any]) -> tuple[Any, int]:
+    fake_gpu.enable("cuda")
+    torch.nn.functional.scaled_dot_product_attention = _fused_attention
+    torch.compiler.reset()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        workload = WORKLOADS[name]("cuda")
+        parameters = workload.function.parameters() if isinstance(workload.function, torch.nn.Module) else ()
+        with workload.grad_mode():
+            return step(workload), sum(x.nbytes for x in (*workload.inputs, *parameters))
+
+
+def our_report(name: str) -> tuple[Any, int]:
     import refcompiler
 
-    torch.compiler.reset()
-    explain = refcompiler.explain(workload.function, device="cuda", emulate=True, fullgraph=True)
-    with workload.grad_mode(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        report = explain(*map(mode.from_tensor, workload.inputs))
-    launches = sum(kernel.launches for kernel in report.kernels)
-    return Traffic(launches, len(report.library_calls), report.bytes_moved, len(report.graphs), workload.least_bytes())
+    def explain(workload: Workload) -> Any:
+        return refcompiler.explain(workload.function, device="cuda", dynamic=False, fullgraph=True)(*workload.inputs)
+
+    return _traced(name, explain)
+
+
+def _ours(name: str) -> Plan:
+    report, input_bytes = our_report(name)
+    return [
+        Launch(k.name, k.programs, k.bytes_moved - k.bytes_written + k.bytes_reread, k.bytes_written)
+        for k in report.kernels
+        for _ in range(k.launches)
+    ], input_bytes
+
+
+def _inductors(name: str) -> Plan:
+    """It takes Inductor up to minutes, and does not change with our code, so it is kept."""
+    path, launches = fake_gpu.cached(f"{name}.json", *_DECIDE_INDUCTORS), []
+
+    def step(workload: Workload) -> None:
+        from benchmarks.inductor_plans import compiler
+
+        workload.step(torch.compile(workload.function, backend=compiler(launches), dynamic=False, fullgraph=True))()
+
+    if not path.exists():
+        path.write_text(json.dumps([launches, _traced(name, step)[1]]))
+    launches, input_bytes = json.loads(path.read_text())
+    return [Launch(*each) for each in launches], input_bytes
+
+
+def _tell_plans(tell: Callable[[str, Plan], None], compiler: str, names: Sequence[str]) -> None:
+    for name in names:
+        tell(name, _ours(name) if compiler == "refcompiler" else _inductors(name))
+
+
+def plans(compiler: str, names: Sequence[str]) -> dict[str, Plan]:
+    """They are made in a process of their own. If that fails, the names that it did not reach are left out."""
+    from benchmarks import traffic, worker
+
+    environment = fake_gpu.environment("cuda") | {"CUDA_VISIBLE_DEVICES": ""}
+    told = worker.launch(traffic._tell_plans, compiler, names, environment=environment)
+    return {name: told[name] for name in names if name in told}
+
+
+def _listing(name: str, compiler: str, plan: Plan) -> Iterator[str]:
+    total = Traffic.of(*plan)
+    yield (
+        f"\n{name}, {compiler}: {total.launches} launches, {total.passes:.2f} passes, {megabytes(total.moved)}, "
+        f"{total.starved:.0%} of it in large launches with too few programs"
+    )
+    rows = [
+        [each.kernel[:70], str(count), str(each.programs), megabytes(each.read), megabytes(each.written)]
+        for each, count in Counter(plan[0]).items()
+    ]
+    yield aligned([["kernel", "launches", "programs", "reads", "writes"], *rows])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.traffic", description=__doc__)
+    parser.add_argument("words", nargs="*", help=f"parts of the names of workloads: {', '.join(WORKLOADS)}")
+    parser.add_argument("--compilers", nargs="+", choices=COMPILERS, default=COMPILERS)
+    args = parser.parse_args()
+    if not (names := [name for name in WORKLOADS if any(word in name for word in args.words or [""])]):
+        parser.error(f"nothing matches; there are {', '.join(WORKLOADS)}")
+    found = {compiler: plans(compiler, names) for compiler in args.compilers}
+    for name in names:
+        for compiler in (compiler for compiler in found if name in found[compiler]):
+            print(*_listing(name, compiler, found[compiler][name]), sep="\n")
+    return int(any(len(each) < len(names) for each in found.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -17,8 +17,6 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.floor import floor_of
 from benchmarks.measure import first_call, measure
 from benchmarks.models import Loader
-from benchmarks.programs import PROGRAMS
-from benchmarks.traffic import traffic_of
 from benchmarks.turns import Turns
 
 Tell = Callable[[str, Any], None]
@@ -57,11 +55,6 @@ def run_case(
 def set_up_inductor(tell: Tell, device: torch.device) -> None:
     """Makes Inductor probe the processor and precompile its headers, for a function that no workload has."""
     CONTENDERS["inductor"].compile(lambda x: x.asinh())(torch.ones(100, device=device))
-
-
-def count_traffic(tell: Tell, programs: Sequence[str]) -> None:
-    for name in programs:
-        tell(name, traffic_of(PROGRAMS[name]()))
 
 
 def evaluate(tell: Tell, function: Callable[..., Any], *args: Any) -> None:

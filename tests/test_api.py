@@ -40,7 +40,8 @@ EXTEND = """
 ATTRIBUTES = {
     report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
     "save_html",
-    report.KernelReport: "name device source loops launches bytes_moved origins graph",
+    report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
+    "origins graph",
     report.LibraryCall: "op reason origins graph",
     report.RefusedFusion: "first second reason graph",
     report.GraphBreak: "reason file line code",

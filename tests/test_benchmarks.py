@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import agreement, cases, cli, onnx_runner, worker
+from benchmarks import agreement, cases, cli, onnx_runner, traffic, worker
 from benchmarks.accuracy import Reference, relative_error
 from benchmarks.aten_census import COMPUTE, census
 from benchmarks.contenders import CONTENDERS, Contender, Task
@@ -23,7 +23,6 @@ from benchmarks.report import markdown
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row
 from benchmarks.runner import Runner
 from benchmarks.timing import orders
-from benchmarks.traffic import traffic_of
 from benchmarks.workload import Workload
 
 EAGER = CONTENDERS["eager"]
@@ -256,12 +255,12 @@ def test_the_floor_counts_updates_in_place_and_attention():
     assert count_flops(attention) == 2 * 2 * 8 * 8 * 4
 
 
-def test_a_softmax_and_its_backward_are_planned_with_the_least_traffic():
+def test_both_compilers_plans_for_an_h100_are_counted_alike():
     pytest.importorskip("triton")
-    traffic = traffic_of(PROGRAMS["causal_softmax_train"](small=True))
-    assert (traffic.kernels, traffic.library_calls) == (2, 0)
-    # The backward may read the mask again.
-    assert 0 <= traffic.bytes - traffic.least_bytes <= 19 * 19
+    for compiler in traffic.COMPILERS:
+        (((launch,), input_bytes),) = traffic.plans(compiler, ["softmax"]).values()
+        assert launch.read == launch.written == input_bytes == 4 * 32768 * 1000
+        assert 132 <= launch.programs <= 32768
 
 
 def test_the_synthetic_graph_has_the_nodes_asked_for():

@@ -20,11 +20,13 @@ from refcompiler.backends.device import (
     GraphDriver,
     KernelSource,
     Launcher,
+    Occupancy,
     ProductShape,
 )
 from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
+from refcompiler.backends.triton.spec import LaunchSpec, program_count
 from refcompiler.backends.triton.target import Target
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
@@ -61,6 +63,10 @@ class _TritonDevice(Device):
 
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
         return emit(name, kernel, self.target)
+
+    def occupancy(self, source: KernelSource) -> Occupancy:
+        spec = LaunchSpec.from_text(source.text)
+        return Occupancy(program_count(spec.main, spec.main.configs[0], spec.hints), spec.main.held)
 
     def fingerprint(self) -> str:
         atomics = sorted(map(str, self.target.atomic_add))

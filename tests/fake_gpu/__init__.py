@@ -15,21 +15,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import fake_gpu
+
 HERE = Path(__file__).parent
 GPUS = ("cuda", "xpu")
 
 
 @functools.cache
 def _run_worker(gpu):
-    root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory() as folder:
-        library, results = Path(folder, "accelerator.so"), Path(folder, "results.json")
-        flags = ["-std=c++20", "-w", "-shared", "-fPIC", f"-DGPU={gpu.upper()}", f"-I{root}/include"]
-        libraries = [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lc10", "-ltorch_cpu"]
-        subprocess.run(["c++", *flags, HERE / "accelerator.cpp", *libraries, "-o", library], check=True)
+        results = Path(folder, "results.json")
         done = subprocess.run(
-            [sys.executable, "-P", HERE / "worker.py", gpu, library, results],
-            env={**os.environ, "PYTHONPATH": str(HERE.parents[1])},
+            [sys.executable, "-P", HERE / "worker.py", gpu, results],
+            env={**os.environ, **fake_gpu.environment(gpu), "PYTHONPATH": str(HERE.parents[1])},
             capture_output=True,
             text=True,
         )

@@ -1,25 +1,22 @@
-"""Runs every case for one device type: worker.py GPU LIBRARY RESULTS."""
+"""Runs every case for one device type: worker.py GPU RESULTS."""
 
-import ctypes
 import functools
 import json
 import sys
 import traceback
 from pathlib import Path
 
+import torch
 
-def main(gpu, library, path):
-    ctypes.CDLL(library)  # before PyTorch looks for its devices
+from benchmarks import fake_gpu
+from refcompiler import torch_internals as internals
+from tests.fake_gpu import cases
 
-    import torch
 
-    from refcompiler import torch_internals as internals
-    from tests.fake_gpu import cases
-
-    getattr(torch, gpu)._lazy_init = lambda: None
+def main(gpu, path):
+    fake_gpu.enable(gpu)
     # The fast allocators cannot be redirected to the CPU.
     internals.fast_allocator = lambda where: functools.partial(internals.allocate, where)
-    torch.autograd.set_multithreading_enabled(False)
     results = {}
     for name, case in cases.CASES.items():
         torch.compiler.reset()

@@ -171,3 +171,15 @@ def test_the_users_text_stays_text_in_generated_code(one_target, monkeypatch):
     exec(python, module)
     (result,) = module["run_inference"]([table, *args[1:]])
     torch.testing.assert_close(result, report.result)
+
+
+def test_a_kernel_tells_its_programs_and_what_it_reads_again():
+    def kernel(shape, device):
+        centre = refcompiler.explain(lambda x: x - x.mean(-1, keepdim=True), device=device, dynamic=False)
+        return max(centre(torch.randn(shape)).kernels, key=lambda each: each.bytes_moved)
+
+    held, looped = kernel((4096, 64), "cuda"), kernel((600, 40000), "cuda")
+    assert (held.bytes_moved, held.bytes_written, held.bytes_reread) == (8 * 4096 * 64, 4 * 4096 * 64, 0)
+    assert 132 <= held.programs <= 4096
+    assert (looped.bytes_reread, looped.programs) == (4 * 600 * 40000, 600)
+    assert kernel((8, 64), "cpu").programs is None

@@ -30,7 +30,10 @@ class KernelReport:
     launches: int  # repeated layers share a kernel
     origins: tuple[Origin, ...] = field(repr=False)
     loops: str = field(repr=False)
-    bytes_moved: int  # by one launch
+    bytes_moved: int  # by one launch, which reads or writes each element once
+    bytes_written: int  # of those
+    bytes_reread: int  # beyond those, by the later sweeps over rows that are too long to hold
+    programs: int | None  # the size of its grid, on a GPU
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,15 @@ def kernels_of(graph: CompiledGraph) -> list[KernelReport]:
     kernels = {name: kernel for plan in graph.plan.with_bodies() for name, kernel in plan.kernels.items()}
     found = []
     for where, sources in graph.executable.sources.items():
-        device = graph.executable.devices[where].name
+        device = graph.executable.devices[where]
         for source in sources:
             own, kernel = launches[source.name, where], kernels[source.name]
             origins = tuple(dict.fromkeys(origin for launch in own for origin in launch.origins))
-            loops, moved = format_kernel(kernel, source.name), kernel_bytes(kernel)
-            found.append(KernelReport(source.name, device, source.text, graph.role, len(own), origins, loops, moved))
+            programs, held = device.occupancy(source)
+            read, reread, written = kernel_bytes(kernel, held)
+            about = source.name, device.name, source.text, graph.role, len(own), origins
+            loops = format_kernel(kernel, source.name)
+            found.append(KernelReport(*about, loops, read + written, written, reread, programs))
     return found
 
 
@@ -126,7 +132,9 @@ def _graph_lines(graph: CompiledGraph) -> Iterator[str]:
     yield f"{graph.role} graph ({_times(graph.seconds)})"
     for kernel in kernels_of(graph):
         repeats = f", launched {kernel.launches} times" if kernel.launches > 1 else ""
-        yield f"  {kernel.name} on {kernel.device}, moves {size(kernel.bytes_moved)}{repeats}"
+        spread = "" if kernel.programs is None else f" in {counted(kernel.programs, 'program')}"
+        again = f", reads {size(kernel.bytes_reread)} again" if kernel.bytes_reread else ""
+        yield f"  {kernel.name} on {kernel.device}{spread}, moves {size(kernel.bytes_moved)}{repeats}{again}"
         yield from _places(kernel.origins)
     yield from _grouped((call.op, call.reason, call.origins) for call in library_calls_of(graph))
     yield from _grouped(

@@ -2,31 +2,49 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.expr import Value, loads
+from refcompiler.ir.expr import Load, Value, loads
+from refcompiler.ir.index import Shape
 from refcompiler.ir.kernel import Accumulate, Kernel, Store, Update
 
 
-def kernel_bytes(kernel: Kernel) -> int:
-    """An element counts once if it is read and once if it is written: a second look is taken to hit the cache.
+class Bytes(NamedTuple):
+    read: int  # each element once
+    reread: int  # what later sweeps over a row read again; the cache may or may not still have it
+    written: int
+
+
+def kernel_bytes(kernel: Kernel, held: int = 0) -> Bytes:
+    """A row of up to `held` elements stays in registers, so all its phases are one sweep.
 
     Symbolic sizes count as they were when traced.
     """
-    read: Counter[Value] = Counter()
-    written: Counter[Value] = Counter()
-    for phase in kernel.phases:
-        iterations = ix.estimate(ix.mul(*kernel.outer, *phase.inner), kernel.hints)
+
+    def total(accesses: Iterable[tuple[Value, Shape]]) -> int:
+        counts: Counter[Value] = Counter()
+        for buffer, inner in accesses:
+            counts[buffer] += ix.estimate(ix.mul(*kernel.outer, *inner), kernel.hints)
+        return sum(min(counts[b], ix.estimate(b.numel, kernel.hints)) * b.dtype.itemsize for b in kernel.buffers)
+
+    def total_read(reads: Iterable[tuple[Load, Shape]]) -> int:
+        return total((load.value, inner) for load, inner in reads)
+
+    sweeps: defaultdict[int | None, set[tuple[Load, Shape]]] = defaultdict(set)
+    writes: list[tuple[Value, Shape]] = []
+    for number, phase in enumerate(kernel.phases):
+        length, inner_axes = ix.mul(*phase.inner), ix.axes(len(kernel.outer + phase.inner))[len(kernel.outer) :]
         for load in loads(expr for statement in phase.statements for expr in statement.exprs):
-            read[load.value] += iterations
+            inner = () if load.symbols.isdisjoint(inner_axes) else phase.inner
+            is_held = not inner or (type(length) is int and length <= held)
+            sweeps[None if is_held else number].add((load, inner))
         for statement in phase.statements:
             if isinstance(statement, Store | Update):
-                written[statement.buffer] += iterations
+                writes.append((statement.buffer, phase.inner))
             elif isinstance(statement, Accumulate):
-                written.update(dict.fromkeys(statement.buffers, iterations))
-    return sum(
-        min(accesses[buffer], ix.estimate(buffer.numel, kernel.hints)) * buffer.dtype.itemsize
-        for accesses in (read, written)
-        for buffer in kernel.buffers
-    )
+                writes += [(buffer, phase.inner) for buffer in statement.buffers]
+    read = total_read(set().union(*sweeps.values()))
+    return Bytes(read, sum(map(total_read, sweeps.values())) - read, total(writes))

@@ -1,0 +1,152 @@
+"""Programs and training steps that are hard to spread over a GPU, at the sizes that one is given.
+
+Each entry of `GPU_WORKLOADS` is called as those of `PROGRAMS` are. The transformers have their real widths and four
+layers, since further layers repeat the same kernels.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from benchmarks.models import Positional
+from benchmarks.programs import Maker, Program
+from benchmarks.workload import Workload
+
+
+def _sizes(make: Maker, *full: int, small: tuple[int, ...]) -> tuple[int, ...]:
+    return small if make.small else full
+
+
+def batch_norm(make: Maker) -> Workload:
+    def program(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.batch_norm(x, mean, variance, weight, bias, training=True)
+
+    images, side, channels = _sizes(make, 64, 56, 256, small=(4, 9, 24))
+    mean, variance, weight, bias = (make.constant(channels).float() for _ in range(4))
+    x = make.constant(images, side, side, channels).permute(0, 3, 1, 2)
+    return Workload(program, (x, mean, variance.abs(), weight, bias))
+
+
+def column_sums(make: Maker) -> Workload:
+    return Workload(lambda x: x.sum(0), (make.constant(*_sizes(make, 32768, 768, small=(523, 40))),))
+
+
+def layer_norm(make: Maker) -> Workload:
+    def program(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias)
+
+    rows, width = _sizes(make, 32768, 768, small=(301, 48))
+    inputs = make.variable(rows, width), make.variable(width), make.variable(width)
+    return Workload(program, inputs, make.cotangent(rows, width))
+
+
+def cross_entropy(make: Maker) -> Workload:
+    def program(logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
+
+    tokens, classes = _sizes(make, 8192, 50257, small=(6, 5003))
+    inputs = make.variable(tokens, classes, scale=3.0), make.integers(tokens, below=classes)
+    return Workload(program, inputs, make.cotangent())
+
+
+def cumsum(make: Maker) -> Workload:
+    return Workload(lambda x: x.cumsum(0), (make.constant(*_sizes(make, 1 << 24, small=(20011,))),))
+
+
+def adamw_many(make: Maker) -> Workload:
+    def program(*tensors: Tensor) -> tuple[()]:
+        weights, gradients, means, squares, steps = (list(tensors[k::5]) for k in range(5))
+        settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+        flags = {"foreach": True, "capturable": True, "amsgrad": False, "maximize": False}
+        adamw(weights, gradients, means, squares, [], steps, **flags, **settings)
+        return ()
+
+    layers, width = _sizes(make, 4, 768, small=(1, 6))
+    # The twelve parameters of a GPT-2 layer.
+    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    inputs = []
+    for shape in [*matrices, *(shape[:1] for shape in matrices), *[(width,)] * 4] * layers:
+        weight, gradient, mean, root = (make.constant(*shape, scale=0.02) for _ in range(4))
+        inputs += [weight, gradient, mean, root.square() + 1e-4, torch.full((), 100.0, device=make.device)]
+    return Workload(program, tuple(inputs))
+
+
+class _Autocast(Positional):
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        with torch.autocast(inputs[0].device.type, torch.bfloat16):
+            return super().forward(*inputs)
+
+
+def _training_step(architecture: str, full: dict[str, Any], small: dict[str, Any], make: Maker) -> Workload:
+    """Under bfloat16 autocast, or in float32 if that is the maker's dtype. "batch" is the shape of the input."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    model_class, config = getattr(transformers, architecture), full | small if make.small else dict(full)
+    shape = config.pop("batch")
+    with torch.device(make.device):
+        network = model_class(model_class.config_class(**config))
+    if "vocab_size" in config:
+        tokens = make.integers(*shape, below=config["vocab_size"])
+        batch = {"input_ids": tokens, "labels": tokens.clone()}
+    else:
+        images = make.constant(*shape).float().permute(0, 3, 1, 2)
+        batch = {"pixel_values": images, "labels": make.integers(shape[0], below=config["num_labels"])}
+    wrapper = Positional if make.dtype == torch.float32 else _Autocast
+    return Workload(wrapper(network, tuple(batch)).train(), tuple(batch.values()), torch.ones((), device=make.device))
+
+
+_SMALL_TRANSFORMER = {
+    "batch": (4, 40),
+    "vocab_size": 1000,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_RESNET50 = partial(
+    _training_step,
+    "ResNetForImageClassification",
+    {"batch": (64, 224, 224, 3), "num_labels": 1000},
+    {"batch": (4, 48, 48, 3), "num_labels": 10, "embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 2]},
+)
+_BERT = partial(
+    _training_step,
+    "BertForMaskedLM",
+    {"batch": (32, 512), "vocab_size": 30522, "num_hidden_layers": 4},
+    _SMALL_TRANSFORMER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+)
+_LLAMA = partial(
+    _training_step,
+    "LlamaForCausalLM",
+    {
+        "batch": (4, 2048),
+        "vocab_size": 32000,
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "use_cache": False,
+    },
+    _SMALL_TRANSFORMER | {"num_key_value_heads": 2},
+)
+
+GPU_WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "batch_norm_bf16": Program(batch_norm, torch.bfloat16),
+    "column_sums_bf16": Program(column_sums, torch.bfloat16),
+    "layer_norm_bf16_train": Program(layer_norm, torch.bfloat16, backward=True),
+    "cross_entropy_bf16": Program(cross_entropy, torch.bfloat16),
+    "cross_entropy_bf16_train": Program(cross_entropy, torch.bfloat16, backward=True),
+    "cumsum": Program(cumsum),
+    "adamw_48_tensors": Program(adamw_many),
+    "resnet50_amp_train": Program(_RESNET50, torch.bfloat16),
+    "bert_amp_train": Program(_BERT, torch.bfloat16),
+    "llama_amp_train": Program(_LLAMA, torch.bfloat16),
+}
