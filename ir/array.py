@@ -6,7 +6,9 @@ expression; it emits no step. It never promotes either, except that a number tak
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,30 @@ from refcompiler.ir.ops import OPS, compute_dtype
 from refcompiler.ir.program import own_indices
 
 Operand = Any  # an Array, a Python number, an index, or a float symbol
+
+
+class ShapeError(ValueError):
+    """An array cannot take the shape that was asked for."""
+
+
+_assumed: ContextVar[set[Index]] = ContextVar("assumed")
+
+
+@contextlib.contextmanager
+def assumptions() -> Iterator[set[Index]]:
+    """Collects the differences between symbolic sizes that `expand` and `reshape` take to be 0, for a later check."""
+    token = _assumed.set(set())
+    try:
+        yield _assumed.get()
+    finally:
+        _assumed.reset(token)
+
+
+def _may_be_equal(a: Index, b: Index) -> bool:
+    if a == b or type(gap := ix.sub(a, b)) is int:
+        return a == b or gap == 0
+    _assumed.get(set()).add(gap)
+    return True
 
 
 def _binary(name: str, swap: bool = False) -> Callable[[Array, Operand], Array]:
@@ -74,6 +100,9 @@ class Array:
     def expand(self, shape: Sequence[Index]) -> Array:
         if tuple(shape) == self.shape:
             return self
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        if self.rank > len(shape) or not all(size == 1 or _may_be_equal(size, wanted) for size, wanted in pairs):
+            raise ShapeError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         own = own_indices(tuple(shape))[len(shape) - self.rank :]
         return self.reindex(shape, (0 if size == 1 else i for size, i in zip(self.shape, own, strict=True)))
 
@@ -88,7 +117,10 @@ class Array:
 
     def reshape(self, shape: Sequence[Index]) -> Array:
         """Each run of dimensions that holds the same elements on both sides is mapped on its own."""
-        shape = tuple(shape)
+        if (shape := tuple(shape)) == self.shape:
+            return self
+        if any(type(size) is int and size < 0 for size in shape) or not _may_be_equal(self.numel, ix.mul(*shape)):
+            raise ShapeError(f"shape {list(self.shape)} cannot be reshaped to {list(shape)}")
         indices: list[Index] = [0] * self.rank
         old = [dim for dim, size in enumerate(self.shape) if size != 1]
         new = [dim for dim, size in enumerate(shape) if size != 1]

@@ -28,6 +28,10 @@ class CompileError(RefcompilerError):
         self.stage, self.origins = stage, origins
 
 
+class OperandError(CompileError):
+    """A call that eager refuses too, and that tracing let through. The mistake is the user's."""
+
+
 class BuildError(CompileError):
     """A device's own compiler rejected generated code, or did not finish."""
 

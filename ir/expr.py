@@ -46,6 +46,10 @@ class Value(Interned):
     def __repr__(self) -> str:
         return self.name
 
+    def derived(self, role: str, shape: Shape | None = None, dtype: torch.dtype | None = None) -> Value:
+        """A temporary that a pass makes for this value. No name of the user's, or from lowering, equals its."""
+        return Value(f"{self.name}__{role}", dtype or self.dtype, self.shape if shape is None else shape, self.device)
+
     @cached_property
     def numel(self) -> Index:
         return ix.mul(*self.shape)

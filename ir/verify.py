@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -10,11 +11,12 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
-from refcompiler.ir.errors import CompileError
+from refcompiler.ir.bounds import SizeCheck, needs_of
+from refcompiler.ir.errors import CompileError, OperandError
 from refcompiler.ir.ops import DTYPES, HALVES, OPS, compute_dtype
 
 # Library calls whose leading tensor operands, this many, must have one dtype.
-_UNIFORM_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3, "mv": 2, "dot": 2, "convolution": 2}
+_UNIFORM_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3, "mv": 2, "dot": 2, "convolution": 3}
 
 
 def _expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
@@ -41,11 +43,15 @@ def _expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
                 yield f"{leaf} is not an axis of this loop"
 
 
+def _require_one_dtype(step: pg.Extern) -> None:
+    """Eager refuses such a call too, so this is the user's mistake, which tracing lets through."""
+    count = _UNIFORM_OPERANDS.get(step.op.path.split(".")[1], 0) if step.op.path.startswith("aten.") else 0
+    if len(dtypes := {arg.value.dtype for arg in step.args[:count] if isinstance(arg, pg.Ref)}) > 1:
+        mistake = f"the operands must have the same dtype, and this call mixes {' and '.join(sorted(map(str, dtypes)))}"
+        raise OperandError("\n  in ".join([mistake, *map(str, step.origins[-1:])]), origins=step.origins[-1:])
+
+
 def _step_problems(step: pg.Step, program: pg.Program) -> Iterator[str]:
-    if isinstance(step, pg.Extern):
-        count = _UNIFORM_OPERANDS.get(step.op.path.split(".")[1], 0) if step.op.path.startswith("aten.") else 0
-        if len(dtypes := {arg.value.dtype for arg in step.args[:count] if isinstance(arg, pg.Ref)}) > 1:
-            yield f"{step.op.path} mixes {' and '.join(sorted(map(str, dtypes)))}"
     if not isinstance(step, pg.Loop):
         return
     yield from _expr_problems(ex.walk(step.exprs), len(step.extents))
@@ -63,11 +69,17 @@ def _step_problems(step: pg.Step, program: pg.Program) -> Iterator[str]:
 
 
 def verify_program(program: pg.Program, stage: str = "lower") -> None:
+    """Accesses are proved in range after lowering. Scheduling only moves them, and composes their indices."""
     known = {*program.inputs, *(value for value in program.strides if value.name in program.constants)}
+    checked = set()
     for step in program.steps:
         problems = list(_step_problems(step, program))
         problems += [f"{x} is used before it is defined" for x in (*step.reads, *step.symbols) if x not in known]
         problems += [f"{x} is defined twice" for x in (*step.writes, *step.binds) if x in known]
+        if isinstance(step, SizeCheck):
+            checked.add(step.need)
+        elif stage == "lower" and not problems and needs_of(step) - checked:
+            problems.append("it may reach outside a tensor")
         if problems:
             place = f"\n  in {step.origins[-1]}" if step.origins else ""
             raise CompileError(
@@ -75,9 +87,13 @@ def verify_program(program: pg.Program, stage: str = "lower") -> None:
             )
         known.update(step.writes, step.binds)
         if isinstance(step, pg.Extern):
+            _require_one_dtype(step)
             for body in pg.flat(step.arguments):
                 if isinstance(body, pg.Program):
                     verify_program(body, stage)
+    names = Counter(x.name for x in known if x is not None)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise CompileError(f"the IR is invalid after stage '{stage}': two values are named {twice[0]}")
     returned = [leaf.value for leaf in pg.flat(program.outputs) if isinstance(leaf, pg.Ref)]
     for x in (*returned, *pg.symbols_in(program.outputs)):
         if x not in known:

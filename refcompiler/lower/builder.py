@@ -67,6 +67,8 @@ class Builder:
         return torch.float64 if wide else torch.float32
 
     def fresh_name(self, stem: str) -> str:
+        """No name has two underscores in a row, which leaves those to `Value.derived`."""
+        stem = re.sub("__+", "_", stem).rstrip("_") or "value"
         name = stem = f"my_{stem}" if keyword.iskeyword(stem) or _RESERVED.fullmatch(stem) else stem
         while name in self._names:
             self._names[stem] = self._names.get(stem, 0) + 1
@@ -76,6 +78,14 @@ class Builder:
 
     def emit(self, step: pg.Step) -> None:
         self.steps.append(replace(step, origins=(self.origin,)))
+
+    def take_back(self, mark: int) -> None:
+        """Drops the steps from that position on. Sizes named on the way stay known, so their definitions stay."""
+        self.steps[mark:] = [step for step in self.steps[mark:] if isinstance(step, pg.Bind)]
+        self.seeds = {device: seed for device, seed in self.seeds.items() if self._defines(seed.expr.value)}
+
+    def _defines(self, value: ex.Value) -> bool:
+        return any(value in step.writes for step in self.steps)
 
     def new_value(self, dtype: torch.dtype, shape: Shape, strides: Shape | None = None) -> ex.Value:
         value = ex.Value(self.fresh_name(self.origin.node), dtype, shape, self.device)

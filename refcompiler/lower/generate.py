@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, as_array
+from refcompiler.ir.array import Array, ShapeError, as_array, assumptions
+from refcompiler.ir.bounds import Need, needs_of, needs_of_access
 from refcompiler.ir.ops import HALVES
-from refcompiler.lower import library, registry
+from refcompiler.lower import library, registry, safety
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported
 
@@ -49,6 +51,58 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
         lowering = lowering._replace(function=lambda *_, **__: [None] * len(b.traced) if many else None)
     b.updates_input = _updates_input(b, node)
     args, kwargs = operands(b, env, node)
+    try:
+        results = within_bounds(b, lambda *call: _results(b, lowering, *call, many, is_users), args, kwargs, given)
+    except Unsupported:
+        raise
+    except Exception as error:
+        if safety.eager_refuses(node.target, *as_traced([node.args, node.kwargs]), traced):
+            raise Unsupported(safety.REFUSED) from None
+        if isinstance(error, ShapeError) and not is_users:
+            raise Unsupported(f"its arguments do not fit its lowering: {error}") from None
+        raise
+    if not lowering.is_view and safety.eager_refuses(node.target, *as_traced([node.args, node.kwargs]), traced):
+        raise Unsupported(safety.REFUSED)
+    return results
+
+
+def as_traced(x: Any) -> Any:
+    return fx.node.map_arg(x, lambda node: node.meta.get("val"))
+
+
+def within_bounds(b: Builder, lower: Callable[..., Any], args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+    """Calls a lowering, and then proves or checks that its steps, or the views that it returns, stay in range."""
+    mark = len(b.steps)
+    with assumptions() as gaps:
+        results = lower(args, kwargs)
+    needs = {need for step in b.steps[mark:] for need in needs_of(step)}
+    if needs and any(map(_is_a_view, pg.flat([args, kwargs]))) and any(map(_has_conditions, b.steps[mark:])):
+        # A view's index can hide what a condition says of it. A copy has a plain one, and inlining removes the copy.
+        b.take_back(mark)
+        args, kwargs = pg.map_tree(lambda x: b.store(x) if _is_a_view(x) else x, (args, kwargs))
+        with assumptions() as gaps:
+            results = lower(args, kwargs)
+        needs = {need for step in b.steps[mark:] for need in needs_of(step)}
+    for x in filter(_is_a_view, pg.flat(results)):
+        needs.update(needs_of_access(x.expr.value.shape, x.expr.at, x.shape))
+    if len(b.steps) > mark:  # PyTorch checks the sizes of a view itself
+        needs.update(Need(ix.mul(gap, sign)) for gap in gaps for sign in (1, -1))
+    safety.require(b, needs, given)
+    return results
+
+
+def _is_a_view(x: Any) -> bool:
+    is_load = isinstance(x, Array) and isinstance(x.expr, ex.Load)
+    return is_load and (x.shape, x.expr.at) != (x.expr.value.shape, pg.own_indices(x.shape))
+
+
+def _has_conditions(step: pg.Step) -> bool:
+    nodes = list(ex.walk(step.exprs)) if isinstance(step, pg.Loop) else []
+    atoms = (atom for node in nodes for index in node.indices for atom in ix.atoms(index))
+    return ex.Guarded in map(type, nodes) or any(isinstance(x, ix.Min | ix.Max) and ix.varies(x) for x in atoms)
+
+
+def _results(b: Builder, lowering: registry.Lowering, args: Any, kwargs: Any, many: bool, is_users: bool) -> Any:
     mark = len(b.steps)
     lowered = lowering.function(b, *args, **kwargs)
     if is_users:

@@ -17,8 +17,9 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.errors import RefcompilerError
-from refcompiler.lower import generate, library, scalars
+from refcompiler.lower import generate, library, safety, scalars
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.generate import as_traced
 from refcompiler.lower.registry import Unsupported, aten
 from refcompiler.lower.sizes import UnboundSize
 from refcompiler.options import Options
@@ -38,8 +39,10 @@ def lower(module: fx.GraphModule, name: str, targets: Targets, options: Options)
     return Lowered(lowering.run(), lowering.env)
 
 
-def _traced(x: Any) -> Any:
-    return fx.node.map_arg(x, lambda node: node.meta.get("val"))
+def _calls_its_body(node: fx.Node) -> bool:
+    """If a body writes to an operand, its op is wrapped in one that hands it a copy."""
+    op = node.args[0] if getattr(node.target, "__name__", "") == "auto_functionalized_v2" else node.target
+    return getattr(op, "__name__", "") in _CALLS_ITS_BODY
 
 
 class _GraphLowering:
@@ -66,7 +69,8 @@ class _GraphLowering:
             b.emit(pg.Map(b.new_version(old), new.expr))
         returned = self.module.graph.output_node().args[0]
         outputs = library.for_host(b, self.env, tuple(returned) if isinstance(returned, list | tuple) else (returned,))
-        return pg.Program(self.name, inputs, tuple(b.steps), outputs, b.strides, b.storage, b.constants, b.sizes.hints)
+        steps = safety.with_size_checks_first(b.steps)
+        return pg.Program(self.name, inputs, steps, outputs, b.strides, b.storage, b.constants, b.sizes.hints)
 
     def _inputs(self, nodes: list[fx.Node]) -> tuple[Any, ...]:
         def rank(node: fx.Node) -> int:
@@ -104,8 +108,7 @@ class _GraphLowering:
 
     def _attribute(self, node: fx.Node) -> Any:
         b, found = self.b, operator.attrgetter(str(node.target))(self.module)
-        is_called = all(getattr(user.target, "__name__", "") in _CALLS_ITS_BODY for user in node.users)
-        if isinstance(found, fx.GraphModule) and is_called:
+        if isinstance(found, fx.GraphModule) and all(map(_calls_its_body, node.users)):
             return lower(found, f"{self.name}_{node.name}", self.targets, b.options).program
         if not isinstance(found, torch.Tensor):
             return b.constant(found)
@@ -119,7 +122,7 @@ class _GraphLowering:
         if op in _SETTLED_BY_TRACING:
             return None
         if node.meta.get("val") is None and node.users:
-            node.meta["val"] = internals.retrace(op, _traced(node.args), _traced(node.kwargs))
+            node.meta["val"] = internals.retrace(op, as_traced(node.args), as_traced(node.kwargs))
         traced = node.meta.get("val")
         if op is operator.getitem:
             return env[node.args[0]][node.args[1]]  # type: ignore[index]
@@ -127,16 +130,17 @@ class _GraphLowering:
             return b.check("{0}", library.for_host(b, env, node.args[0]), message=str(node.args[1]))
         if scalars.is_scalar_op(op, traced):
             return scalars.lower_scalar(b, op, library.for_host(b, env, node.args), traced)
-        given = [x for x in pg.flat(_traced([node.args, node.kwargs])) if isinstance(x, torch.Tensor)]
+        given = [x for x in pg.flat(as_traced([node.args, node.kwargs])) if isinstance(x, torch.Tensor)]
         mark = len(b.steps)
         try:
             if op is aten.copy_.default:
                 return self._write_back(node, given)
             return generate.generate(b, self.targets, env, node, given, traced)
         except (Unsupported, UnboundSize) as refusal:
-            # Sizes that were named on the way stay known, so their definitions stay too.
-            b.steps[mark:] = [step for step in b.steps[mark:] if isinstance(step, pg.Bind)]
+            b.take_back(mark)
             reason = "the size of its result depends on data" if isinstance(refusal, UnboundSize) else str(refusal)
+        if library.has_out_variant(op) and safety.eager_refuses(op, *as_traced([node.args, node.kwargs]), traced):
+            reason = safety.REFUSED
         args, kwargs = library.for_host(b, env, (node.args, dict(node.kwargs)))
         return library.call(b, op, args, kwargs, given, traced, reason)
 
@@ -147,6 +151,6 @@ class _GraphLowering:
         generate.enter(b, given, given[:1])
         generate.choose_target(b, self.targets, node, given)
         (old, new, *_), _ = generate.operands(b, self.env, node)
-        stored = b.store(new.expand(old.shape).to(old.dtype))
+        stored = generate.within_bounds(b, lambda *_: b.store(new.expand(old.shape).to(old.dtype)), (), {}, given)
         self.write_backs[old.expr.value] = stored, b.origin
         return old if any(user.op == "output" for user in node.users) else stored

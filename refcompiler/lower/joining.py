@@ -14,6 +14,7 @@ from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import from_end, narrow, slice_start
 
 _MOST_PARTS = 48  # every part is a kernel argument and a branch
+_TO_THE_END = 2**63 - 1
 
 
 def concatenate(parts: Sequence[Array], dim: int) -> Array:
@@ -136,7 +137,10 @@ def _overwrite(b: Builder, base: Array, part: Array, dim: int, start: Index, ste
 def slice_scatter(
     b: Builder, base: Array, part: Array, dim: int = 0, start: Index = None, end: Index = None, step: Index = 1
 ) -> Array:
-    return _overwrite(b, base, part, base.dim(dim), slice_start(start, base.shape[dim]), step)
+    dim, size = base.dim(dim), base.shape[dim]
+    start, end = slice_start(start, size), size if end is None or end == _TO_THE_END else from_end(end, size)
+    length = ix.maximum(ix.ceildiv(ix.sub(ix.minimum(end, size), start), step), 0)
+    return _overwrite(b, base, part.expand(replaced(base.shape, dim, length)), dim, start, step)
 
 
 @lowers(aten.select_scatter)

@@ -14,6 +14,7 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.expr import Load, Value
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.safety import REFUSED
 from refcompiler.lower.scalars import is_integer
 
 # These write into a buffer of ours, which the memory planner can then reuse.
@@ -30,6 +31,10 @@ _BY_DESIGN = {
 def is_library_by_design(op: Any) -> bool:
     """Such an op may have a lowering too, for tiny operands."""
     return any(op.__name__ in names for names in _BY_DESIGN.values())
+
+
+def has_out_variant(op: Any) -> bool:
+    return str(op) in _OUT_VARIANTS
 
 
 def reason_without_lowering(op: Any) -> str:
@@ -114,7 +119,7 @@ def call(
 
     results = pg.map_tree(result, traced)
     path = internals.op_path(op)
-    if path in _OUT_VARIANTS and all(map(is_plain, [traced, *given])):
+    if path in _OUT_VARIANTS and reason != REFUSED and all(map(is_plain, [traced, *given])):
         path, kwargs = _OUT_VARIANTS[path], {**kwargs, "out": pg.Into(results)}
     mutates = internals.mutates_arguments(op)
     made = [x for x in pg.flat(traced) if isinstance(x, torch.Tensor)]

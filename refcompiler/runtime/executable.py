@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ import torch
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, KernelSource, Launcher
 from refcompiler.ir import memo
+from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
 from refcompiler.options import Options
@@ -36,6 +38,23 @@ def _without_kernel_numbers(plan: Plan) -> Plan:
             needed.update(regions.reads(i))
         instructions.append(i)
     return replace(plan, instructions=tuple(reversed(instructions)))
+
+
+def _naming_lines(run: Any, plan: Plan) -> Boxed:
+    """Adds the user's line to an error from a library call. The error keeps eager's type and words."""
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        try:
+            return run(args)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            lines = [line for frame, line in frames if frame.f_globals is run.__globals__]
+            failed = printer.call_on_line(plan, lines[-1]) if lines else None
+            if failed and failed.origins and error.args == (str(error),) and not isinstance(error, RefcompilerError):
+                error.args = (f"{error}\n  in {failed.origins[-1]}",)
+            raise
+
+    return call
 
 
 class Executable:
@@ -104,7 +123,8 @@ class Executable:
                 internals.fast_allocator(where) if direct else functools.partial(internals.allocate, where)
             )
         exec(compile(printer.functions(plan), f"<refcompiler {plan.name}>", "exec"), scope)
-        return scope[printer.identifier("run", plan.name)]
+        run = scope[printer.identifier("run", plan.name)]
+        return _naming_lines(run, plan) if printer.operators(plan) else run
 
     def _linked(self, profiled: bool) -> Boxed:
         batched, batches = batch_launches(self.plan, self.devices, self.launchers, profiled)

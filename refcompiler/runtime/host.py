@@ -84,7 +84,20 @@ def _stacked_loop(test: Boxed, body: Boxed, state: Sequence[Any], extra: Sequenc
     return [torch.stack(history) for history in zip(*_states(test, body, state, extra, keep_all=True), strict=True)]
 
 
+def _on_copies(op: Any, **arguments: Any) -> Any:
+    """Runs an op that writes to its operands on copies of them, and returns those too. PyTorch makes the copies."""
+    if path := next((path for path, ours in _HIGHER_ORDER.items() if ours is op), None):
+        op = find_operator(path)
+        arguments |= {name: _unboxed(x, name == "cond_fn") for name, x in arguments.items() if callable(x)}
+    return find_operator("higher_order.auto_functionalized_v2")(op, **arguments)
+
+
+def _unboxed(body: Boxed, is_test: bool) -> Callable[..., Any]:
+    return lambda *operands: body(list(operands))[0] if is_test else tuple(body(list(operands)))
+
+
 _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "higher_order.auto_functionalized_v2": _on_copies,
     "higher_order.cond": _cond,
     "higher_order.while_loop": _while_loop,
     "higher_order.while_loop_stack_output": _stacked_loop,

@@ -157,6 +157,13 @@ def functions(plan: pl.Plan) -> str:
     return "\n\n".join(_FunctionPrinter(part).function() for part in plan.with_bodies())
 
 
+def call_on_line(plan: pl.Plan, number: int) -> pl.Call | None:
+    """The library call that is printed on a line of `functions(plan)`, counting from 1."""
+    lines = (k for k, line in enumerate(functions(plan).splitlines(), 1) if re.match(r" +([^=]* = )?op_\w+\(", line))
+    calls = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Call))
+    return dict(zip(lines, calls, strict=True)).get(number)
+
+
 def module(plan: pl.Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> str:
     """A module that runs by itself, once its `constants` are filled in if the plan has any."""
     lines = [IMPORTS, f"options = host.{options!r}", "view = host.view"]

@@ -68,7 +68,7 @@ def accumulate_in_place(program: pg.Program) -> pg.Program:
             total, (a, b) = step.output, step.body.args
             for other, term in () if total in versioned or a is b else ((a, b), (b, a)):
                 if (scatter := sparse_term(term, total)) and scatter.output not in [x.value for x in loads([other])]:
-                    base = Value(f"{total.name}_dense", total.dtype, total.shape, total.device)
+                    base = total.derived("dense")
                     strides[base], storage[total] = strides[total], base
                     steps.append(pg.Map(base, other, origins=step.origins))
                     step = replace(scatter, output=total, base=base, origins=(*scatter.origins, *step.origins))

@@ -97,7 +97,7 @@ class _Chooser:
         """For a value whose layout is not ours to choose: the value that really arrives."""
         if value not in self.pinned or self.strides[value] == channels_last(value.shape):
             return self._move(value)
-        twin = self.twins[value] = self._move(Value(f"{value.name}_nhwc", value.dtype, value.shape, value.device))
+        twin = self.twins[value] = self._move(value.derived("nhwc"))
         origins = origins or (pg.Origin(value.name, "aten.clone.default"),)
         self.restores[value] = pg.Map(value, Load(twin, pg.own_indices(value.shape)), origins=origins)
         return twin
@@ -109,8 +109,7 @@ class _Chooser:
         if all(ix.stride_of(address, ix.axis(dim)) == wanted[dim] for dim in dims):
             return replace(ref, value=value, strides=wanted)
         if ref not in self.copies:
-            name = f"{value.name}_nhwc{len(self.copies)}"
-            self.copies[ref] = self._move(Value(name, value.dtype, ref.shape, value.device))
+            self.copies[ref] = self._move(value.derived(f"nhwc{len(self.copies)}", ref.shape))
             self.steps.append(pg.Map(self.copies[ref], Load(value, ref.at), origins=origins))
         return pg.Ref.whole(self.copies[ref], wanted)
 
@@ -125,7 +124,7 @@ class _Chooser:
         elif isinstance(step, pg.Bind) and not step.origins:
             # It reads a size of an input, which the twin has too.
             step = step.with_arguments(
-                lambda x: pg.Ref.whole(self.twins.get(x.value, x.value), None) if isinstance(x, pg.Ref) else x
+                lambda x: replace(x, value=self.twins.get(x.value, x.value)) if isinstance(x, pg.Ref) else x
             )
         else:
             step = with_loads_renamed(step, self.twins)

@@ -77,7 +77,7 @@ class _Rewriter:
         return panel
 
     def _value(self, like: ex.Value, role: str, dtype: Any, shape: Shape, strides: Shape | None = None) -> ex.Value:
-        value = ex.Value(f"{like.name}_{role}", dtype, shape, like.device)
+        value = like.derived(role, shape, dtype)
         self.strides[value] = strides or ix.dense_strides(shape)
         return value
 

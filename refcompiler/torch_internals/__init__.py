@@ -4,6 +4,7 @@ from refcompiler.torch_internals import release  # noqa: F401
 from refcompiler.torch_internals.aot import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
+from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.signature import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403

@@ -12,6 +12,7 @@ from refcompiler import RefcompilerError, pipeline
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array
 from refcompiler.ir.evaluate import evaluate_program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
@@ -99,3 +100,22 @@ def test_a_plan_survives_pickling(dynamic):
     inputs = [next(tensors) if isinstance(x, str) else graph.program.hints[x] for x in plan.inputs]
     run = Executable(plan, pipeline.emit(plan, Options()), Options()).entry_point()
     torch.testing.assert_close(run(inputs)[0], sample(*args))
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_the_verifier_rejects_an_access_that_it_cannot_prove(shift):
+    at = ix.add(ix.axis(0), shift)
+    with pytest.raises(RefcompilerError, match="may reach outside a tensor"):
+        verify_program(program_of(pg.Map(Y, element(X, at))))
+    zero = ex.const(0, torch.float32)
+    verify_program(program_of(pg.Map(Y, ex.guarded(ex.in_range(at, 4, (4,)), element(X, at), zero))))
+    with pytest.raises(RefcompilerError, match="may reach outside a tensor"):
+        verify_program(program_of(pg.Map(Y, ex.guarded(ex.in_range(at, 4, (4,)), zero, element(X, at)))))
+
+
+@pytest.mark.parametrize(
+    ("method", "shape"), [("expand", (5,)), ("expand", ()), ("reshape", (2, 3)), ("reshape", (-2, -2))]
+)
+def test_an_array_refuses_a_shape_that_it_cannot_take(method, shape):
+    with pytest.raises(ValueError, match=r"shape \[4\]"):
+        getattr(Array.of(X), method)(shape)

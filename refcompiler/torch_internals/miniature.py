@@ -1,0 +1,168 @@
+"""Asks eager's own kernel about a traced call, by running it on small blank tensors that are laid out alike.
+
+Tracing knows an op by its meta function, which checks less than the kernel does and sometimes predicts another result.
+
+    addmm([4096], [512, 768], [768, 1])      is asked as      addmm([10], [6, 8], [8, 1]), which eager refuses
+
+A miniature keeps the order of sizes and of strides, and which are equal, even, or below five. A call that needs more
+than that, as a reshape into groups does, is refused in miniature and then asked at its own size.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
+
+from refcompiler.torch_internals.values import sympy_of, traced_value
+
+__all__ = ["REFUSED", "Layout", "ask_eager", "layout_of"]
+
+_LARGEST_KEPT = 4
+_ASKED_AS_IT_IS, _NEVER_ASKED_AS_IT_IS = 1 << 12, 1 << 22  # elements, of operands and results together
+_MOST_ANSWERS = 1 << 12
+
+REFUSED = "refused"
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions from slowest to fastest."""
+        return sorted(range(len(self.shape)), key=lambda dim: (-self.strides[dim], self.shape[dim] == 1))
+
+
+Answer = list[Layout | None] | str | None  # a layout for each result, REFUSED, or None if eager cannot be asked
+
+_answers: dict[tuple[Any, ...], Answer] = {}
+
+
+class _NoExample(Exception):
+    """An argument has no value that a real call could take."""
+
+
+def ask_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Any) -> Answer:
+    """What the host's kernel makes of a call on fake tensors. The sizes in its answer may be the miniature's."""
+    if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    try:
+        call, results = _described([list(args), dict(kwargs)]), _described(traced)
+    except _NoExample:
+        return None
+    layouts = [x for x in _leaves([call, results]) if type(x) is Layout]
+    elements = sum(math.prod(x.shape) + sum(n * k for n, k in zip(*x[1:], strict=True)) // 64 for x in layouts)
+    if elements <= _ASKED_AS_IT_IS:
+        return _answer(op, call)
+    numbers = {x for x in _leaves(call) if type(x) is int and x > _LARGEST_KEPT}
+    small, last = {}, _LARGEST_KEPT
+    for size in sorted(numbers.union(size for x in layouts for size in x.shape if size > _LARGEST_KEPT)):
+        last = small[size] = last + 2 - (size - last) % 2
+    # The kernel of a gradient trusts its sizes, so it gets no miniature that may be inconsistent.
+    answer = REFUSED if numbers and "backward" in op.__name__ else _answer(op, _shrunk(call, small))
+    if answer is REFUSED and elements <= _NEVER_ASKED_AS_IT_IS:
+        return _answer(op, call)
+    return None if answer is REFUSED and (numbers or "backward" in op.__name__) else answer
+
+
+def layout_of(x: torch.Tensor) -> Layout:
+    """With the sizes that were seen while tracing. Reading them adds no guard."""
+    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():
+        raise _NoExample
+    return Layout(x.dtype, tuple(map(_example, x.shape)), tuple(map(_example, x.stride())))
+
+
+def _example(size: int | torch.SymInt) -> int:
+    if (value := size if type(size) is int else traced_value(sympy_of(size), size)) is None:  # type: ignore[arg-type]
+        raise _NoExample
+    return value
+
+
+def _described(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return layout_of(x)
+    if isinstance(x, list | tuple):
+        return [_described(item) for item in x]
+    if isinstance(x, dict):
+        return {key: _described(item) for key, item in x.items() if key != "device"}
+    if isinstance(x, torch.SymFloat | torch.SymBool):
+        raise _NoExample
+    return _example(x) if isinstance(x, torch.SymInt) else x
+
+
+def _leaves(x: Any) -> Iterator[Any]:
+    if type(x) in (list, tuple, dict):
+        for item in x.values() if type(x) is dict else x:
+            yield from _leaves(item)
+    else:
+        yield x
+
+
+def _mapped(function: Any, x: Any) -> Any:
+    if type(x) is dict:
+        return {key: _mapped(function, item) for key, item in x.items()}
+    return [_mapped(function, item) for item in x] if type(x) is list else function(x)
+
+
+def _shrunk(call: Any, small: Mapping[int, int]) -> Any:
+    def shrink(x: Any) -> Any:
+        if type(x) is not Layout:
+            return small.get(x, x) if type(x) is int else x
+        shape, strides = tuple(small.get(size, size) for size in x.shape), [0] * len(x.shape)
+        span = full_span = 1
+        for dim in reversed(x.order):
+            if x.strides[dim]:
+                strides[dim] = span + (x.strides[dim] != full_span)  # a gap stays a gap
+                if shape[dim] > 1:
+                    span, full_span = strides[dim] * shape[dim], x.strides[dim] * x.shape[dim]
+        return Layout(x.dtype, shape, tuple(strides))
+
+    return _mapped(shrink, call)
+
+
+def _answer(op: Any, call: Any) -> Answer:
+    key = op, repr(call), torch.get_default_dtype()
+    if key not in _answers:
+        if len(_answers) >= _MOST_ANSWERS:
+            _answers.clear()
+        with (
+            _disable_current_modes(),
+            no_python_dispatcher(),
+            torch._C._DisableAutocast(),
+            torch._C._DisableFuncTorch(),
+            torch._C.DisableTorchFunction(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            # Zeros are valid indices and ones are valid divisors. A call is refused only if both are.
+            answer = _run(op, call, 0)
+            _answers[key] = _run(op, call, 1) if answer is REFUSED else answer
+    return _answers[key]
+
+
+def _run(op: Any, call: Any, filler: int) -> Answer:
+    def blank(x: Any) -> Any:
+        if type(x) is not Layout:
+            return x
+        extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, x.strides, strict=True))
+        return torch.full((extent,), filler, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
+
+    try:
+        args, kwargs = _mapped(blank, call)
+    except RuntimeError:  # a dtype that cannot be filled
+        return None
+    try:
+        results = op(*args, **kwargs)
+    except Exception as error:
+        return None if str(error).startswith("Could not run") else REFUSED  # it has no kernel for the host
+    try:
+        return [layout_of(x) if isinstance(x, torch.Tensor) else None for x in _leaves(results)]
+    except _NoExample:
+        return None
