@@ -35,6 +35,26 @@ class Capabilities:
     # Whether it has `Device.batch`.
     batches: bool = False
 
+    # The most loops in one kernel, and the most tensors beyond one for each loop.
+    most_loops: int = 48
+    most_tensors: int = 40
+    # Rows that are neighbours in memory run together, this many bytes of them, and count as one.
+    narrowest_tile: int = 1
+    # A reduction or scan with too few rows is split, if a row has `shortest_split` elements and there would be
+    # `fewest_pieces` pieces or more, of `shortest_piece` elements. A smaller gain does not pay for the lost fusion.
+    shortest_split: int = 16384
+    shortest_piece: int = 2048
+    fewest_pieces: int = 8
+    splits_scans: bool = False
+    # Whether a kernel can reduce across each *share* of its rows, which leaves little for a second kernel to do.
+    shared_rows: bool = False
+    # The most results of a reduction across rows, in either of those ways.
+    widest_cross_row_result: int = 1 << 15
+    # If a longer row than this is read from memory again by each phase, its softmax and variance take one pass.
+    longest_held_row: int | None = None
+    # Independent pointwise kernels share a launch, up to this many tensors.
+    most_bundled_tensors: int = 0
+
 
 @dataclass(frozen=True)
 class EagerTraits:

@@ -21,6 +21,8 @@ class Combiner(Interned):
     sum, prod, max, min, logsumexp    (value,)
     argmax, argmin                    (value, position): NaN wins, and then the first position
     lastmax, lastmin                  the same, with the last position
+    softmax                           (maximum, sum of exp(value - maximum))
+    moments                           (sum, sum of squared deviations from the mean, count)
     """
 
     name: str
@@ -36,6 +38,9 @@ class Combiner(Interned):
         dtype = self.dtypes[0]
         if self.name in ("sum", "prod"):
             return (const(self.name == "prod", dtype),)
+        if self.name in ("softmax", "moments"):
+            zero = const(0, dtype)
+            return (const(lowest(dtype), dtype), zero) if self.name == "softmax" else (zero, zero, zero)
         value = const(highest(dtype) if self.name.endswith("min") else lowest(dtype), dtype)
         if len(self.dtypes) == 1:
             return (value,)
@@ -44,6 +49,8 @@ class Combiner(Interned):
     def combine(self, a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
         if self.op:
             return (op(self.op, a[0], b[0]),)
+        if self.name in ("softmax", "moments"):
+            return (_softmax if self.name == "softmax" else _moments)(a, b)
         x, y = a[0], b[0]
         if self.name == "logsumexp":
             high, low = op("max", x, y), op("min", x, y)
@@ -58,3 +65,20 @@ class Combiner(Interned):
         preferred = op("lt", a[1], b[1]) if self.name.startswith("arg") else op("lt", b[1], a[1])
         keep = op("or", better, op("and", tie, preferred))
         return op("where", keep, x, y), op("where", keep, a[1], b[1])
+
+
+def _softmax(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The sum with the smaller maximum is scaled down to the other. Equal maxima may be infinite."""
+    (x, x_sum), (y, y_sum) = a, b
+    scale = op("where", op("eq", x, y), const(1, x.dtype), op("exp", op("neg", op("abs", op("sub", x, y)))))
+    rises = op("lt", x, y)
+    return op("max", x, y), op("fma", op("where", rises, x_sum, y_sum), scale, op("where", rises, y_sum, x_sum))
+
+
+def _moments(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The pairwise update of Youngs and Cramer, whose first element is a plain sum."""
+    (x, x_squares, m), (y, y_squares, n) = a, b
+    count, pairs, zero = op("add", m, n), op("mul", m, n), const(0, x.dtype)
+    gap = op("sub", op("mul", y, m), op("mul", x, n))
+    between = op("where", op("eq", pairs, zero), zero, op("mul", op("div", gap, op("mul", pairs, count)), gap))
+    return op("add", x, y), op("add", op("add", x_squares, y_squares), between), count

@@ -76,7 +76,8 @@ class Fold:
 class Accumulate:
     """Combines `state` over all *rows* into buffers[address], where the address has inner axes only.
 
-    The buffers are complete once the kernel ends. Only devices with `cross_row_reductions` get this statement.
+    The buffers are complete once the kernel ends. Only devices with `cross_row_reductions` get this statement, and
+    those with `shared_rows`: see `Kernel.shares`.
     """
 
     buffers: tuple[Value, ...]
@@ -144,6 +145,10 @@ class Kernel:
     columnar: bool = False  # whether it is rows, and not the iterations of a phase, that are neighbours in memory
     # Whether the first phase is a matrix product, and the second its epilogue: see `product_operands`.
     is_product: bool = False
+    # If not 0, the rows are cut into this many runs of ceil(rows / shares). An Accumulate combines each run on its own,
+    # into that run's equal part of its buffers.
+    shares: int = 0
+    is_bundle: bool = False  # whether there is one row, and all iterations of all its phases are independent
 
     @property
     def statements(self) -> Iterator[Statement]:

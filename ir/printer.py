@@ -105,8 +105,9 @@ def format_step(step: pg.Step) -> str:
         case pg.Map():
             return f"{targets} = {w.expr(step.body)}"
         case pg.Reduce():
-            loops = _loops(step.reduced, len(step.outputs[0].shape))
-            return f"{targets} = {step.combiner.name} over {loops} of {w.exprs(step.body)}"
+            loops = _loops(step.reduced, len(step.extents) - len(step.reduced))
+            how = "shares of " * isinstance(step, pg.Shares) + step.combiner.name
+            return f"{targets} = {how} over {loops} of {w.exprs(step.body)}"
         case pg.Scan():
             return f"{targets} = running {step.combiner.name} along i{step.dim} of {w.exprs(step.body)}"
         case pg.Scatter():
@@ -157,6 +158,7 @@ def _statement(statement: kn.Statement) -> str:
 def format_kernel(kernel: kn.Kernel, name: str = "") -> str:
     lines = [f"kernel {name}({', '.join([*map(_declare, kernel.buffers), *map(str, kernel.scalars)])}):"]
     lines.append(f"    parallel for {_loops(kernel.outer)}:" if kernel.outer else "    once:")
+    lines[-1] += f"  # in {kernel.shares} shares" if kernel.shares else "  # all side by side" * kernel.is_bundle
     lines += [f"        scratch {_declare(value)}" for value in kernel.scratch]
     for phase in kernel.phases:
         if phase.inner:

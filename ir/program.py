@@ -219,6 +219,18 @@ class Reduce(Folding):
 
 
 @dataclass(frozen=True, eq=False)
+class Shares(Reduce):
+    """Leaves a reduction unfinished. Its outputs have a first dimension more, over which they combine to the result.
+
+    Which terms go into which share is for the kernel to say, so a kernel with other work on the same rows can do it.
+    """
+
+    @property
+    def extents(self) -> Shape:
+        return self.outputs[0].shape[1:] + self.reduced
+
+
+@dataclass(frozen=True, eq=False)
 class Product(Reduce):
     """A matrix product: the sum of one load times another. It means what any Reduce means, and is tiled differently."""
 

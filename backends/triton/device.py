@@ -27,12 +27,13 @@ from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphD
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
 from refcompiler.backends.triton.spec import LaunchSpec, program_count
-from refcompiler.backends.triton.target import Target
+from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, HALVES
 
 _ROWS_PER_PROCESSOR = 4
+_MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
 _SMALLEST_TILE, _LARGEST_PRODUCT = 32, 1 << 32
 
 
@@ -59,7 +60,18 @@ class _TritonDevice(Device):
     @functools.cached_property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
         dtypes = DTYPES if self.target.fp64 else DTYPES - {torch.float64}
-        return Capabilities(dtypes, parallel_rows=_ROWS_PER_PROCESSOR * self.target.processors)
+        return Capabilities(
+            dtypes,
+            parallel_rows=_ROWS_PER_PROCESSOR * self.target.processors,
+            narrowest_tile=NARROWEST_TILE,
+            shortest_split=8192,
+            fewest_pieces=_ROWS_PER_PROCESSOR,
+            splits_scans=True,
+            shared_rows=True,
+            widest_cross_row_result=self.target.longest_held_row,
+            longest_held_row=self.target.longest_held_row,
+            most_bundled_tensors=_MOST_ARGUMENTS,
+        )
 
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
         return emit(name, kernel, self.target)

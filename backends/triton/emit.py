@@ -28,7 +28,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.index import Index, Shape, Symbol
-from refcompiler.ir.kernel import Kernel, Store, Update
+from refcompiler.ir.kernel import Accumulate, Kernel, Store, Update
 
 
 def emit(name: str, kernel: Kernel, target: Target) -> KernelSource:
@@ -71,8 +71,7 @@ def _functions(
     tiler, update = Tiler(kernel, target), next(kernel.statements, None)
     if not isinstance(update, Update):
         function = start(tiler.tile(), kernel.outer)
-        for phase in kernel.phases:
-            function.phase(phase)
+        function.phases()
         return [function]
     functions, inner = [], kernel.phases[0].inner
     if scatter.can_run_in_parallel(update, target):
@@ -134,7 +133,9 @@ def _index_bounds(kernel: Kernel) -> Iterator[Index]:
         nodes = list(ex.walk(expr for statement in phase.statements for expr in statement.exprs))
         exact = [index for node in nodes if not isinstance(node, ex.Load) for index in node.indices]
         addresses = [node.at[0] for node in nodes if isinstance(node, ex.Load)]
-        addresses += [statement.address for statement in phase.statements if isinstance(statement, Store | Update)]
+        addresses += [
+            statement.address for statement in phase.statements if isinstance(statement, Store | Update | Accumulate)
+        ]
         for atom in {atom: None for index in exact + addresses for atom in ix.atoms(index)}:
             exact += ix.operands(atom)
         for index in dict.fromkeys(exact):

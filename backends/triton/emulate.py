@@ -25,13 +25,13 @@ def _enlarged(entry: Entry, sizes: Mapping[str, int]) -> Config:
     config = dict(entry.configs[0])
 
     def has_room() -> bool:
-        length = max([entry.held, *(config[block] for block in entry.loops)])
-        return math.prod(config[block] for block in entry.grid) * length < _LARGEST_BLOCK
+        length = max(entry.held, config.get("RBLOCK", 1))
+        return math.prod(config[block] for block in entry.blocks if block != "RBLOCK") * length < _LARGEST_BLOCK
 
     for block, extent in entry.loops.items():
         while evaluate(extent, sizes) > _MOST_TURNS * config[block] and has_room():
             config[block] *= 2
-    while program_count(entry, config, sizes) > _MOST_PROGRAMS and has_room():
+    while entry.grid and program_count(entry, config, sizes) > _MOST_PROGRAMS + len(entry.parts) and has_room():
         config[max(entry.grid, key=lambda block: evaluate(entry.grid[block], sizes) / config[block])] *= 2
     return config
 

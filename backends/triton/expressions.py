@@ -49,7 +49,7 @@ def lanes_of(codes: Iterable[Code]) -> frozenset[Lane]:
 
 
 class Body:
-    """The lines of one Triton function. Loops do not nest."""
+    """The lines of one Triton function. A line goes into the innermost open loop over one of its lanes."""
 
     def __init__(self, parameters: Iterable[str], rank: int, target: Target) -> None:
         self.lines: list[str] = []
@@ -58,8 +58,7 @@ class Body:
         self._names = {*parameters, "tl", "triton", "libdevice", "range", "float", *spelling.HELPERS}
         self._assigned: dict[str, Code] = {}
         self._temporaries = itertools.count()
-        self._loop_lane: Lane | None = None
-        self._loop_lines: list[str] = []
+        self._open: list[tuple[frozenset[Lane], list[str]]] = []
 
     def fresh(self, stem: str | None = None) -> str:
         name, suffixes = stem, itertools.count(1)
@@ -69,7 +68,7 @@ class Body:
         return name
 
     def write(self, line: str, lanes: frozenset[Lane] = frozenset()) -> None:
-        (self._loop_lines if self._loop_lane in lanes else self.lines).append(line)
+        next((lines for own, lines in reversed(self._open) if own & lanes), self.lines).append(line)
 
     def assign(self, text: str, lanes: frozenset[Lane], stem: str | None = None) -> Code:
         if text.isidentifier():
@@ -85,11 +84,18 @@ class Body:
             self.write(line, lanes)
 
     @contextlib.contextmanager
-    def loop(self, header: str, lane: Lane) -> Iterator[None]:
-        self._loop_lane, self._loop_lines = lane, []
+    def loop(self, header: str, *lanes: Lane) -> Iterator[None]:
+        self._open.append((frozenset(lanes), []))
         yield
-        self.lines += [header, *(f"    {line}" for line in self._loop_lines)]
-        self._loop_lane = None
+        inside = self._open.pop()[1] or ["pass"]
+        (self._open[-1][1] if self._open else self.lines).extend([header, *(f"    {line}" for line in inside)])
+
+    @contextlib.contextmanager
+    def branch(self, header: str) -> Iterator[None]:
+        """Keeps all that is written meanwhile, whatever its lanes."""
+        around, assigned, self.lines = self.lines, dict(self._assigned), []
+        yield
+        self.lines, self._assigned = [*around, header, *(f"    {line}" for line in self.lines)], assigned
 
     def shape(self, lanes: Iterable[Lane]) -> str:
         blocks = {lane.dimension: lane.block for lane in lanes}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from refcompiler.backends.triton import spelling
 from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, Lane, Space, call, lanes_of
@@ -15,8 +16,10 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Expr, Var
 from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.kernel import Fold, Kernel, Let, Phase, Store
+from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Let, Phase, Store
 from refcompiler.ir.ops import dtype_name
+
+_PROGRAM = "tl.program_id(0).to(INDEX)"
 
 
 def size_of(index: Index) -> Size:
@@ -50,7 +53,8 @@ class FunctionWriter:
         self._looped: list[Index] = []
         self._persistent_lanes: dict[Shape, Lane] = {}
         self._loaded = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
-        self.rows = self._grid_space(extents)
+        self._accumulated: dict[Accumulate, tuple[list[Code], Shape]] = {}
+        self.rows = Space() if kernel.shares or kernel.is_bundle else self._grid_space(extents)
 
     def finish(self, name: str) -> tuple[str, Entry]:
         """The function's text, and how to launch it."""
@@ -59,6 +63,11 @@ class FunctionWriter:
         loops = {"RBLOCK": size_of(longest)} if "RBLOCK" in self._tiling.configs[0] else {}
         held = max((int(lane.block) for lane in self._persistent_lanes.values()), default=1)
         entry = Entry(name, grid, loops, held, self._tiling.configs)
+        if self._kernel.shares:
+            entry = replace(entry, grid={}, loops={"XBLOCK": size_of(self._run), **loops}, shares=self._kernel.shares)
+        if self._kernel.is_bundle:
+            parts = [ix.mul(*phase.inner) for phase in self._kernel.phases]
+            entry = replace(entry, grid={"XBLOCK": size_of(ix.add(*parts))}, parts=tuple(map(size_of, parts)))
         self.helpers.update({helper: spelling.HELPERS[helper] for helper in sorted(self.body.helpers)})
         constants = [f"{constant}: tl.constexpr" for constant in [*entry.blocks, "INDEX"]]
         return define(name, [*self._parameters, *constants], self.body.lines), entry
@@ -82,22 +91,23 @@ class FunctionWriter:
         name = self.body.fresh(stem)
         return Lane(name, dimension, block, self.body.fresh(f"{name}_mask") if masked else None)
 
-    def _define_lane(self, lane: Lane, start: str | None, extent: Index) -> None:
+    def _define_lane(self, lane: Lane, start: str | None, extent: Index | str) -> None:
         steps = f"tl.arange(0, {lane.block})" + (
             "" if self.body.rank == 1 else ["[:, None]", "[None, :]"][lane.dimension or 0]
         )
         here = frozenset({lane})
         self.body.write(f"{lane.name} = {f'{start} + ' if start else ''}{steps}.to(INDEX)", here)
         if lane.mask:
-            self.body.write(f"{lane.mask} = {lane.name} < {self._size(extent)}", here)
+            self.body.write(
+                f"{lane.mask} = {lane.name} < {extent if isinstance(extent, str) else self._size(extent)}", here
+            )
 
     def _grid_space(self, extents: Shape) -> Space:
-        program = "tl.program_id(0).to(INDEX)"
-        numbers = {"x": program}
+        numbers = {"x": _PROGRAM}
         if "y" in self._grid:
             across = self.body.fresh("tiles_across")
             self.body.write(f"{across} = ({self._size(self._grid['x'])} + XBLOCK - 1) // XBLOCK")
-            numbers = {"y": f"{program} // {across}", "x": f"{program} % {across}"}
+            numbers = {"y": f"{_PROGRAM} // {across}", "x": f"{_PROGRAM} % {across}"}
         space = Space()
         for dimension, (name, axes) in enumerate(self._tiling.grid.items()):
             lane = self._new_lane(name, dimension, f"{name.upper()}BLOCK", masked=self._grid[name] != 1)
@@ -141,6 +151,52 @@ class FunctionWriter:
 
     # Phases
 
+    def phases(self) -> None:
+        if self._kernel.shares:
+            self._walk_a_share()
+        elif self._kernel.is_bundle:
+            self._take_a_part()
+        else:
+            for phase in self._kernel.phases:
+                self.phase(phase)
+
+    @property
+    def _run(self) -> Index:
+        return ix.ceildiv(self._grid["x"], self._kernel.shares)
+
+    def _walk_a_share(self) -> None:
+        """The program goes through its share a block of rows at a time, and then stores what it has accumulated."""
+        kernel, body, lane = self._kernel, self.body, self._new_lane("x", 0, "XBLOCK", masked=True)
+        share, run = body.assign(_PROGRAM, frozenset(), "share").text, ix.parenthesize(self._size(self._run))
+        end = body.assign(f"tl.minimum({share} * {run} + {run}, {self._size(self._grid['x'])})", frozenset(), "end")
+        self.rows, start = _with_lane(Space(), lane, range(len(kernel.outer)), kernel.outer), body.fresh("first")
+        with body.loop(f"for {start} in range({share} * {run}, {end.text}, XBLOCK):", lane):
+            self._define_lane(lane, start, end.text)
+            for phase in kernel.phases:
+                self.phase(phase)
+        for statement, (state, inner) in self._accumulated.items():
+            columns = frozenset({self._persistent_lanes[inner]})
+            totals = self._reduce(statement.combiner, state, [buffer.name for buffer in statement.buffers], 0, columns)
+            writer = self.expressions(self._inner_space(*columns, inner))
+            for buffer, total in zip(statement.buffers, totals, strict=True):
+                pointer, mask = writer.access(buffer, statement.address, (), columns)
+                offset = f"{share} * {self._size(ix.floordiv(buffer.numel, kernel.shares))}"
+                body.write(call("tl.store", f"{pointer.text} + {offset}", total, mask))
+
+    def _take_a_part(self) -> None:
+        """In a bundle, each phase has a range of the programs to itself."""
+        body, last = self.body, "0"
+        program = body.assign(_PROGRAM, frozenset(), "program").text
+        for phase in self._kernel.phases:
+            first, extent = last, ix.mul(*phase.inner)
+            last = body.assign(f"{first} + ({self._size(extent)} + XBLOCK - 1) // XBLOCK", frozenset(), "end").text
+            with body.branch(f"if ({program} >= {first}) & ({program} < {last}):"):
+                lane = self._new_lane("x", 0, "XBLOCK", masked=True)
+                self._sizes = ExpressionWriter(body, Space(), {})
+                self._define_lane(lane, f"({program} - {first}) * XBLOCK", extent)
+                self.rows = _with_lane(Space(), lane, range(len(phase.inner)), phase.inner)
+                self.phase(Phase((), phase.statements))
+
     def phase(self, phase: Phase) -> None:
         folds = [statement for statement in phase.statements if isinstance(statement, Fold)]
         if 0 in phase.inner:
@@ -166,12 +222,15 @@ class FunctionWriter:
                         self._scan(statement, self._padded(statement, state, space), looped)
                     else:
                         state = self._padded(statement, state, space)
-                        partials[statement] = self._accumulate(statement, state) if looped else state
+                        partials[statement] = self._accumulate(statement, state, self._row_lanes) if looped else state
+                elif isinstance(statement, Accumulate):
+                    state = self._padded(statement, [writer.value(part, guards) for part in statement.state], space)
+                    self._accumulated[statement] = self._accumulate(statement, state, frozenset()), phase.inner
                 else:
                     raise TypeError(f"a Triton kernel cannot hold {type(statement).__name__} beside other statements")
             self._store(stores, writer, guards, frozenset(space.lanes))
         for fold, state in partials.items():
-            totals = self._reduce(fold.combiner, state, [var.name for var in fold.vars])
+            totals = self._reduce(fold.combiner, state, [var.name for var in fold.vars], 1, self._row_lanes)
             self._bound.update(zip(fold.vars, totals, strict=True))
 
     def _store(
@@ -187,22 +246,27 @@ class FunctionWriter:
 
     # Reductions and scans
 
-    def _padded(self, fold: Fold, state: list[Code], space: Space) -> list[Code]:
-        """The state as whole blocks, with the identity past the end of the row."""
-        inner, blocks = space.lanes[-1], []
+    @property
+    def _row_lanes(self) -> frozenset[Lane]:
+        return frozenset(self.rows.lanes)
+
+    def _padded(self, fold: Fold | Accumulate, state: list[Code], space: Space) -> list[Code]:
+        """The state as whole blocks, with the identity past the end of the lane that is folded."""
+        folded, blocks = space.lanes[-1 if isinstance(fold, Fold) else 0], []
         for part, identity in zip(state, fold.combiner.identity, strict=True):
-            if inner.mask:
+            if folded.mask:
                 assert isinstance(identity, ex.Const)
-                filler = spelling.literal(identity) or self._sizes.value(identity).text
-                part = Code(f"tl.where({inner.mask}, {part.text}, {filler})", part.lanes | {inner})
+                filler = None if not part.lanes else spelling.literal(identity)
+                text = f"tl.where({folded.mask}, {part.text}, {filler or self._sizes.value(identity).text})"
+                part = Code(text, part.lanes | {folded})
             blocks.append(self.body.assign(*self.body.broadcast(part, frozenset(space.lanes))))
         return blocks
 
-    def _carried(self, fold: Fold, lanes: frozenset[Lane], suffix: str) -> list[Code]:
-        """Variables that start as the identity before the loop."""
-        variables = [Code(self.body.fresh(f"{var.name}_{suffix}"), lanes) for var in fold.vars]
-        for variable, identity in zip(variables, fold.combiner.identity, strict=True):
-            self.body.write(f"{variable.text} = {self.body.broadcast(self._sizes.value(identity), lanes).text}")
+    def _carried(self, combiner: Combiner, lanes: frozenset[Lane], stem: str, place: frozenset[Lane]) -> list[Code]:
+        """Variables that start as the identity, in the loops over the lanes of `place` and before all others."""
+        variables = [Code(self.body.fresh(f"{combiner.name}_{stem}"), lanes) for _ in combiner.dtypes]
+        for variable, identity in zip(variables, combiner.identity, strict=True):
+            self.body.write(f"{variable.text} = {self.body.broadcast(self._sizes.value(identity), lanes).text}", place)
         return variables
 
     def _combine(self, combiner: Combiner, into: Sequence[Code], a: Sequence[Code], b: Sequence[Code]) -> None:
@@ -212,9 +276,9 @@ class FunctionWriter:
             combined = call(self._combiner_function(combiner), *a, *b)
         self.body.write(f"{', '.join(code.text for code in into)} = {combined}", lanes_of([*into, *a, *b]))
 
-    def _accumulate(self, fold: Fold, state: list[Code]) -> list[Code]:
+    def _accumulate(self, fold: Fold | Accumulate, state: list[Code], place: frozenset[Lane]) -> list[Code]:
         """Each lane keeps a partial result of its own, so that threads meet only once, after the loop."""
-        partial = self._carried(fold, state[0].lanes, "partial")
+        partial = self._carried(fold.combiner, state[0].lanes, "partial", place)
         self._combine(fold.combiner, partial, partial, state)
         return partial
 
@@ -223,21 +287,25 @@ class FunctionWriter:
         self.body.write(f"{', '.join(code.text for code in results)} = {text}", place)
         return results
 
-    def _reduce(self, combiner: Combiner, state: list[Code], names: Sequence[str]) -> list[Code]:
+    def _reduce(
+        self, combiner: Combiner, state: list[Code], names: Sequence[str], dimension: int, left: frozenset[Lane]
+    ) -> list[Code]:
         if combiner.name == "sum" and combiner.dtypes[0] in WORD_DTYPES:
-            text = call("tl.sum", state[0], "1", "keep_dims=True")
+            text = call("tl.sum", state[0], str(dimension), "keep_dims=True")
         else:  # tl.max would drop NaN, and tl.sum would widen a narrow integer
-            text = call("tl.reduce", _packed(state), "1", self._combiner_function(combiner), "keep_dims=True")
-        return self._across(text, names, frozenset(self.rows.lanes), state[0].lanes)
+            text = call(
+                "tl.reduce", _packed(state), str(dimension), self._combiner_function(combiner), "keep_dims=True"
+            )
+        return self._across(text, names, left, state[0].lanes)
 
     def _scan(self, fold: Fold, state: list[Code], looped: bool) -> None:
         combiner, lanes, names = fold.combiner, state[0].lanes, [var.name for var in fold.vars]
         text = call("tl.associative_scan", _packed(state), "1", self._combiner_function(combiner))
         so_far = self._across(text, names, lanes, lanes)
         if looped:
-            carry = self._carried(fold, frozenset(self.rows.lanes), "carry")
+            carry = self._carried(combiner, self._row_lanes, "carry", self._row_lanes)
             self._combine(combiner, so_far, carry, so_far)
-            totals = self._reduce(combiner, state, [f"{name}_block" for name in names])
+            totals = self._reduce(combiner, state, [f"{name}_block" for name in names], 1, self._row_lanes)
             self._combine(combiner, carry, carry, [Code(total.text, lanes) for total in totals])
         self._bound.update(zip(fold.vars, so_far, strict=True))
 

@@ -151,6 +151,9 @@ class Block(tl.tensor):
     def __index__(self) -> int:
         return int(self.handle.data.item())
 
+    def __bool__(self) -> bool:
+        return bool(self.handle.data.item())
+
 
 class _Semantic(_PARTS.semantic):  # type: ignore[name-defined]
     tensor = Block
@@ -206,11 +209,12 @@ def _like(arrays: list[Array], original: Any) -> Any:
 
 
 def _reduce(state: Any, axis: int, function: Callable[..., Any], keep_dims: bool) -> Any:
-    assert axis == 1 and keep_dims
+    assert keep_dims
     blocks = state if isinstance(state, tuple) else (state,)
     parts = [block.handle.data for block in blocks]
-    while half := parts[0].shape[1] // 2:
-        parts = _combine(function, [part[:, :half] for part in parts], [part[:, half:] for part in parts], blocks)
+    while parts[0].shape[axis] > 1:
+        left, right = zip(*(np.split(part, 2, axis) for part in parts), strict=True)
+        parts = _combine(function, list(left), list(right), blocks)
     return _like(parts, state)
 
 

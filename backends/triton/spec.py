@@ -15,6 +15,7 @@ ALIGNMENT = 16  # Triton's one divisibility hint: of an address in bytes, or of 
 MAX_BLOCK = 1 << 20  # the most elements that Triton allows in a block
 INT32_REACH = (1 << 31) - 2 * MAX_BLOCK  # the masked lanes of the last block must not wrap either
 FAULTS = "faults"
+_USUAL = [("shares", 1), ("parts", ())]
 _HEADING = "\nLAUNCH = "
 
 # A size for each block parameter, and "num_warps".
@@ -32,6 +33,8 @@ class Entry:
     loops: Mapping[str, Size]  # the extent that each block parameter steps through
     held: int  # the length of the longest row that it holds whole
     configs: Sequence[Config]  # the first is the default, and autotuning tries them all
+    shares: int = 1  # the grid is repeated this many times
+    parts: Sequence[Size] = ()  # in a bundle, the extents that add up to the grid's; each has programs of its own
 
     @property
     def blocks(self) -> list[str]:
@@ -77,9 +80,15 @@ class LaunchSpec:
             return True
 
     def variant(self, sizes: Mapping[str, int], addresses: Sequence[int] | None = None) -> Variant:
-        """The variant for one launch. Without addresses, that for tensors fresh from the allocator."""
-        values = {**dict(zip(self.tensors, addresses or [0] * len(self.tensors), strict=True)), **sizes}
-        return Variant(self.is_wide(sizes), frozenset(name for name in values if values[name] % ALIGNMENT == 0))
+        """The variant for one launch. Without addresses, that for tensors fresh from the allocator.
+
+        Sizes have two patterns at most: the multiples among the hints, or all if there are none, and no multiples.
+        """
+        tensors = zip(self.tensors, addresses or [0] * len(self.tensors), strict=True)
+        hoped = [name for name in sizes if self.hints.get(name, 1) % ALIGNMENT == 0] or list(sizes)
+        multiples = hoped if all(sizes[name] % ALIGNMENT == 0 for name in hoped) else []
+        aligned = [name for name, address in tensors if address % ALIGNMENT == 0]
+        return Variant(self.is_wide(sizes), frozenset([*aligned, *multiples]))
 
     def signature(self, wide: bool) -> dict[str, str]:
         index = "i64" if wide else "i32"
@@ -90,7 +99,9 @@ class LaunchSpec:
         for name, value in dataclasses.asdict(self).items():
             if name in ("main", "ordered") and value:
                 configs = "".join(f"            {config},\n" for config in value.pop("configs"))
-                fields = "".join(f"        {key!r}: {item!r},\n" for key, item in value.items())
+                fields = "".join(
+                    f"        {key!r}: {item!r},\n" for key, item in value.items() if (key, item) not in _USUAL
+                )
                 lines.append(f"    {name!r}: {{\n{fields}        'configs': [\n{configs}        ],\n    }},\n")
             elif value is not None:
                 lines.append(f"    {name!r}: {value!r},\n")
@@ -117,4 +128,10 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
 
 def program_count(entry: Entry, config: Config, sizes: Mapping[str, int]) -> int:
     """The grid has one dimension, because the others are limited to 65535 programs on CUDA."""
-    return math.prod(-(-max(evaluate(extent, sizes), 0) // config[block]) for block, extent in entry.grid.items())
+
+    def blocks(extent: Size, block: str) -> int:
+        return -(-max(evaluate(extent, sizes), 0) // config[block])
+
+    if entry.parts:
+        return sum(blocks(part, "XBLOCK") for part in entry.parts)
+    return entry.shares * math.prod(blocks(extent, block) for block, extent in entry.grid.items())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 WORD_DTYPES = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
+NARROWEST_TILE = 128  # bytes: a cache line, which the threads of a warp fetch together
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,8 @@ class Target:
     # Whether its compiler may drop a rounding to fp16 or bf16 when the result is widened again.
     drops_roundings: bool = False
     atomic_add: frozenset[torch.dtype] = WORD_DTYPES
+
+    @property
+    def longest_held_row(self) -> int:
+        """The elements of a row that one program can keep in registers: two full loads of float32 for each thread."""
+        return self.max_warps * self.warp_size * self.vector_bytes // 2

@@ -5,6 +5,7 @@ A *lane* is one dimension of a block. It runs over several of the kernel's axes,
     pointwise                       x = all axes
     pointwise, with a transpose     y = the axes up to the one that the transposed access walks, x = the rest
     with inner axes                 x = the outer axes, r = a phase's inner axes
+    a bundle                        x = the inner axes of the phase that a program belongs to
 
 A phase is *persistent* if all of its r fits in one block, so that its values stay in registers for later phases.
 Otherwise it is a loop over blocks. Sizes that are symbolic are judged by their hints, which affects only speed.
@@ -17,15 +18,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from refcompiler.backends.triton.spec import Config
-from refcompiler.backends.triton.target import Target
+from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir import index as ix
 from refcompiler.ir.expr import Load, Op, Value, walk
 from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.kernel import Fold, Kernel, Phase, Store, Update
+from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Phase, Store, Update
 from refcompiler.ir.ops import OPS
 
-_NARROWEST_TILE = 8  # 32 bytes of float32, the unit in which a GPU fetches memory
-_LONGEST_PERSISTENT_COLUMN = 64
+_SHORTEST_TRANSPOSE = 8
 _LEAST_SYMBOLIC_COUNT = 128  # a tiny first call must not fix tiny blocks for the calls to come
 
 
@@ -61,13 +61,30 @@ def _accesses(phase: Phase) -> Iterator[_Access]:
             yield _Access(statement.buffer, statement.address)
 
 
+def _words(phases: tuple[Phase, ...]) -> int:
+    """About how many registers one element takes."""
+    statements = [statement for phase in phases for statement in phase.statements]
+    dtypes = [access.buffer.dtype for access in {access for phase in phases for access in _accesses(phase)}]
+    for statement in statements:
+        if isinstance(statement, Fold | Accumulate):
+            dtypes += statement.combiner.dtypes * (1 if statement.combiner.op else 2)
+    nodes = walk(expr for statement in statements for expr in statement.exprs)
+    dtypes += [node.dtype for node in nodes if isinstance(node, Op) and OPS[node.name].cost >= 20]
+    return sum(max(dtype.itemsize // 4, 1) for dtype in dtypes)
+
+
 class Tiler:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target = kernel, target
         self._accesses = [access for phase in kernel.phases for access in _accesses(phase)]
         self._per_thread = self._elements_per_thread()
+        largest = max(self._accesses, key=lambda access: ix.estimate(access.buffer.numel, kernel.hints), default=None)
+        self._narrowest = NARROWEST_TILE // (largest.buffer.dtype.itemsize if largest else 4)
 
     def tile(self) -> Tiling:
+        if self._kernel.is_bundle:
+            extents = [self._count(phase.inner) for phase in self._kernel.phases]
+            return Tiling({"x": ()}, frozenset(), self._flat_configs(sum(extents), max(extents)))
         if any(phase.inner for phase in self._kernel.phases):
             return self._reduction()
         outer = self._kernel.outer
@@ -95,11 +112,8 @@ class Tiler:
     def _elements_per_thread(self) -> int:
         """Two full-width loads of float32, or fewer elements where registers would run out."""
         kernel = self._kernel
-        words = sum(max(access.buffer.dtype.itemsize // 4, 1) for access in set(self._accesses))
-        folds = [statement for statement in kernel.statements if isinstance(statement, Fold)]
-        words += sum(max(var.dtype.itemsize // 4, 1) for fold in folds for var in fold.vars)
-        calls = [node for node in kernel.nodes if isinstance(node, Op) and OPS[node.name].cost >= 20]
-        words += sum(node.dtype.itemsize // 4 for node in calls)
+        groups = [(phase,) for phase in kernel.phases] if kernel.is_bundle else [kernel.phases]
+        words = max(map(_words, groups))
         words += 10 * kernel.can_fault  # the store to its flag has a layout of its own, which holds indices twice
         full = 2 * self._target.vector_bytes // 4
         # Halves need all of those elements to fill one load, which is worth more registers.
@@ -131,12 +145,12 @@ class Tiler:
             if last < 1 or not access.moves(last) or access.is_contiguous(last):
                 continue
             for axis in filter(access.is_contiguous, range(last)):
-                if min(self._count(outer[axis : axis + 1]), self._count(outer[axis + 1 :])) >= _NARROWEST_TILE:
+                if min(self._count(outer[axis : axis + 1]), self._count(outer[axis + 1 :])) >= _SHORTEST_TRANSPOSE:
                     return axis + 1
         return None
 
-    def _flat_configs(self, count: int) -> list[Config]:
-        block = self._spread(self._elements(4), count, least=self._elements(1))
+    def _flat_configs(self, count: int, longest: int = 0) -> list[Config]:
+        block = min(self._spread(self._elements(4), count, least=self._elements(1)), power_of_two(longest or count))
         choices = [(block, self._per_thread)]
         for warps, per_thread in (4, 4), (4, 8), (8, 4), (8, 8), (4, 16), (4, 2):
             choices.append((min(warps * self._target.warp_size * per_thread, power_of_two(count)), per_thread))
@@ -145,7 +159,10 @@ class Tiler:
     def _tile_configs(self, height: int, width: int) -> list[Config]:
         configs = []
         for elements, widest in [(self._elements(warps), w) for warps, w in [(4, 32), (8, 64), (4, 128), (4, 16)]]:
-            x = min(widest, power_of_two(width), elements // _NARROWEST_TILE)
+            if not configs:  # by default, both sides are a full line wide
+                elements = min(max(elements, self._narrowest**2), self._elements(self._target.max_warps))
+                widest = self._narrowest
+            x = min(widest, power_of_two(width), elements // _SHORTEST_TRANSPOSE)
             y = min(elements // x, power_of_two(height))
             x = min(elements // y, power_of_two(width))
             configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": self._warps(x * y)})
@@ -156,16 +173,20 @@ class Tiler:
     def _reduction(self) -> Tiling:
         phases = [phase for phase in self._kernel.phases if phase.inner]
         rows, columns = self._count(self._kernel.outer), self._kernel.columnar
-        limit = _LONGEST_PERSISTENT_COLUMN if columns else self._elements(self._target.max_warps)
+        limit = self._elements(self._target.max_warps) // (self._narrowest if columns else 1)
         lengths = {phase.inner: power_of_two(self._count(phase.inner)) for phase in phases}
         persistent = {inner for inner, n in lengths.items() if n <= limit and type(ix.mul(*inner)) is int}
+        persistent |= {phase.inner for phase in phases if any(isinstance(s, Accumulate) for s in phase.statements)}
         held = max((lengths[inner] for inner in persistent), default=1)
         looped = max((n for inner, n in lengths.items() if inner not in persistent), default=0)
 
         def config(warps: int, x: int | None = None) -> Config:
             elements = self._elements(warps)
             if x is None and columns:
-                x = self._spread(max(elements // max(held, min(looped, 32)), 1), rows, least=_NARROWEST_TILE)
+                x = self._spread(max(elements // max(held, min(looped, 32)), 1), rows, least=self._narrowest)
+                x = max(x, self._narrowest)
+            elif x is None and self._kernel.shares:
+                x = min(max(elements // max(held, looped), 1), power_of_two(-(-rows // self._kernel.shares)))
             elif x is None:
                 length = max(held, min(looped, elements))
                 x = self._spread(max(elements // length, 1), rows, least=max(self._elements(1) // length, 1))
@@ -173,7 +194,7 @@ class Tiler:
             r = min(looped, max(elements // x, 2))
             return {"XBLOCK": x, **({"RBLOCK": max(r, 2)} if r else {}), "num_warps": self._warps(x * max(r, held))}
 
-        usual = 8 if looped or columns else 4
+        usual = 8 if looped or columns or self._kernel.shares else 4
         others = [config(8, x) for x in ((16, 64, 128) if columns else (1, 2, 8))]
         configs = _distinct([config(usual), config(usual // 2), config(usual * 2), *others])
         return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(persistent), configs)

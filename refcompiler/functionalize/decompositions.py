@@ -17,7 +17,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
-from refcompiler.ir.ops import FLOATS, HALVES
+from refcompiler.ir.ops import FLOATS, HALVES, compute_dtype
 from refcompiler.lower.registry import rounds_between_steps
 from refcompiler.options import Extensions
 
@@ -177,10 +177,15 @@ def _in_one_dtype(op: Any, g: torch.Tensor, x: torch.Tensor, target: torch.Tenso
 
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     """In parts, so that a backward can recompute it from two numbers a row, and the forward need not store it."""
-    if x.dtype not in FLOATS or not x.dim() or not all(map(internals.typical, x.shape)) or not x.is_contiguous():
+    if x.dtype not in FLOATS | HALVES or not x.dim() or not all(map(internals.typical, x.shape)):
         return NotImplemented
-    shifted = x - x.amax(dim, keepdim=True)
-    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+    if not x.is_contiguous() or (device := registry.get(x.device.type)) is None:
+        return NotImplemented
+    wide = x.to(compute_dtype(x.dtype))
+    between = x.dtype if device.eager.narrow_intermediates and dim % x.dim() == x.dim() - 1 else wide.dtype
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).to(between).log().to(wide.dtype)
+    return result if half_to_float else result.to(x.dtype)
 
 
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,15 +17,18 @@ from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
+from refcompiler.schedule.bundle import bundle_launches
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
 from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
 from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
+from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.products import generate_products
-from refcompiler.schedule.reductions import collapse_one_hot_sums, split_long_reductions, unroll_windows
+from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
+from refcompiler.schedule.splitting import split_long_reductions
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def _schedule(
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     program = generate_products(program, targets, options.autotune, frozen_values(program, boundary.weights))
     program = hoist_frozen(program, boundary.weights)
-    program = split_long_reductions(program, targets)
+    program = split_long_reductions(fold_in_one_pass(program, targets), targets)
     verify_program(program, "schedule")
     groups, refusals = fuse(program, targets, options.extensions.fusion_policy if options.fusion else _no_fusion)
     bodies: list[Schedule] = []
@@ -62,6 +65,7 @@ def _schedule(
         return bodies[-1].plan
 
     plan = make_plan(program, groups, names, schedule_body, boundary.checks_inputs)
+    plan = bundle_launches(plan, program, targets, names) if options.fusion else plan
     return Schedule(
         plan_memory(replace(plan, reuses_memory=options.buffer_reuse)),
         (program, *(each for body in bodies for each in body.programs)),

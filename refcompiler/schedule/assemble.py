@@ -170,5 +170,5 @@ class _Assembler:
         hints = {symbol: self.program.hints[symbol] for symbol in scalars if symbol in self.program.hints}
         roots = sorted(self.buffers, key=lambda root: self.buffers[root].name.startswith("out"))
         buffers, scratch = tuple(self.buffers[root] for root in roots), tuple(self.scratch.values())
-        traits = self.group.columnar, self.group.product is not None
+        traits = self.group.columnar, self.group.product is not None, max(self.group.shares, default=0)
         return kn.Kernel(buffers, scalars, scratch, self.group.outer, phases, hints, *traits), roots

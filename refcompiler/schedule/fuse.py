@@ -24,6 +24,7 @@ from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.policy import consult
 
 _SIBLINGS_TRIED = 3
+_NEGLIGIBLE_BYTES = 1 << 22
 
 
 class Refusal(NamedTuple):
@@ -38,6 +39,7 @@ class _Unit:
     work: Group | pg.Step  # a step stands alone if it runs on the host or has nothing to do
     needs: set[_Unit] = field(default_factory=set)
     needed_by: set[_Unit] = field(default_factory=set)
+    early_bytes: int = 0  # of the results that it computes ahead of their turn
 
 
 def fuse(
@@ -62,6 +64,7 @@ class _Fuser:
         self.views, self.inputs = shared_storage(program), set(program.inputs)
         self.updates: set[Nest] = set()  # those that write to an input
         self.barrier: pg.Step | None = None
+        self.turn = {step: position for position, step in enumerate(program.steps)}
 
     def add(self, position: int, step: pg.Step) -> None:
         work: Group | pg.Step = step
@@ -123,14 +126,27 @@ class _Fuser:
         if isinstance(step, pg.Check) or (isinstance(step, pg.Extern) and step.mutates):
             self.barrier = step
 
+    def _size(self, value: Value) -> int:
+        return ix.estimate(value.numel, self.program.hints) * value.dtype.itemsize
+
+    def _early_bytes(self, early: _Unit, late: _Unit) -> int:
+        """Memory that a merge would hold while the earlier results are used up. It may double the largest tensor."""
+        assert isinstance(early.work, Group) and isinstance(late.work, Group)
+        first, second = sorted((early, late), key=lambda unit: unit.position)
+        total = early.early_bytes + late.early_bytes
+        if any(unit.position < second.position for unit in first.needed_by):
+            steps = [nest.step for nest in (*early.work.members, *late.work.members)]
+            inside = {value for step in steps for value in step.reads}
+            newest = max(steps, key=lambda step: self.turn[step])
+            total += sum(self._size(v) for v in newest.writes if v not in inside and v not in self.program.storage)
+            if total > max(_NEGLIGIBLE_BYTES, 2 * max(map(self._size, inside), default=0)):
+                raise Refused("too many results would wait in memory")
+        return total
+
     def _links(self, nest: Nest) -> Iterator[tuple[tuple[Nest, Index], tuple[Nest, Index]]]:
         """Pairs of accesses through which to try a merge: producers, largest first, and then fellow readers."""
-
-        def size(value: Value) -> int:
-            return ix.estimate(value.numel, self.program.hints) * value.dtype.itemsize
-
         flows = [dependency for dependency in self.dependencies[nest] if dependency.value]
-        for flow in sorted(flows, key=lambda flow: -size(flow.value)):  # type: ignore[arg-type]
+        for flow in sorted(flows, key=lambda flow: -self._size(flow.value)):  # type: ignore[arg-type]
             yield (nest, flow.later_address), (flow.earlier, flow.earlier_address)
         for value, address in nest.reads:
             if all(ix.stride_of(address, axis) not in (0, None) for axis in ix.axes(len(nest.extents))):
@@ -159,7 +175,7 @@ class _Fuser:
         position = next((choice for choice in choices if after < choice < before), None)
         if position is None:
             raise Refused("other work has to run between them")
-        members = early.work.members
+        members, early_bytes = early.work.members, self._early_bytes(early, late)
         between = [
             d
             for nest in late.work.members
@@ -185,3 +201,4 @@ class _Fuser:
             unit.needs.add(early)
         self.unit_of.update((nest.step, early) for nest in late.work.members)
         early.position, early.work, early.needs, early.needed_by = position, group, needs, needed_by
+        early.early_bytes = early_bytes

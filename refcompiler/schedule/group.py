@@ -20,8 +20,7 @@ from refcompiler.schedule import rows
 from refcompiler.schedule.nest import Nest
 from refcompiler.schedule.rows import Pieces
 
-_MOST_NESTS, _MOST_TENSORS = 48, 40
-_WIDEST_CROSS_ROW_RESULT, _FEWEST_CROSSED_ROWS, _SHORTEST_SHARED_TOTAL = 1 << 15, 32, 1 << 14
+FEWEST_CROSSED_ROWS, _SHORTEST_SHARED_TOTAL = 32, 1 << 14
 
 
 class Refused(Exception):
@@ -41,13 +40,12 @@ class Dependency(NamedTuple):
 def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> bool:
     """Whether a reduction should stream through memory, with its reduced axes as the rows."""
     if type(nest.step) is not pg.Reduce or not capabilities.cross_row_reductions:
-        return False
+        return isinstance(nest.step, pg.Shares)
     kept = len(nest.extents) - nest.folded
     width, length = (ix.estimate(ix.mul(*part), hints) for part in (nest.extents[:kept], nest.extents[kept:]))
     if not kept:
         return length >= _SHORTEST_SHARED_TOTAL
-    reduces_slow_axes = all(axis >= kept for axis in nest.by_speed[: nest.folded])
-    return reduces_slow_axes and width <= _WIDEST_CROSS_ROW_RESULT and length >= _FEWEST_CROSSED_ROWS
+    return nest.folds_slowest_axes and width <= capabilities.widest_cross_row_result and length >= FEWEST_CROSSED_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +85,10 @@ class Group:
     @functools.cached_property
     def product(self) -> Nest | None:
         return next((nest for nest in self.members if isinstance(nest.step, pg.Product)), None)
+
+    @functools.cached_property
+    def shares(self) -> set[int]:
+        return {nest.step.writes[0].shape[0] for nest in self.crossing if isinstance(nest.step, pg.Shares)}
 
     @functools.cached_property
     def columnar(self) -> bool:
@@ -143,14 +145,16 @@ class Group:
 
     def _objections(self) -> Iterator[str]:
         outer, inner = self.outer, self.inner_extents  # these refuse, if there is no common refinement
-        looped = [nest for nest in self.members if inner[nest]]
+        looped, limits = [nest for nest in self.members if inner[nest]], self.capabilities
         tensors = {value for nest in self.members for value in (*nest.step.reads, *nest.step.writes)}
-        if len(self.members) > _MOST_NESTS or len(tensors) > _MOST_TENSORS + len(self.members):
+        if len(self.members) > limits.most_loops or len(tensors) > limits.most_tensors + len(self.members):
             yield "the kernel would be too large"
         if self.product and (len(looped) > 1 or len(self.folds) > 1):
             yield "a matrix product finishes its results tile by tile, not row by row"
         if self.product and outer[-1] != self.members[self.product][-1].extent:
             yield "a matrix product's columns would be split"
+        if len(self.shares) > 1 or (self.shares and any(isinstance(nest.step, pg.Scan) for nest in self.members)):
+            yield "they share out their rows differently"
         if looped and not any(nest in self.folds for nest in looped):
             yield "a broadcast would cost the larger one its parallelism"
         if any(isinstance(nest.step, pg.Scan) and len(inner[nest]) > 1 for nest in self.members):
@@ -161,11 +165,11 @@ class Group:
             for nest, pieces in self.members.items():
                 if pieces and (pieces[-1].axis != nest.by_speed[-1] or pieces[-1].step != 1):
                     yield "they walk memory in different orders"
-        if looped and ix.estimate(ix.mul(*outer), self.hints) < self.capabilities.parallel_rows:
+        if looped and ix.estimate(ix.mul(*outer), self.hints) < limits.parallel_rows:
             sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
             if max(sizes.values()) > max(_SHORTEST_SHARED_TOTAL, *(2 * sizes[nest] for nest in self.folds)):
                 yield "there would be too few rows to keep the device busy"
-        if looped and not self.capabilities.scratch and not self.product:
+        if looped and not limits.scratch and not self.product:
             yield from self._needs_scratch(looped)
 
     def _needs_scratch(self, looped: list[Nest]) -> Iterator[str]:

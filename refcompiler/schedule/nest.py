@@ -38,6 +38,15 @@ class Nest:
     def can_fault(self) -> bool:
         return any(isinstance(node, ex.Checked) for node in ex.walk(self.exprs))
 
+    @property
+    def is_columnar(self) -> bool:
+        """Whether it is the results, and not the terms of one result, that are neighbours in memory."""
+        return bool(self.folded) and self.by_speed[-1] < len(self.extents) - self.folded
+
+    @property
+    def folds_slowest_axes(self) -> bool:
+        return all(axis >= len(self.extents) - self.folded for axis in self.by_speed[: self.folded])
+
     def address_of(self, output: ex.Value) -> Index:
         return self.addresses[self.step.writes.index(output)]
 
@@ -50,7 +59,7 @@ class _Axis(NamedTuple):
 
 def _folded_axes(step: pg.Loop) -> set[Symbol]:
     if isinstance(step, pg.Reduce):
-        return set(ix.axes(len(step.reduced), len(step.outputs[0].shape)))
+        return set(ix.axes(len(step.reduced), len(step.extents) - len(step.reduced)))
     if isinstance(step, pg.Scan):
         return {ix.axis(step.dim)}
     if isinstance(step, pg.Scatter):
@@ -148,6 +157,8 @@ def make_nest(step: pg.Loop, program: pg.Program) -> Nest:
     flatten = ex.Rewriter({}, extents, lambda value, at: ex.Load(value, (address(value, at),)))
     exprs = tuple(map(flatten, step.exprs[:2] if isinstance(step, pg.Scatter) else step.exprs))
     own = tuple(map(flatten.index, step.at)) if isinstance(step, pg.Scatter) else pg.own_indices(step.writes[0].shape)
+    if isinstance(step, pg.Shares):
+        own = (0, *pg.own_indices(step.writes[0].shape[1:]))
     writes = tuple(address(output, own) for output in step.writes)
 
     nodes = list(ex.walk([*exprs, *ex.indirect_exprs(writes)]))

@@ -1,4 +1,4 @@
-"""Reshapes the reductions that would make poor loops: tiny windows, one-hot sums, and long ones with few results."""
+"""Reshapes the reductions that would make poor loops: tiny windows, and one-hot sums."""
 
 from __future__ import annotations
 
@@ -8,15 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 
 _LARGEST_UNROLLED_WINDOW = 27
-_SHORTEST_SPLIT = 16384
-_SHORTEST_PIECE = 2048
-_FEWEST_PIECES = 8  # a split also parts a reduction from its consumers, which a smaller gain does not pay for
 
 
 def _is_window(step: pg.Reduce) -> bool:
@@ -78,44 +74,3 @@ def collapse_one_hot_sums(program: pg.Program) -> pg.Program:
         if type(step) is pg.Reduce and (term := _only_term(step)) is not None:
             steps[position] = pg.Map(step.outputs[0], term, origins=step.origins)
     return replace(program, steps=tuple(steps))
-
-
-def _piece_count(step: pg.Reduce, program: pg.Program, targets: Targets) -> int:
-    if isinstance(step, pg.Product):
-        return 1
-    device = targets(step.device)
-    assert device is not None
-    rows = ix.estimate(step.outputs[0].numel, program.hints)
-    length = ix.estimate(ix.mul(*step.reduced), program.hints)
-    if not rows or length < _SHORTEST_SPLIT or (rows == 1 and device.capabilities.cross_row_reductions):
-        return 1
-    wanted = min(device.capabilities.parallel_rows // rows, length // _SHORTEST_PIECE)
-    return 1 << wanted.bit_length() - 1 if wanted >= _FEWEST_PIECES else 1
-
-
-def split_long_reductions(program: pg.Program, targets: Targets) -> pg.Program:
-    """Where there are too few results to keep the device busy, reduces pieces first and then the pieces' results."""
-    steps: list[pg.Step] = []
-    strides = dict(program.strides)
-    for step in program.steps:
-        if not isinstance(step, pg.Reduce) or (pieces := _piece_count(step, program, targets)) == 1:
-            steps.append(step)
-            continue
-        shape, total = step.outputs[0].shape, ix.mul(*step.reduced)
-        rank, reduced = len(shape), (ix.ceildiv(total, pieces),)
-        extents = (*shape, pieces, *reduced)
-        position = ix.add(ix.mul(ix.axis(rank), *reduced), ix.axis(rank + 1))
-        mapping = dict(
-            zip(ix.axes(len(step.reduced), rank), ix.unflatten(position, step.reduced, extents), strict=True)
-        )
-        inside, rewrite = ex.in_range(position, total, extents), ex.Rewriter(mapping, extents)
-        body = tuple(
-            ex.guarded(inside, rewrite(e), idle) for e, idle in zip(step.body, step.combiner.identity, strict=True)
-        )
-        partials = tuple(ex.Value(f"{v.name}_pieces", v.dtype, (*shape, pieces), v.device) for v in step.outputs)
-        strides.update(dict.fromkeys(partials, ix.dense_strides((*shape, pieces))))
-        steps.append(replace(step, outputs=partials, body=body, reduced=reduced))
-        steps.append(
-            replace(step, body=tuple(ex.Load(v, pg.own_indices(v.shape)) for v in partials), reduced=(pieces,))
-        )
-    return replace(program, steps=tuple(steps), strides=strides)

@@ -1,0 +1,118 @@
+"""Gives independent pointwise kernels one launch, such as an optimizer's updates of many small tensors.
+
+    launch kernel0(a); launch kernel1(a, x); launch kernel0(b); launch kernel2(b, y)
+        ->      launch bundle0(a, b); launch bundle1(a, x, b, y)
+
+Only launches that follow one another are regrouped, so no result waits in memory across other work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from refcompiler.backends.device import Targets
+from refcompiler.ir import expr as ex
+from refcompiler.ir import kernel as kn
+from refcompiler.ir import plan as pl
+from refcompiler.ir import program as pg
+from refcompiler.schedule.in_place import shared_storage
+
+_MOST_NODES = 2500  # in one bundle, so that it builds in a few seconds
+
+
+@dataclass
+class _Bundle:
+    launches: list[pl.Launch] = field(default_factory=list)
+    allocations: list[pl.Instruction] = field(default_factory=list)
+    touched: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    nodes: int = 0
+
+
+def bundle_launches(
+    plan: pl.Plan, program: pg.Program, targets: Targets, names: dict[tuple[str, kn.Kernel], str]
+) -> pl.Plan:
+    views = {view.name: {root.name for root in roots} for view, roots in shared_storage(program).items()}
+    kernels, done = dict(plan.kernels), list[pl.Instruction]()
+    bundles: list[_Bundle] = []
+    allocations: list[pl.Instruction] = []
+
+    def finish() -> Iterator[pl.Instruction]:
+        for bundle in bundles:
+            yield from bundle.allocations
+            yield _joined(bundle.launches, kernels, names) if len(bundle.launches) > 1 else bundle.launches[0]
+        yield from allocations
+        bundles.clear()
+        allocations.clear()
+
+    for instruction in plan.instructions:
+        if isinstance(instruction, pl.Allocate):
+            allocations.append(instruction)
+        elif isinstance(instruction, pl.Launch) and (most := _most_tensors(instruction, kernels, targets)):
+            _place(instruction, kernels[instruction.kernel], bundles, views, most).allocations += allocations
+            allocations.clear()
+        else:
+            done += [*finish(), instruction]
+    done += finish()
+    used = [instruction.kernel for instruction in done if isinstance(instruction, pl.Launch)]
+    return replace(plan, instructions=tuple(done), kernels={name: kernels[name] for name in used})
+
+
+def _most_tensors(launch: pl.Launch, kernels: Mapping[str, kn.Kernel], targets: Targets) -> int:
+    """0 if the launch must stay alone. A kernel with several axes may want tiles of its own."""
+    kernel, device = kernels[launch.kernel], targets(launch.device)
+    if device is None or len(kernel.outer) > 1 or len(kernel.phases) != 1 or kernel.phases[0].inner:
+        return 0
+    is_plain = all(isinstance(statement, kn.Let | kn.Store) for statement in kernel.statements)
+    return device.capabilities.most_bundled_tensors if is_plain and not kernel.can_fault else 0
+
+
+def _place(
+    launch: pl.Launch, kernel: kn.Kernel, bundles: list[_Bundle], views: Mapping[str, set[str]], most: int
+) -> _Bundle:
+    """Puts a launch into the first bundle that has room, after all those that it depends on."""
+    touched = set(launch.tensors).union(*(views.get(name, ()) for name in launch.tensors))
+    written = {name for name, buffer in zip(launch.tensors, kernel.buffers, strict=True) if buffer in kernel.written}
+    needed = (k for k, other in enumerate(bundles, 1) if other.written & touched or other.touched & written)
+    for bundle in [*bundles[max(needed, default=0) :], _Bundle()]:
+        if not bundle.launches:
+            bundles.append(bundle)
+            break
+        fits = len(bundle.touched | touched) <= most and bundle.nodes + len(kernel.nodes) <= _MOST_NODES
+        if fits and bundle.launches[0].device == launch.device:
+            break
+    bundle.launches.append(launch)
+    bundle.touched |= touched
+    bundle.written |= written
+    bundle.nodes += len(kernel.nodes)
+    return bundle
+
+
+def _joined(
+    launches: Sequence[pl.Launch], kernels: dict[str, kn.Kernel], names: dict[tuple[str, kn.Kernel], str]
+) -> pl.Launch:
+    buffers: dict[str, ex.Value] = {}
+    phases, members = [], [kernels[launch.kernel] for launch in launches]
+    for launch, kernel in zip(launches, members, strict=True):
+        renamed = {}
+        for tensor, old in zip(launch.tensors, kernel.buffers, strict=True):
+            name = f"{'out' if old in kernel.written else 'in'}{len(buffers)}"
+            renamed[old] = buffers.setdefault(tensor, ex.Value(name, old.dtype, old.shape, old.device))
+        rewrite = ex.Rewriter({}, kernel.outer, lambda value, at, renamed=renamed: ex.Load(renamed[value], at))  # type: ignore[misc]
+        phases.append(kn.Phase(kernel.outer, tuple(_renamed(s, renamed, rewrite) for s in kernel.statements)))
+    scalars = tuple(sorted({symbol for kernel in members for symbol in kernel.scalars}, key=str))
+    hints = {symbol: hint for kernel in members for symbol, hint in kernel.hints.items()}
+    kernel = kn.Kernel(tuple(buffers.values()), scalars, (), (), tuple(phases), hints, is_bundle=True)
+    device, ops = launches[0].device, launches[0].kernel.partition("_")[2]
+    name = names.setdefault((device.type, kernel), f"kernel{len(names)}_many_{ops}")
+    kernels[name] = kernel
+    origins = tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins))
+    return pl.Launch(name, tuple(buffers), scalars, device, origins)
+
+
+def _renamed(statement: kn.Statement, buffers: Mapping[ex.Value, ex.Value], rewrite: ex.Rewriter) -> kn.Statement:
+    if isinstance(statement, kn.Store):
+        return kn.Store(buffers[statement.buffer], statement.address, rewrite(statement.value))
+    assert isinstance(statement, kn.Let)
+    return kn.Let(statement.var, rewrite(statement.value))

@@ -1,0 +1,108 @@
+"""Joins a reduction to the one that it waits for, where each would read its row from memory.
+
+    top   = max of x                          top, scaled = softmax of (x, 1)
+    total = sum of exp(x - shift)      ->     total       = scaled * exp(top - shift)
+
+    total   = sum of x                        total, spread, n = moments of (x, 0, 1)
+    squares = sum of (x - centre)**2   ->     squares          = spread + n * (total / n - centre)**2
+
+Both hold for any `shift` and `centre` that are the same along the row, so it does not matter how they are spelled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from refcompiler.backends.device import Targets
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, exp
+from refcompiler.ir.combiner import Combiner
+from refcompiler.schedule.nest import make_nest
+from refcompiler.schedule.simplify import remove_dead_steps
+
+
+def fold_in_one_pass(program: pg.Program, targets: Targets) -> pg.Program:
+    joiner = _Joiner(program, targets)
+    for step in program.steps:
+        joiner.add(step)
+    if len(joiner.strides) == len(program.strides):
+        return program
+    return remove_dead_steps(replace(program, steps=tuple(joiner.steps), strides=joiner.strides))
+
+
+class _Joiner:
+    def __init__(self, program: pg.Program, targets: Targets) -> None:
+        self.program, self.targets, self.strides = program, targets, dict(program.strides)
+        self.steps: list[pg.Step] = []
+        self.maps: dict[ex.Value, pg.Map] = {}
+        self.firsts: dict[tuple[str, ex.Expr, ix.Shape, ix.Shape], int] = {}  # the position of each plain reduction
+
+    def add(self, step: pg.Step) -> None:
+        if any(value in self.program.storage for value in step.writes) or getattr(step, "mutates", False):
+            self.maps.clear()
+            self.firsts.clear()
+        elif isinstance(step, pg.Map):
+            self.maps[step.output] = step
+        elif type(step) is pg.Reduce and step.combiner.name in ("max", "sum") and self._is_read_again(step):
+            term = self._written_out(step.body[0], step.extents)
+            if step.combiner.name == "sum" and self._join(step, term):
+                return
+            self.firsts[step.combiner.name, term, step.extents, step.reduced] = len(self.steps)
+        self.steps.append(step)
+
+    def _is_read_again(self, step: pg.Reduce) -> bool:
+        device, length = self.targets(step.device), ix.mul(*step.reduced)
+        if device is None or (held := device.capabilities.longest_held_row) is None or 0 in step.extents:
+            return False
+        if not step.outputs[0].dtype.is_floating_point or not ix.proves_le(1, length):
+            return False
+        tile = max(device.capabilities.narrowest_tile // 4, 1) if make_nest(step, self.program).is_columnar else 1
+        return not ix.proves_le(ix.mul(length, tile), held)
+
+    def _written_out(self, term: ex.Expr, extents: ix.Shape, depth: int = 3) -> ex.Expr:
+        """With the bodies of the Maps that have as many elements as the loop in place of their loads."""
+
+        def on_load(value: ex.Value, at: ix.Shape) -> ex.Expr:
+            if value not in self.maps or value.numel != ix.mul(*extents) or not depth:
+                return ex.Load(value, at)
+            return self._written_out(ex.Rewriter(ex.at_indices(at), extents)(self.maps[value].body), extents, depth - 1)
+
+        return ex.Rewriter({}, extents, on_load)(term)
+
+    def _follows_from(self, expr: ex.Expr, source: ex.Value, depth: int = 3) -> bool:
+        values = [load.value for load in ex.loads([expr])]
+        below = (self.maps[value].body for value in values if value in self.maps and depth)
+        return source in values or any(self._follows_from(body, source, depth - 1) for body in below)
+
+    def _join(self, step: pg.Reduce, term: ex.Expr) -> bool:
+        match term:
+            case ex.Op("exp", (ex.Op("sub", (x, offset)),)):
+                name, kind, extra = "max", "softmax", (1,)
+            case ex.Op("mul", (ex.Op("sub", (x, offset)) as deviation, same)) if same is deviation:
+                name, kind, extra = "sum", "moments", (0, 1)  # type: ignore[assignment]
+            case _:
+                return False
+        key, like = (name, x, step.extents, step.reduced), step.outputs[0]
+        if key not in self.firsts or not offset.symbols.isdisjoint(ix.axes(len(step.reduced), len(like.shape))):
+            return False
+        first = self.steps[self.firsts[key]]
+        assert isinstance(first, pg.Reduce)
+        if not self._follows_from(offset, first.outputs[0]):
+            return False
+        if len(first.outputs) == 1:
+            more = tuple(ex.Value(f"{like.name}_{kind}{k}", like.dtype, like.shape, like.device) for k in extra)
+            self.strides.update(dict.fromkeys(more, self.strides[first.outputs[0]]))
+            body = (*first.body, *(ex.const(k, like.dtype) for k in extra))
+            combiner, origins = Combiner(kind, (like.dtype,) * len(body)), (*first.origins, *step.origins)
+            first = pg.Reduce(first.outputs + more, combiner, body, step.reduced, origins=origins)
+            self.steps[self.firsts[key]] = first
+        (lead, rest, *_), shift = map(Array.of, first.outputs), Array(like.shape, offset)
+        if kind == "softmax":
+            result = rest * exp(lead - shift)
+        else:
+            gap = lead / ix.mul(*step.reduced) - shift
+            result = rest + gap * gap * ix.mul(*step.reduced)
+        self.steps.append(pg.Map(like, result.expr, origins=step.origins))
+        return True

@@ -1,0 +1,166 @@
+"""Splits the reductions and scans that have too few rows to keep the device busy.
+
+    y[i0] = sum over i1 < 65536 of x[i0, i1]    ->    pieces[i0, i1] = sum over i2 < 2048 of x[i0, 2048*i1 + i2]
+                                                      y[i0]          = sum over i1 < 32 of pieces[i0, i1]
+
+A sum of whole rows becomes `Shares` instead, where the device has them. A scan first reduces its pieces, and then scans
+each piece on from the total of those before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refcompiler.backends.device import Capabilities, Targets
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, guarded, in_range, non_negative, where
+from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
+from refcompiler.schedule.nest import Nest, make_nest
+
+_MOST_SHARED_RESULTS, _SHORTEST_SHARE = 1 << 20, 16  # or storing the shares would cost as much as reading the rows
+
+
+def split_long_reductions(program: pg.Program, targets: Targets) -> pg.Program:
+    strides, steps = dict(program.strides), list[pg.Step]()
+    for step in program.steps:
+        if type(step) in (pg.Reduce, pg.Scan) and isinstance(step, pg.Folding) and 0 not in step.extents:
+            device = targets(step.device)
+            assert device is not None
+            steps += _Splitter(step, program, strides, device.capabilities).steps()
+        else:
+            steps.append(step)
+    return replace(program, steps=tuple(steps), strides=strides)
+
+
+def _evenly(total: Index, wanted: int) -> int:
+    """A count of pieces that is near the wanted one, and leaves none of them short if that can be."""
+    counts = range(wanted, wanted // 2, -1) if type(total) is int else ()
+    return next((count for count in counts if total % count == 0), 1 << wanted.bit_length() - 1)
+
+
+class _Splitter:
+    def __init__(
+        self, step: pg.Folding, program: pg.Program, strides: dict[ex.Value, Shape], limits: Capabilities
+    ) -> None:
+        self.step, self.program, self.strides, self.limits = step, program, strides, limits
+        folded = (step.extents[step.dim],) if isinstance(step, pg.Scan) else step.extents[len(step.outputs[0].shape) :]
+        self.total = ix.mul(*folded)
+        self.length = ix.estimate(self.total, program.hints)
+        self.rows = ix.estimate(ix.mul(*step.extents), program.hints) // self.length
+
+    def steps(self) -> Sequence[pg.Step]:
+        step, limits = self.step, self.limits
+        is_taken = (
+            limits.splits_scans if isinstance(step, pg.Scan) else self.rows > 1 or not limits.cross_row_reductions
+        )
+        if not is_taken or self.rows * self.length < limits.shortest_split or self.length == 1:
+            return [step]
+        nest = make_nest(step, self.program) if limits.narrowest_tile > 1 or limits.shared_rows else None
+        if nest and isinstance(step, pg.Reduce) and (shares := self._share_count(nest)):
+            return self._in_shares(step, shares)
+        if (pieces := self._piece_count(nest)) == 1:
+            return [step]
+        columnar = nest is not None and nest.is_columnar
+        if isinstance(step, pg.Scan):
+            return self._scan_in_pieces(step, pieces, columnar)
+        assert isinstance(step, pg.Reduce)
+        return self._reduce_in_pieces(step, pieces, columnar)
+
+    def _largest_load(self) -> ex.Load | None:
+        return max(self.step.loads, key=lambda load: ix.estimate(load.value.numel, self.program.hints), default=None)
+
+    def _piece_count(self, nest: Nest | None) -> int:
+        limits, load = self.limits, self._largest_load()
+        tile = max(limits.narrowest_tile // load.dtype.itemsize, 1) if nest and nest.is_columnar and load else 1
+        elements = self.length * min(tile, self.rows)
+        wanted = limits.parallel_rows // -(-self.rows // tile)
+        if elements < limits.shortest_split or wanted < limits.fewest_pieces:
+            return 1
+        wanted = min(wanted, elements // limits.shortest_piece, self.length // 2)
+        return _evenly(self.total, wanted) if wanted >= limits.fewest_pieces else 1
+
+    def _share_count(self, nest: Nest) -> int:
+        limits, width = self.limits, self.step.outputs[0].numel
+        fits = type(width) is int and 1 < width <= limits.widest_cross_row_result and nest.folds_slowest_axes
+        is_long = self.length >= FEWEST_CROSSED_ROWS and self.length * self.rows >= 8 * limits.shortest_split
+        if not (limits.shared_rows and fits and is_long):
+            return 0
+        count = limits.parallel_rows
+        while count * limits.fewest_pieces > limits.parallel_rows and (
+            count * width > _MOST_SHARED_RESULTS or count * _SHORTEST_SHARE > self.length
+        ):
+            count = max(count // 2, 1)
+        return max(min(count, self.length // 2), 2)
+
+    def _values(self, role: str, shape: Shape, order: Sequence[int] | None = None) -> tuple[ex.Value, ...]:
+        values = tuple(ex.Value(f"{v.name}_{role}", v.dtype, shape, v.device) for v in self.step.outputs)
+        self.strides.update(dict.fromkeys(values, ix.dense_strides(shape, order)))
+        return values
+
+    def _in_shares(self, step: pg.Reduce, count: int) -> list[pg.Step]:
+        shape = step.outputs[0].shape
+        shares = self._values("shares", (count, *shape))
+        body = tuple(Array.of(value).permute([*range(1, len(shape) + 1), 0]).expr for value in shares)
+        first = pg.Shares(shares, step.combiner, step.body, step.reduced, origins=step.origins)
+        return [first, replace(step, body=body, reduced=(count,))]
+
+    def _slowest_first(self, axes: Shape) -> list[int]:
+        """The numbers of some axes, in the order that memory has them."""
+        load, numbers = self._largest_load(), list(range(len(axes)))
+        address = ix.flatten(load.at, self.strides[load.value], self.step.extents) if load else 0
+        strides = [ix.stride_of(address, axis) for axis in axes]
+        if None in strides or 0 in strides:
+            return numbers
+        return sorted(numbers, key=lambda k: -abs(ix.estimate(strides[k], self.program.hints)))
+
+    def _cut(self, dims: Sequence[int], pieces: int) -> list[Array]:
+        """The body with the other dimensions first, then the piece, and then the place in it."""
+        extents = self.step.extents
+        others = [dim for dim in range(len(extents)) if dim not in dims]
+        shape = (*(extents[dim] for dim in others), pieces, ix.ceildiv(self.total, pieces))
+        *own, piece, place = pg.own_indices(shape)
+        position = ix.add(ix.mul(piece, shape[-1]), place)
+        at = dict(zip([*others, *dims], [*own, *ix.unflatten(position, tuple(extents[d] for d in dims), shape)]))  # noqa: B905
+        parts = (Array(extents, part).reindex(shape, map(at.get, range(len(extents)))) for part in self.step.body)
+        inside, identity = in_range(shape, position, self.total), self.step.combiner.identity
+        return [guarded(inside, part, Array((), idle)) for part, idle in zip(parts, identity, strict=True)]
+
+    def _reduce_pieces(self, state: Sequence[Array], columnar: bool) -> pg.Reduce:
+        *shape, length = state[0].shape
+        order = [len(shape) - 1, *range(len(shape) - 1)] if columnar else None
+        results, body = self._values("pieces", tuple(shape), order), tuple(part.expr for part in state)
+        return pg.Reduce(results, self.step.combiner, body, (length,), origins=self.step.origins)
+
+    def _reduce_in_pieces(self, step: pg.Reduce, pieces: int, columnar: bool) -> list[pg.Step]:
+        rank = len(step.outputs[0].shape)
+        dims = [rank + k for k in self._slowest_first(ix.axes(len(step.reduced), rank))]
+        first = self._reduce_pieces(self._cut(dims, pieces), columnar)
+        return [first, replace(step, body=tuple(Array.of(value).expr for value in first.outputs), reduced=(pieces,))]
+
+    def _scan_in_pieces(self, step: pg.Scan, pieces: int, columnar: bool) -> list[pg.Step]:
+        state, combiner = self._cut([step.dim], pieces), step.combiner
+        totals, shape = self._reduce_pieces(state, columnar), state[0].shape
+        rank = len(shape)
+        pairs = (*shape[:-1], pieces)
+        *own, piece, other = pg.own_indices(pairs)
+        is_before = non_negative(pairs, ix.add(ix.sub(piece, other), -1))
+        earlier = [
+            where(is_before, Array.of(value).reindex(pairs, [*own, other]), Array((), idle)).expr
+            for value, idle in zip(totals.outputs, combiner.identity, strict=True)
+        ]
+        before = replace(totals, outputs=self._values("before", shape[:-1]), body=tuple(earlier), reduced=(pieces,))
+        order = [rank - 2, rank - 1, *range(rank - 2)] if columnar else None
+        within = self._values("within", shape, order)
+        scan = replace(step, outputs=within, body=tuple(part.expr for part in state), dim=rank - 1)
+
+        own = list(pg.own_indices(step.extents))
+        position = own.pop(step.dim)
+        at = [*own, *ix.unflatten(position, shape[-2:], step.extents)]
+        parts = [Array.of(value).reindex(step.extents, at[: len(value.shape)]) for value in (*before.outputs, *within)]
+        results = combiner.combine([x.expr for x in parts[: len(within)]], [x.expr for x in parts[len(within) :]])
+        ends = [pg.Map(output, body, origins=step.origins) for output, body in zip(step.outputs, results, strict=True)]
+        return [totals, before, scan, *ends]
