@@ -130,7 +130,7 @@ class _Fuser:
         return ix.estimate(value.numel, self.program.hints) * value.dtype.itemsize
 
     def _early_bytes(self, early: _Unit, late: _Unit) -> int:
-        """Memory that a merge would hold while the earlier results are used up. It may double the largest tensor."""
+        """Memory that a merge would hold while the earlier results are used up. It may equal its largest input."""
         assert isinstance(early.work, Group) and isinstance(late.work, Group)
         first, second = sorted((early, late), key=lambda unit: unit.position)
         total = early.early_bytes + late.early_bytes
@@ -139,7 +139,7 @@ class _Fuser:
             inside = {value for step in steps for value in step.reads}
             newest = max(steps, key=lambda step: self.turn[step])
             total += sum(self._size(v) for v in newest.writes if v not in inside and v not in self.program.storage)
-            if total > max(_NEGLIGIBLE_BYTES, 2 * max(map(self._size, inside), default=0)):
+            if total > max([_NEGLIGIBLE_BYTES, *map(self._size, inside)]):
                 raise Refused("too many results would wait in memory")
         return total
 
