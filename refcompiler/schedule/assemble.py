@@ -158,7 +158,9 @@ class _Assembler:
         for nest in self.nests:
             self._add(nest)
         phases = tuple(
-            kn.Phase(inner, tuple(self.statements[k])) for k, inner in enumerate(self.inner) if self.statements[k]
+            kn.Phase(inner, tuple(self.statements[k]))
+            for k, inner in enumerate(self.inner)
+            if any(statement not in self.lets.values() for statement in self.statements[k])
         )
         statements = [statement for phase in phases for statement in phase.statements]
         indices = [

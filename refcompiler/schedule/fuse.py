@@ -130,7 +130,7 @@ class _Fuser:
         return ix.estimate(value.numel, self.program.hints) * value.dtype.itemsize
 
     def _early_bytes(self, early: _Unit, late: _Unit) -> int:
-        """Memory that a merge would hold while the earlier results are used up. It may equal its largest input."""
+        """Memory that a merge would hold while the earlier results are used up. About one tensor's worth may."""
         assert isinstance(early.work, Group) and isinstance(late.work, Group)
         first, second = sorted((early, late), key=lambda unit: unit.position)
         total = early.early_bytes + late.early_bytes
@@ -139,7 +139,7 @@ class _Fuser:
             inside = {value for step in steps for value in step.reads}
             newest = max(steps, key=lambda step: self.turn[step])
             total += sum(self._size(v) for v in newest.writes if v not in inside and v not in self.program.storage)
-            if total > max([_NEGLIGIBLE_BYTES, *map(self._size, inside)]):
+            if total > max(_NEGLIGIBLE_BYTES, 1.5 * max(map(self._size, inside), default=0)):
                 raise Refused("too many results would wait in memory")
         return total
 
@@ -148,6 +148,13 @@ class _Fuser:
         flows = [dependency for dependency in self.dependencies[nest] if dependency.value]
         for flow in sorted(flows, key=lambda flow: -self._size(flow.value)):  # type: ignore[arg-type]
             yield (nest, flow.later_address), (flow.earlier, flow.earlier_address)
+            producer = self.unit_of[flow.earlier.step].work
+            if isinstance(flow.earlier.step, pg.Shares) and isinstance(producer, Group):  # what finishes its other sums
+                others = (d for each in producer.members if each in producer.crossing for d in self.dependencies[each])
+                alike = (
+                    d for d in others if d.value and d.later.extents == nest.extents and d.later not in producer.members
+                )
+                yield from (((nest, flow.later_address), (d.later, d.later_address)) for d in alike)
         for value, address in nest.reads:
             if all(ix.stride_of(address, axis) not in (0, None) for axis in ix.axes(len(nest.extents))):
                 for reader in self.readers[self.program.root(value)][: -_SIBLINGS_TRIED - 1 : -1]:

@@ -179,7 +179,8 @@ class Group:
             yield "a scan cannot be recomputed in a later phase"
         for dependency in self.dependencies:
             if dependency.value is None:
-                yield "an input would be overwritten before it is read again"
+                if dependency.earlier in looped:
+                    yield "an input would be overwritten before it is read again"
                 continue
             is_array = dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce)
             if is_array and not self.same_iteration(dependency):

@@ -49,9 +49,8 @@ def test_tiles_of_halves_are_a_cache_line_wide():
 def test_a_norms_three_gradients_share_a_kernel(dynamic):
     operands = leaf(3, 301, 96), leaf(96), leaf(96)
     report = GPU.check(lambda x, w, b: F.layer_norm(x, (96,), w, b), *operands, tolerance=2e-4, dynamic=dynamic)
-    first, *finishing = launches(report, 1)
-    assert first.shares >= 132 and len(first.written) == 3
-    assert all(len(kernel.buffers) == 2 for kernel in finishing)
+    first, finishing = launches(report, 1)
+    assert first.shares >= 132 and len(first.written) == 3 and len(finishing.written) == 2
     assert cubins.build(report.kernels[1].source, 90).problems == []
 
 
