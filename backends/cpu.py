@@ -40,6 +40,7 @@ class Cpu(Device):
         stacked_uniques=True,
         fused_dropout=False,
         channels_last_group_norm=True,
+        wide_scatters=frozenset({"scatter"}),
     )
 
     def unavailable(self) -> str | None:

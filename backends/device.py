@@ -72,6 +72,8 @@ class EagerTraits:
     fused_dropout: bool = True
     # Whether the group norm of a channels-last image is channels-last.
     channels_last_group_norm: bool = False
+    # Which of "embedding" (its gradient), "index_put" and "scatter" combine fp16 and bf16 in float32, and round once.
+    wide_scatters: frozenset[str] = frozenset({"embedding", "index_put"})
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class Device(abc.ABC):
     capabilities: Capabilities = Capabilities()
     eager: EagerTraits = EagerTraits()
     emulated: bool = False  # whether it runs on CPU tensors, standing in for the real one
+    reports_late: bool = False  # whether a launch may return before its faults are known: see `pending_faults`
 
     def unavailable(self) -> str | None:
         """Why kernels cannot run here, or None if they can."""

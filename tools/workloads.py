@@ -81,10 +81,18 @@ def compiled_for(device: Device, workload: Workload) -> Callable[..., Any]:
     return refcompiler.compile(workload.function, device=device.name, emulate=True)
 
 
-class _Emitter(EmulatedDevice):
-    """Emits the kernels that a GPU's tensors would get, and builds none."""
+class AsOnGpu(EmulatedDevice):
+    """Emulates the very source that a GPU's tensors get, where `emulate=True` follows the CPU's eager mode."""
 
     eager = EagerTraits()
+
+    def __init__(self, family: GpuFamily) -> None:
+        super().__init__(family)
+        self.name = f"as_on_{family.name}"
+
+
+class _Emitter(AsOnGpu):
+    """Builds nothing."""
 
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)

@@ -5,9 +5,12 @@ Importing it imports Triton. It is tested on Triton 3.6 to 3.8.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import linecache
+import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +31,6 @@ _OPTIONS = {
     "enable_fp_fusion": False,  # a product and a sum round twice, unless the IR says fma
     "enable_reflect_ftz": False,  # the math library keeps denormals
     "sanitize_overflow": False,  # integers wrap
-    "num_stages": 1,  # there are no matrix products to feed
 }
 _MOST_RACES = 4
 
@@ -61,6 +63,32 @@ def constants(entry: Entry, config: Config, wide: bool) -> dict[str, Any]:
     return {**{block: config[block] for block in entry.blocks}, "INDEX": tl.int64 if wide else tl.int32}
 
 
+class _Setting:
+    """An environment variable that is set for as long as any thread is inside."""
+
+    def __init__(self, name: str, value: str) -> None:
+        self._name, self._value = name, value
+        self._lock, self._inside = threading.Lock(), 0
+        self._before: str | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._before, os.environ[self._name] = os.environ.get(self._name), self._value
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                del os.environ[self._name]
+                os.environ.update({} if self._before is None else {self._name: self._before})
+
+
+# Intel's back end ignores `enable_fp_fusion` up to 3.7. With this variable at 0 it marks no instruction as fusable.
+_NO_INTEL_FAST_MATH = _Setting("TRITON_INTEL_FAST_MATH", "0")
+
+
 def _is_parser_race(error: BaseException | None) -> bool:
     """Some releases of Python 3.11 fail when two threads are in `ast.parse` at once (CPython's gh-106905)."""
     while error is not None and not isinstance(error, SystemError):
@@ -76,14 +104,15 @@ def compile_function(
     signature = {**spec.signature(variant.wide), **dict.fromkeys(fixed, "constexpr")}
     hints = {(k,): [["tt.divisibility", ALIGNMENT]] for k, name in enumerate(signature) if name in variant.divisible}
     source = ASTSource(namespace[entry.function], signature, fixed, hints)
-    options = {**_OPTIONS, "num_warps": config["num_warps"]}
-    for _ in range(_MOST_RACES):
-        try:
-            return triton.compile(source, target=target, options=options)
-        except Exception as error:
-            if not _is_parser_race(error):
-                raise
-    return triton.compile(source, target=target, options=options)
+    options = {**_OPTIONS, "num_warps": config["num_warps"], "num_stages": config.get("num_stages", 1)}
+    with _NO_INTEL_FAST_MATH if target.backend == "xpu" else contextlib.nullcontext():
+        for _ in range(_MOST_RACES):
+            try:
+                return triton.compile(source, target=target, options=options)
+            except Exception as error:
+                if not _is_parser_race(error):
+                    raise
+        return triton.compile(source, target=target, options=options)
 
 
 def current_target() -> GPUTarget:

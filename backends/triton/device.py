@@ -50,6 +50,8 @@ class GpuFamily:
 
 
 class _TritonDevice(Device):
+    reports_late = True
+
     def __init__(self, family: GpuFamily) -> None:
         self.name, self.family = family.name, family
 
@@ -161,7 +163,8 @@ class EmulatedDevice(_TritonDevice):
     """Emits for a typical GPU of the family, whatever the machine has, so that results can be reproduced anywhere."""
 
     emulated = True
-    eager = Cpu.eager  # the tensors are the CPU's, and so is the answer to match
+    # The tensors are the CPU's, and so is the answer to match, unless that loses increments which a GPU keeps.
+    eager = replace(Cpu.eager, wide_scatters=Cpu.eager.wide_scatters | Device.eager.wide_scatters)
 
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)

@@ -102,7 +102,7 @@ class GpuLauncher:
     def _call(self, entry: Entry, config: Config, variant: Variant, sizes: Mapping[str, int]) -> _Call:
         with self._gpu.runtime.device(self._gpu.index):
             run, handles = compat.load(self._binary(entry, config, variant))
-            flags = [self._gpu.faults.address()] if FAULTS in self._spec.arguments else []
+            flags = [self._gpu.faults.address(self._name)] if FAULTS in self._spec.arguments else []
         trailing = (*flags, *compat.constants(entry, config, variant.wide).values())
         return _Call(run, program_count(entry, config, sizes), handles, trailing)
 

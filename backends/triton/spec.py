@@ -18,7 +18,7 @@ FAULTS = "faults"
 _USUAL = [("shares", 1), ("parts", ())]
 _HEADING = "\nLAUNCH = "
 
-# A size for each block parameter, and "num_warps".
+# A size for each block parameter, "num_warps", and "num_stages" if the loads of a loop are pipelined.
 Config = dict[str, int]
 # A number, or a Python expression in the kernel's integer arguments.
 Size = int | str

@@ -57,6 +57,11 @@ def _at_least_1d(x: Array) -> Array:
     return x if x.rank else x.reshape([1])
 
 
+def _accumulator(b: Builder, x: Array, kind: str) -> Array:
+    """What a scatter of this kind combines into. Its result is rounded to the op's dtype afterwards."""
+    return x.widen() if kind in b.target.eager.wide_scatters else x
+
+
 def _corner(x: Operand, shape: Shape, dtype: torch.dtype) -> Array:
     """The leading corner of a tensor, or a number, in that shape."""
     x = fitted(x, dtype)
@@ -142,7 +147,7 @@ def masked_index_add(b: Builder, x: Array, mask: Array, indices: Sequence[Array 
     if not x.rank:
         raise Unsupported("it indexes a 0-d tensor")
     shape, at, valid = _advanced(b, x, indices, ignored=~mask)
-    return b.scatter(x, at, values.to(x.dtype).expand(shape), "sum", valid)
+    return b.scatter(_accumulator(b, x, "index_put"), at, values.to(x.dtype).expand(shape), "sum", valid)
 
 
 @lowers(aten.index_put, aten._unsafe_index_put)
@@ -160,7 +165,9 @@ def index_put(b: Builder, x: Array, indices: Sequence[Array | None], values: Arr
             return where(mask.placed(range(dim, dim + mask.rank), x.rank), values, x)
     shape, at, valid = _advanced(b, x, indices)
     values = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
-    return b.scatter(x, at, values, "sum" if accumulate else None, valid)
+    if accumulate:
+        return b.scatter(_accumulator(b, x, "index_put"), at, values, "sum", valid)
+    return b.scatter(x, at, values, None, valid)
 
 
 def scatter_reduce(
@@ -194,6 +201,7 @@ def scatter(
     x, indices = _at_least_1d(x), _at_least_1d(indices)
     at, valid = position(b, indices, x.shape[dim])
     update = _corner(source, indices.shape, x.dtype)
+    x = _accumulator(b, x, "scatter") if reduce and _COMBINERS.get(reduce) not in ("min", "max") else x
     return scatter_reduce(
         b, x, replaced(own_indices(indices.shape), x.dim(dim), at), valid, update, reduce, include_self
     )
@@ -217,6 +225,9 @@ def index_add(b: Builder, x: Array, dim: int, indices: Array, source: Array, *, 
     expect(source.dtype == x.dtype)
     if alpha != 1 and x.dtype == torch.bool:
         raise Unsupported("it scales booleans")
+    # Eager hands these to its scatter.
+    if x.rank > 1 and x.dim(dim) in (0, x.rank - 1) and indices.dtype == torch.int64 and alpha == 1:
+        x = _accumulator(b, x, "scatter")
     return index_reduce(b, x, dim, indices, source if alpha == 1 else source.widen() * alpha, "sum")
 
 
@@ -233,4 +244,5 @@ def embedding_backward(b: Builder, g: Array, indices: Array, rows: Index, paddin
         raise Unsupported("it scales by frequency")
     indices = indices.placed(range(indices.rank), g.rank).expand(g.shape).to(torch.int64)
     row, valid = position(b, indices, rows, ignored=indices.eq(padding))
-    return b.scatter(as_array(0, g.dtype).expand(b.shape), [row, own_indices(g.shape)[-1]], g, "sum", valid)
+    zeros = _accumulator(b, as_array(0, g.dtype), "embedding").expand(b.shape)
+    return b.scatter(zeros, [row, own_indices(g.shape)[-1]], g, "sum", valid)

@@ -143,20 +143,27 @@ class Executable:
         modes_active, autocast_enabled = internals.dispatch_modes_active, internals.any_autocast_enabled
         profiling = internals.profiler_enabled
 
+        can_fault = any(kernel.can_fault for part in plan.with_bodies() for kernel in part.kernels.values())
+        reporting_late = [(device, where.index) for where, device in self.devices.items() if device.reports_late]
+
+        def checked(results: Sequence[Any]) -> Sequence[Any]:
+            """If the call has waited for the device, as `.item()` does, its own faults have arrived by now."""
+            for device, index in reporting_late:
+                if fault := device.pending_faults(index):
+                    host.fail(fault, "")
+            return results
+
+        direct = (lambda args: checked(run(args))) if can_fault and reporting_late else run
+
         def call(args: list[Any]) -> Sequence[Any]:
             if not (contexts or modes_active() or profiling() or (calls_library and autocast_enabled())):
-                return run(args)
+                return direct(args)
             # Tracing has baked autocast in already.
             with internals.autocast_disabled(), contextlib.ExitStack() as stack:
                 if internals.fake_mode_active():
                     return self.link(_without_kernel_numbers(plan), fake=True)(args)
                 for context in contexts:
                     stack.enter_context(context())  # type: ignore[arg-type]
-                results = (profiled() if profiling() else run)(args)
-            # If the call has waited for the device, as `.item()` does, its own faults have arrived by now.
-            for where, device in self.devices.items():
-                if fault := device.pending_faults(where.index):
-                    host.fail(fault, "")
-            return results
+                return checked((profiled() if profiling() else run)(args))
 
         return call

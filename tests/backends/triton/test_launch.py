@@ -1,19 +1,23 @@
 """The real build and launch code of both devices, against a machine that records what it is asked."""
 
 import ctypes
+import os
 from unittest import mock
 
 import pytest
 import torch
 import triton.language as tl
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from refcompiler.backends import cuda, xpu
+from refcompiler.backends import cuda, registry, xpu
 from refcompiler.backends.device import BuildOptions, KernelSource
 from refcompiler.backends.triton import compat
 from refcompiler.backends.triton.spec import LaunchSpec
-from refcompiler.ir.errors import BuildError, CompileError, DeviceError
+from refcompiler.ir.errors import BuildError, CompileError, DeviceError, IndexFault
 from refcompiler.ir.expr import Fault
+from refcompiler.options import Options
+from refcompiler.pipeline import compile_aten
 from tests.backends.triton import recording
 from tests.backends.triton.kernels import CASES
 
@@ -125,6 +129,50 @@ def test_fault_shows_at_a_later_launch(device, machine):
     assert [other(*other_args), gather(*args)] == [Fault.INDEX, 0]
     ctypes.memset(flags + 1, 1, 1)
     assert [device.pending_faults(1), device.pending_faults(0)] == [0, Fault.ZERO_DIVISION]
+
+
+def test_a_fault_of_the_last_launch_is_raised_at_exit(device, machine):
+    gather, args = built(device, "embedding")
+    with mock.patch("atexit.register") as register:
+        gather(*args)
+    at_exit, *arguments = register.call_args.args
+    at_exit(*arguments)
+    # The kernel runs only when the host waits for it.
+    machine.runtime.synchronize.side_effect = lambda index: ctypes.memset(machine.launches[0].args["faults"], 1, 1)
+    with mock.patch.object(getattr(torch, device.name), "is_initialized"), pytest.raises(IndexFault, match="in kernel"):
+        at_exit(*arguments)
+
+
+def test_a_call_that_has_waited_for_its_only_gpu_raises_its_own_fault(device, machine, monkeypatch):
+    def fn(table, at):
+        return torch.ops.aten.sort.default(table[at])
+
+    def sort_once_the_gather_has_run(x):
+        ctypes.memset(machine.launches[0].args["faults"], 1, 1)
+        return x, x.long()
+
+    machine.runtime.device_count.return_value = 1
+    monkeypatch.setitem(registry._registered, "cpu", device)
+    inputs = [torch.randn(8), torch.tensor([1, 9])]
+    executable = compile_aten(make_fx(fn, tracing_mode="fake")(*inputs), "inference", Options()).executable
+    with mock.patch("refcompiler.runtime.host.operator", return_value=sort_once_the_gather_has_run):
+        run = executable.entry_point()
+    with pytest.raises(IndexFault):
+        run(inputs)
+
+
+@pytest.mark.parametrize("before", [None, "1"])
+def test_intels_compiler_is_told_through_the_environment_not_to_fuse(before, monkeypatch):
+    monkeypatch.delenv("TRITON_INTEL_FAST_MATH", raising=False)
+    if before:
+        monkeypatch.setenv("TRITON_INTEL_FAST_MATH", before)
+    text = xpu.device().emit("kernel", CASES["transpose"]().kernel).text
+    spec, target = LaunchSpec.from_text(text), compat.GPUTarget("xpu", {}, 32)
+    with mock.patch("triton.compile", lambda *args, **kwargs: os.environ["TRITON_INTEL_FAST_MATH"]):
+        seen = compat.compile_function(
+            compat.execute(text), spec, spec.main, spec.main.configs[0], spec.variant({}), target
+        )
+    assert (seen, os.environ.get("TRITON_INTEL_FAST_MATH")) == ("0", before)
 
 
 def test_fault_is_held_back_during_capture(device, machine):
