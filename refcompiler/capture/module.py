@@ -16,9 +16,10 @@ from torch import nn
 
 from refcompiler import torch_internals as internals
 
-# PyTorch's distributed checkpoints expect "_orig_mod" in the keys of the wrapper that `torch.compile` returns, and
-# Fabric replaces one by a call to `torch.compile`. Both do right by a plain module.
-_SEE_A_PLAIN_MODULE = ("torch.", "lightning.fabric.", "lightning_fabric.")
+# These know a compiled module only as an instance of the wrapper that `torch.compile` returns. To all other code ours
+# must not be one: PyTorch's distributed checkpoints would expect "_orig_mod" in its keys, Fabric would replace it by a
+# call to `torch.compile`, and Dynamo guards on the class that it saw.
+_EXPECT_PYTORCHS_WRAPPER = ("accelerate.", "lightning.pytorch.", "pytorch_lightning.", "transformers.trainer")
 
 
 class CompiledModule(nn.Module):
@@ -32,9 +33,10 @@ class CompiledModule(nn.Module):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Libraries know a compiled module by `isinstance`, which asks this, and cannot be told of another class."""
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        return type(self) if asker.startswith(_SEE_A_PLAIN_MODULE) else _as_pytorchs_wrapper(type(self._orig_mod))
+        """What `isinstance` asks, when the type itself does not match."""
+        if str(sys._getframe(1).f_globals.get("__name__")).startswith(_EXPECT_PYTORCHS_WRAPPER):
+            return _as_pytorchs_wrapper(type(self._orig_mod))
+        return type(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # hooks are the original's, and run inside

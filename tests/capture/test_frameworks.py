@@ -116,3 +116,12 @@ def test_distributed_checkpoints_have_the_originals_keys(nest):
 def test_forward_has_the_originals_signature():
     model = nn.MultiheadAttention(4, 1)
     assert inspect.signature(refcompiler.compile(model).forward) == inspect.signature(model.forward)
+
+
+def test_compiled_code_may_ask_for_the_class():
+    inner, x = refcompiler.compile(network()), torch.ones(4)
+    outer = refcompiler.compile(lambda x: inner(x) * len(inner.__class__.__name__), fullgraph=True)
+    expected = inner(x) * len(type(inner).__name__)
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(outer(x), expected)
