@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from refcompiler import inductor_options
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.backends.device import Device
@@ -16,7 +17,7 @@ from refcompiler.ir.errors import DeviceError, UsageError
 
 Function = Callable[..., Any]
 _EXTENSION_KEYS = ("decompositions", "passes", "lowerings", "fusion_policy")
-MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "numerics": ("eager", "fast"),
     **dict.fromkeys(("emulate", "freeze", "inlining", "fusion", "buffer_reuse"), (False, True)),
@@ -116,6 +117,8 @@ def parse(
         if key in _EXTENSION_KEYS:
             continue
         if key != "device" and key not in _CHOICES:
+            if advice := inductor_options.advice(options):
+                raise UsageError("\n".join(advice))
             raise _unknown("option", key, ["device", *_CHOICES, *_EXTENSION_KEYS])
         if given.get(key) and str(given[key]) != str(value):
             raise UsageError(f"{key} is given twice, as {given[key]!r} and as {value!r}.")

@@ -23,6 +23,7 @@ __all__ = [
     "count_library_calls",
     "inductor_library_calls",
     "inductor_modules",
+    "inductor_options",
     "leaves_of",
     "running_inductor",
 ]
@@ -91,6 +92,12 @@ class _FreshInductor(torch._TorchCompileInductorWrapper):
 
 def compile_with_inductor(fn: Any, mode: str, dynamic: bool | None, fullgraph: bool) -> Any:
     return torch._dynamo.optimize(_FreshInductor(mode, None, dynamic), nopython=fullgraph, dynamic=dynamic)(fn)
+
+
+def inductor_options() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
 
 
 def count_library_calls(profile: Any) -> int:
