@@ -12,13 +12,17 @@ from __future__ import annotations
 import logging
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame
+from torch import fx, nn
+from torch._dynamo import config, convert_frame, decorators, eval_frame
 from torch._dynamo.types import ConvertFrameReturn
+
+from refcompiler import progress
 
 __all__ = ["note_graph"]
 
@@ -26,6 +30,7 @@ log = logging.getLogger("refcompiler")
 
 PATIENCE = 16  # compiles before a warning, and then compiles in a row with no new graph before the function is given up
 
+_LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _tracing = threading.local()
 _usual_callback = convert_frame.CatchErrorsWrapper.__call__
 
@@ -55,35 +60,55 @@ def _is_ours(backend: Any) -> bool:
     return getattr(backend, "compiler_name", getattr(backend, "__name__", None)) == "refcompiler"
 
 
+def _caller() -> FrameType:
+    """The frame that called the function which Dynamo is about to trace."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
+
+
+def _name_of(frame: Any) -> str:
+    """Modules are often entered through a decorator, whose name says nothing."""
+    owner = frame.f_locals.get("self", frame.f_locals.get("fn"))
+    return type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name
+
+
 def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, Any]) -> ConvertFrameReturn:
-    def usual() -> ConvertFrameReturn:
-        return _usual_callback(self, frame, cache_entry, frame_state)
+    def trace(**settings: Any) -> ConvertFrameReturn:
+        with config.patch(settings):
+            return _usual_callback(self, frame, cache_entry, frame_state)
 
-    def within(limit: int, accumulated: int) -> ConvertFrameReturn:
-        with config.patch(recompile_limit=limit, accumulated_recompile_limit=accumulated):
-            return usual()
-
-    code = frame.f_code
-    if config.fail_on_recompile_limit_hit:  # the user wants the limits, and they are not quiet
-        return usual()
+    if _caller().f_code is decorators._nonrecursive_disable_wrapper_code:
+        return ConvertFrameReturn(apply_to_code=False)  # Dynamo's own check cannot see past our frames
     if not _is_ours(self):
         # Our variants must not push a peer in the same sweep into eager mode.
-        ours = sum(_is_ours(getattr(x, "backend", None)) for x in eval_frame._debug_get_cache_entry_list(code))
-        return within(config.recompile_limit + ours, config.accumulated_recompile_limit + ours) if ours else usual()
+        entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
+        ours = sum(_is_ours(getattr(entry, "backend", None)) for entry in entries)
+        return trace(**{limit: getattr(config, limit) + ours for limit in _LIMITS if ours})
+    with progress.showing(f"compiling {_name_of(frame)}"):
+        if config.fail_on_recompile_limit_hit:  # the user wants the limits, and they are not quiet
+            return trace()
+        # Dynamo keeps this state for the code, until `torch.compiler.reset()`.
+        history = frame_state.setdefault("refcompiler", WeakKeyDictionary()).setdefault(self, _History())
+        return _trace_variant(trace, frame, history)
 
-    # Dynamo keeps this state for the code, until `torch.compiler.reset()`.
-    history = frame_state.setdefault("refcompiler", WeakKeyDictionary()).setdefault(self, _History())
-    name = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+
+def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history: _History) -> ConvertFrameReturn:
+    name = f"{_name_of(frame)} ({frame.f_code.co_filename}:{frame.f_code.co_firstlineno})"
     if history.compiles > max(history.last_new_graph, PATIENCE) + PATIENCE:
         if not history.given_up:
-            within(sys.maxsize, history.compiles)  # Dynamo names the guard that fails, and raises under `fullgraph`
+            # Dynamo names the guard that fails, and raises under `fullgraph`.
+            trace(recompile_limit=sys.maxsize, accumulated_recompile_limit=history.compiles)
             log.warning("%s keeps recompiling to the same graph. Calls that would recompile now run eagerly", name)
             history.given_up = True
         return ConvertFrameReturn(apply_to_code=False)  # other variants of the code still compile
 
+    # Dynamo would skip for good a function that once had no ops. That suits helpers, but not the user's own function.
+    allow_empty = config.allow_empty_graphs or _caller().f_globals is vars(eval_frame)
     outer, _tracing.history = getattr(_tracing, "history", None), history
     try:
-        result = within(sys.maxsize, sys.maxsize)
+        result = trace(**dict.fromkeys(_LIMITS, sys.maxsize), allow_empty_graphs=allow_empty)
     finally:
         _tracing.history = outer
     if result.guarded_code:

@@ -78,3 +78,22 @@ def test_limits_that_are_asked_to_fail_do():
         assert all(compiled(ONE, name) for name in "ab")
         with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
             compiled(ONE, "c")
+
+
+@either_way
+def test_a_variant_with_no_ops_does_not_stop_the_next(compile):
+    def repeat(x, times):
+        for _ in range(times):
+            x = x + torch.compiler.is_compiling()
+        return x
+
+    assert [compile(repeat)(ONE, times).item() for times in (0, 1, 2)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("compile", [refcompiler.compile, through_torch, lambda f: torch.compile(f, backend="eager")])
+def test_a_function_may_be_disabled_without_its_callees(compile):
+    def middle(x):
+        return scale(x, "a") + 10 * torch.compiler.is_compiling()
+
+    disabled = torch.compiler.disable(middle, recursive=False)
+    assert compile(lambda x: disabled(x + 0))(ONE) == 1
