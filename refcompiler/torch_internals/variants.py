@@ -70,8 +70,8 @@ def _caller() -> FrameType:
 
 def _name_of(frame: Any) -> str:
     """Modules are often entered through a decorator, whose name says nothing."""
-    owner = frame.f_locals.get("self", frame.f_locals.get("fn"))
-    return type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name
+    owner = type(frame.f_locals.get("self", frame.f_locals.get("fn")))
+    return owner.__name__ if issubclass(owner, nn.Module) else frame.f_code.co_name
 
 
 def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, Any]) -> ConvertFrameReturn:
