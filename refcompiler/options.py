@@ -117,7 +117,7 @@ def parse(
         if key in _EXTENSION_KEYS:
             continue
         if key != "device" and key not in _CHOICES:
-            if advice := inductor_options.advice(options):
+            if advice := inductor_options.advice(options or {}):
                 raise UsageError("\n".join(advice))
             raise _unknown("option", key, ["device", *_CHOICES, *_EXTENSION_KEYS])
         if given.get(key) and str(given[key]) != str(value):

@@ -35,7 +35,7 @@ class CompiledModule(nn.Module):
     def __class__(self) -> type:
         """What `isinstance` asks, when the type itself does not match."""
         if str(sys._getframe(1).f_globals.get("__name__")).startswith(_EXPECT_PYTORCHS_WRAPPER):
-            return _as_pytorchs_wrapper(type(self._orig_mod))
+            return _as_pytorchs_wrapper(self._orig_mod.__class__)
         return type(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +76,7 @@ class CompiledModule(nn.Module):
 
 
 @functools.cache
-def _as_pytorchs_wrapper(original: type[nn.Module]) -> type:
+def _as_pytorchs_wrapper(original: Any) -> type:
     """A class with no instances. transformers finds a model's labels by its class's name and `forward`."""
     bases = CompiledModule, internals.OptimizedModule
     return type(f"Compiled{original.__name__}", bases, {"forward": original.forward})

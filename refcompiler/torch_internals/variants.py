@@ -118,4 +118,4 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
     return result
 
 
-convert_frame.CatchErrorsWrapper.__call__ = _callback  # type: ignore[method-assign,assignment]
+convert_frame.CatchErrorsWrapper.__call__ = _callback  # type: ignore[method-assign]
