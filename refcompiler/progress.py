@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import sys
 import threading
 import time
@@ -59,7 +60,8 @@ def _line(doing: list[str]) -> Iterator[None]:
 def _paint(doing: list[str], began: float, done: threading.Event) -> None:
     if done.wait(max(began + QUIET_SECONDS - time.monotonic(), TICK_SECONDS)):
         return
-    with tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True) as line:
+    columns, rows = shutil.get_terminal_size()  # tqdm's own reading hides the line where a terminal reports no size
+    with tqdm(bar_format="{desc}", leave=False, ncols=columns - 1, nrows=rows) as line:
         while not done.is_set():
             line.set_description_str(f"refcompiler [{time.monotonic() - began:.0f} s] {': '.join(doing)}")
             done.wait(TICK_SECONDS)
