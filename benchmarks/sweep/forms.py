@@ -1,6 +1,7 @@
 """The forms that an op is timed in, and the inputs for each. Several forms combine, as in `short+backward`."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,11 +16,11 @@ CHANNELS = 64
 
 @dataclass(frozen=True)
 class Form:
-    """Matrices and images both hold about a million elements."""
+    """Matrices and images both hold about three million elements, as the inputs of the memory-bound programs do."""
 
     dtype: torch.dtype = torch.float32
-    matrix: tuple[int, int] = (1000, 1030)
-    image: tuple[int, ...] = (4, CHANNELS, 60, 68)
+    matrix: tuple[int, int] = (2000, 1540)
+    image: tuple[int, ...] = (8, CHANNELS, 76, 84)
     permuted: bool = False  # matrices are transposed, and images channels-last
     symbolic: bool = False
     backward: bool = False
@@ -28,11 +29,12 @@ class Form:
 FORMS: dict[str, dict[str, Any]] = {
     "plain": {},
     "permuted": {"permuted": True},
-    "short": {"matrix": (170_000, 6), "image": (320, CHANNELS, 7, 7)},
+    "short": {"matrix": (500_000, 6), "image": (1000, CHANNELS, 7, 7)},
     "float64": {"dtype": torch.float64},
     "bf16": {"dtype": torch.bfloat16},
     "symbolic": {"symbolic": True},
     "backward": {"backward": True},
+    "small": {"matrix": (250, 260), "image": (1, CHANNELS, 30, 34)},  # here the cost of a call shows
 }
 
 INPUTS: dict[str, Callable[[Form], Tensor]] = {
@@ -42,6 +44,8 @@ INPUTS: dict[str, Callable[[Form], Tensor]] = {
     "unit": lambda form: torch.rand(form.matrix) * 0.98 + 0.01,
     "mask": lambda form: torch.rand(form.matrix) < 0.5,
     "across": lambda form: torch.randn(form.matrix[::-1]),
+    "points": lambda form: torch.randn(math.prod(form.matrix) // 3, 3),
+    "arrows": lambda form: torch.randn(math.prod(form.matrix) // 3, 3),
     "row": lambda form: torch.randn(form.matrix[1]),
     "column": lambda form: torch.randn(form.matrix[0], 1),
     "places": lambda form: torch.randint(form.matrix[1], form.matrix),

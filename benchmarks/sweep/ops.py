@@ -87,12 +87,12 @@ REDUCTIONS: Ops = {
     "pixel_cross_entropy": lambda image, pixel_labels: F.cross_entropy(image, pixel_labels),
     "cdist": lambda x, y: torch.cdist(x[:128], y[:128], 1.0),
     "pdist": lambda x: F.pdist(x[:256]),
-    "cross": lambda x, y: torch.linalg.cross(x[:, :3], y[:, :3]),
+    "cross": lambda points, arrows: torch.linalg.cross(points, arrows),
 }
 
 MOVES: Ops = {
     "clone": lambda x: x.clone(),
-    "transpose": lambda x: x.T.contiguous(),
+    "transpose": lambda x: x.T.clone(memory_format=torch.contiguous_format),
     "add_transposed": lambda x, across: x + across.T,
     "to_channels_last": lambda image: image.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format),
     "cat": lambda x, y: torch.cat([x, y], -1),
@@ -108,7 +108,7 @@ MOVES: Ops = {
     "select_scatter": lambda x, row: x.select_scatter(row, 0, 1),
     "unfold": lambda x: x.unfold(-1, 3, 1).contiguous(),
     "tril": lambda x: x.tril(),
-    "diag_embed": lambda row: row.diag_embed(),
+    "diag_embed": lambda x: x.flatten()[:200_000].view(-1, 16).diag_embed(),
     "full": lambda x: torch.full_like(x, 2.0),
     "arange": lambda x: torch.arange(x.numel(), dtype=x.dtype),
     "linspace": lambda x: torch.linspace(0, 1, x.numel(), dtype=x.dtype),
