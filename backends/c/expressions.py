@@ -97,7 +97,7 @@ class ExpressionWriter:
         return code
 
     def _home(self, node: ex.Expr, children: list[Code], block: Block) -> Block:
-        if isinstance(node, ex.Load) and node.value in self.kernel.written:
+        if isinstance(node, ex.Load) and (node.value in self.kernel.written or node.value in self.kernel.scratch):
             return block
         axes = {leaf for index in node.indices for leaf in ix.leaves(index)}
         needed = [child.block for child in children]

@@ -18,6 +18,7 @@ from refcompiler.ir.kernel import Accumulate
 # A float sum moves into a second accumulator after this many terms, which keeps its error near that of a pairwise sum.
 RUN_LENGTH = 128
 _ELEMENT = ix.axis(0)
+_FIRST_ROW = ix.size_symbol("first_row")
 
 
 def drifts(combiner: Combiner) -> bool:
@@ -101,36 +102,40 @@ class Partials:
 
     def __init__(self, w: ExpressionWriter, statement: Accumulate) -> None:
         self.w, self.statement, self.combiner = w, statement, statement.combiner
+        # Where each lane is a row, each has results of its own, and those of one element lie side by side.
+        self.lanes = w.width if w.kernel.columnar and any(phase.inner for phase in w.kernel.phases) else 1
         self.recent = [self._like(buffer, "recent") for buffer in statement.buffers]
         self.totals = (
             [self._like(buffer, "total") for buffer in statement.buffers] if drifts(self.combiner) else self.recent
         )
         self.arrays = list(dict.fromkeys(self.recent + self.totals))
 
-    @staticmethod
-    def _like(buffer: ex.Value, role: str) -> ex.Value:
-        return ex.Value(f"{buffer.name}_{role}", buffer.dtype, buffer.shape, buffer.device)
+    def _like(self, buffer: ex.Value, role: str) -> ex.Value:
+        return ex.Value(f"{buffer.name}_{role}", buffer.dtype, (ix.mul(buffer.shape[0], self.lanes),), buffer.device)
 
     def _read(self, arrays: Sequence[ex.Value], address: Index, block: Block) -> list[Code]:
         return [self.w.write(ex.Load(array, (address,)), block) for array in arrays]
 
     def add(self, arrays: Sequence[ex.Value], address: Index, codes: Sequence[Code], block: Block) -> None:
         inside = block.child(conditional=True)
+        if self.lanes > 1 and block.lane is not None:
+            address = ix.add(ix.mul(address, self.lanes), ix.sub(block.lane, _FIRST_ROW))
+            inside.lines.append(f"i64 {_FIRST_ROW} = {block.lane};")
         sums = combine(self.w, self.combiner, self._read(arrays, address, inside), codes, inside)
         for array, code in zip(arrays, sums, strict=True):
             self.w.store(array, address, code, inside)
         inside.close("")
 
     @contextlib.contextmanager
-    def _each_element(self, block: Block) -> Iterator[Block]:
-        w, size = self.w, self.w.index(self.recent[0].shape[0], block)
+    def _each_element(self, array: ex.Value, block: Block) -> Iterator[Block]:
+        w, size = self.w, self.w.index(array.shape[0], block)
         loop = block.child([_ELEMENT], _ELEMENT, "on", conditional=True)
         loop.lines.append(f"lanes on = first_x{w.width}({size} - {_ELEMENT});")
         yield loop
         loop.close(f"for (i64 {_ELEMENT} = 0; {_ELEMENT} < {size}; {_ELEMENT} += {w.width})")
 
     def clear(self, arrays: Sequence[ex.Value], block: Block) -> None:
-        with self._each_element(block) as loop:
+        with self._each_element(arrays[0], block) as loop:
             for array, identity in zip(arrays, itertools.cycle(self.combiner.identity)):
                 self.w.store(array, _ELEMENT, self.w.write(identity, loop), loop)
 
@@ -142,14 +147,20 @@ class Partials:
         moved = ex.op("add", total, recent)
         lost = ex.op("sub", recent, ex.op("sub", moved, total))
         is_finite = ex.op("lt", ex.op("abs", lost), ex.const(math.inf, lost.dtype))
-        with self._each_element(block) as loop:
+        with self._each_element(self.recent[0], block) as loop:
             codes = [self.w.write(e, loop) for e in (moved, ex.op("where", is_finite, lost, *self.combiner.identity))]
             for load, code in zip((total, recent), codes, strict=True):
                 self.w.store(load.value, _ELEMENT, code, loop)
 
     def deliver(self, block: Block) -> None:
         """Combines this thread's totals into the results."""
-        with self._each_element(block) as loop:
+        if self.lanes > 1:
+            loop, size = block.child([_ELEMENT], conditional=True), self.w.index(self.recent[0].shape[0], block)
+            self.add(
+                self.statement.buffers, ix.floordiv(_ELEMENT, self.lanes), self._read(self.totals, _ELEMENT, loop), loop
+            )
+            return loop.close(f"for (i64 {_ELEMENT} = 0; {_ELEMENT} < {size}; {_ELEMENT}++)")
+        with self._each_element(self.recent[0], block) as loop:
             self.add(self.statement.buffers, _ELEMENT, self._read(self.totals, _ELEMENT, loop), loop)
 
 

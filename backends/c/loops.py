@@ -7,9 +7,10 @@ is a row of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
-from refcompiler.backends.c import prefetch, spelling
+from refcompiler.backends.c import prefetch, spelling, turning
 from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
 from refcompiler.backends.c.folds import RUN_LENGTH, Accumulator, Partials, combine, pointer_to
 from refcompiler.ir import expr as ex
@@ -21,6 +22,7 @@ from refcompiler.ir.ops import OPS
 _STRETCH, _TILED_STRETCH = 4096, 256  # elements in one task of a pointwise kernel
 _GRAIN = 200_000  # the work, in vector additions times lanes, that pays for waking a thread
 _ACCESS_COST = 4
+_HEAVY_UPDATE, _SHORTEST_MASKED_UPDATE = 60, 5
 _LARGE_OUTPUT = 4 << 20
 _LARGEST_STACK = 32 * 1024
 _LONGEST_ARRAY = 1 << 40
@@ -40,14 +42,22 @@ class KernelWriter:
         self.all_lanes = f"ALL_x{width}"
         self.pointwise = not any(phase.inner for phase in kernel.phases)
         self.lanes_are_rows = bool(kernel.outer) and (kernel.columnar or self.pointwise)
-        self.partials = {s: Partials(self.w, s) for s in kernel.statements if isinstance(s, kn.Accumulate)}
-        self.accumulators: dict[kn.Statement, Accumulator] = {}
         self.tile_axis, self.transposed = self._find_transposed()
-        self.stretch = width if not self.pointwise else _TILED_STRETCH if self.transposed else _STRETCH
+        self.windows: list[turning.Window] = []
+        if self.lanes_are_rows and not self.transposed and not kernel.is_product:
+            self.kernel, self.windows = turning.turned(kernel, width)
+            self.w.kernel = self.kernel
+        self.partials = {s: Partials(self.w, s) for s in self.kernel.statements if isinstance(s, kn.Accumulate)}
+        self.accumulators: dict[kn.Statement, Accumulator] = {}
+        self.stretch = _TILED_STRETCH if self.transposed else _STRETCH
+        if not self.pointwise:
+            longest = max(ix.estimate(ix.mul(*phase.inner), kernel.hints) for phase in kernel.phases)
+            self.stretch = width * max(min(_TILED_STRETCH // max(longest, 1), 4 if self.partials else 32), 1)
 
     def _find_transposed(self) -> tuple[int, list[ex.Load]]:
         """The loads that are contiguous along another axis than the lanes', and that axis."""
-        if not self.pointwise or self.partials or len(self.kernel.outer) < 2:
+        crosses_rows = any(isinstance(s, kn.Accumulate) for s in self.kernel.statements)
+        if not self.pointwise or crosses_rows or len(self.kernel.outer) < 2:
             return -1, []
         lane = ix.axis(len(self.kernel.outer) - 1)
         lazy = set(
@@ -108,7 +118,8 @@ class KernelWriter:
         axis, extent = ix.axis(numbers[0]), self.w.extents[numbers[0]]
         loop = parent.child([axis], conditional=not ix.proves_le(1, extent))
         self._scalar_loops(loop, numbers[1:], body)
-        loop.close(f"for (i64 {axis} = 0; {axis} < {self.size(extent)}; {axis}++)")
+        unroll = "UNROLL " * (len(numbers) == 1 and extent == 2)
+        loop.close(f"{unroll}for (i64 {axis} = 0; {axis} < {self.size(extent)}; {axis}++)")
 
     def _copies(self, phase: kn.Phase, extent: Index) -> int:
         """A light loop waits on its accumulator, so it gets several."""
@@ -127,7 +138,7 @@ class KernelWriter:
             return self.statements(phase, row)
         numbers = range(rank, len(w.extents))
         scans = any(isinstance(s, kn.Fold) and s.running for s in phase.statements)
-        vectorized = not self.lanes_are_rows and not scans
+        vectorized = not self.lanes_are_rows and not scans and not self._scatters_elements(phase)
         copies = self._copies(phase, phase.inner[-1]) if vectorized else 1
         terms = ix.mul(*phase.inner[:-1], ix.ceildiv(phase.inner[-1], w.width if vectorized else 1))
         accumulators = self._start(phase, row, vectorized or self.lanes_are_rows, copies, terms)
@@ -139,8 +150,9 @@ class KernelWriter:
 
         def innermost(block: Block) -> None:
             if vectorized:
-                span = "0", self.size(phase.inner[-1])
-                self.vector_loops(block, ix.axis(numbers[-1]), span, phase.inner[-1], copies, body, accumulators)
+                span, axis = ("0", self.size(phase.inner[-1])), ix.axis(numbers[-1])
+                with self._if_row_is_updated(phase, axis, block) as inside:
+                    self.vector_loops(inside, axis, span, phase.inner[-1], copies, body, accumulators)
             else:
                 self.statements(phase, block)
             if not vectorized or len(numbers) > 1:
@@ -149,6 +161,26 @@ class KernelWriter:
 
         self._scalar_loops(row, numbers[:-1] if vectorized else numbers, innermost)
         self._finish(phase, row, vectorized)
+
+    def _scatters_elements(self, phase: kn.Phase) -> bool:
+        """Whether lanes would have to take turns, with too little arithmetic to share."""
+        update, axis = phase.statements[0], ix.axis(len(self.w.extents) - 1)
+        if not isinstance(update, kn.Update) or _cost(phase) > _HEAVY_UPDATE:
+            return False
+        return ix.stride_of(update.address, axis) != 1 or ix.proves_le(phase.inner[-1], _SHORTEST_MASKED_UPDATE - 1)
+
+    @contextlib.contextmanager
+    def _if_row_is_updated(self, phase: kn.Phase, axis: Symbol, block: Block) -> Iterator[Block]:
+        """Tests a scatter's condition outside the innermost loop, if that cannot change it."""
+        update = phase.statements[0]
+        if not isinstance(update, kn.Update) or axis in update.condition.symbols or update.condition is ex.TRUE:
+            yield block
+            return
+        wanted = ex.guarded(ex.non_negative(ix.add(phase.inner[-1], -1)), update.condition, ex.FALSE)
+        inside, test = self.w.when(self.w.write(wanted, block), block)
+        inside.known[update.condition] = Code("1", False, None)
+        yield inside
+        inside.close(test)
 
     def _prefetch(self, wanted: Sequence[prefetch.Prefetch], block: Block) -> None:
         for buffer, address, for_writing in wanted:
@@ -200,9 +232,9 @@ class KernelWriter:
 
     def _update(self, update: kn.Update, block: Block) -> None:
         w, dtype = self.w, update.buffer.dtype
-        stride = w.lane_stride(update.address, block)
+        stride = block.lane and w.locate(update.buffer, update.address, block)[0]
         condition = w.write(update.condition, block)
-        target, test = (block.child(conditional=True), "") if update.condition is ex.TRUE else w.when(condition, block)
+        target, test = (block, "") if condition.text == "1" else w.when(condition, block)
         value = w.write(update.value, target)
         if block.lane is None or stride == 1:
             inside, old = target, None
@@ -227,7 +259,8 @@ class KernelWriter:
         else:
             inside.lines.append(f"{element} = {spelling.to_memory(dtype, value.text)};")
             inside.close(f"EACH_LANE(l, {target.on})")
-        target.close(test)
+        if test:
+            target.close(test)
 
     # Tasks
 
@@ -264,6 +297,7 @@ class KernelWriter:
             self._start(phase, task, True, copies, 0)
 
         def row(block: Block, copy: str) -> None:
+            self._turn("IN", [window for window in self.windows if window.is_read], block)
             if self.transposed:
                 self._tile(block)
             elif self.pointwise:
@@ -272,10 +306,20 @@ class KernelWriter:
             else:
                 for each in self.kernel.phases:
                     self._phase(each, block)
+            self._turn("OUT", [window for window in self.windows if window.is_written], block)
 
         self.vector_loops(task, ix.axis(len(self.kernel.outer) - 1), ("start", "stop"), extent, copies, row)
         if self.pointwise:
             self._finish(phase, task, True)
+
+    def _turn(self, way: str, windows: Sequence[turning.Window], block: Block) -> None:
+        w = self.w
+        for buffer, copy, start, stride, span, is_read, _ in windows:
+            w.widest = max(w.widest, buffer.dtype.itemsize)
+            room = self.size(buffer.shape[0]) if way == "IN" else 0 if is_read else f"stop - {block.lane}"
+            names = f"{w.vector.type(buffer.dtype)}, {w.vector.in_memory(buffer.dtype)}, {copy.name}, {buffer.name}"
+            place = ", ".join(w.index(index, block) for index in (start, stride, span))
+            block.lines.append(f"TURN_{way}_x{w.width}({names}, {room}, {place}, {block.on})")
 
     def _tile(self, block: Block) -> None:
         """Reads a square of each transposed input along its own fast axis, and turns it over in registers."""
@@ -311,7 +355,7 @@ class KernelWriter:
             sizes |= {array: ix.mul(array.shape[0], array.dtype.itemsize) for array in partials.arrays}
         return {array: ix.mul(ix.ceildiv(size, 64), 64) for array, size in sizes.items()}
 
-    def _scalars(self) -> list[str]:
+    def scalars(self) -> list[str]:
         slots = enumerate(self.kernel.scalars, len(self.kernel.buffers))
         return [f"i64 {s} = args[{k}];" if s.is_integer else f"f64 {s} = bits_i64(args[{k}]);" for k, s in slots]
 
@@ -336,14 +380,15 @@ class KernelWriter:
             flush.close(f"if ((task - begin) % {RUN_LENGTH} == {RUN_LENGTH - 1} || task == end - 1)")
         task.close("for (i64 task = begin; task < end; task++)")
         function.lines.append("return fault;")
-        parameters = [pointer_to(buffer, "" if buffer in kernel.written else "const ") for buffer in kernel.buffers]
+        written = kernel.written.union(window.buffer for window in self.windows if window.is_written)
+        parameters = [pointer_to(buffer, "" if buffer in written else "const ") for buffer in kernel.buffers]
         parameters += [*map(pointer_to, private), *(f"{'i64' if s.is_integer else 'f64'} {s}" for s in kernel.scalars)]
         function.close(f"INLINE i32 {self.name}_loops({', '.join([*parameters, 'i64 begin', 'i64 end'])})")
 
         unpack = top.child()
         arguments = [f"(void *)args[{k}]" for k in range(len(kernel.buffers))] + self._carve(private, "memory")
         arguments += [*map(str, kernel.scalars), "begin", "end"]
-        unpack.lines += [*self._scalars(), f"return {self.name}_loops({', '.join(arguments)});"]
+        unpack.lines += [*self.scalars(), f"return {self.name}_loops({', '.join(arguments)});"]
         unpack.close(f"static i32 {self.name}_tasks(const i64 *args, i64 begin, i64 end, char *memory)")
 
     def work(self) -> Index:
@@ -354,7 +399,7 @@ class KernelWriter:
         kernel, entry = self.kernel, top.child(conditional=True)
         tasks = ix.mul(*(count for _, count, _ in self.task_grid()))
         size = ix.add(*self.private_arrays().values())
-        entry.lines += self._scalars()
+        entry.lines += self.scalars()
         entry.lines.append(f"i64 tasks = {self.w.index(tasks, entry)}, bytes = {self.w.index(size, entry)};")
         threads = f"args[{len(kernel.buffers) + len(kernel.scalars)}]"
         entry.lines.append(f"i64 parts = count_parts({threads}, tasks, {self.size(self.work())}, {_GRAIN});")
@@ -362,6 +407,7 @@ class KernelWriter:
         for k, buffer in enumerate(kernel.buffers):
             extent = ix.mul(buffer.shape[0], buffer.dtype.itemsize)
             is_filled = any(isinstance(s, kn.Store) and s.buffer is buffer for s in kernel.statements)
+            is_filled |= any(window.buffer is buffer and not window.is_read for window in self.windows)
             if is_filled and buffer not in read and not ix.proves_le(extent, _LARGE_OUTPUT):
                 entry.lines.append(f"expect_writes(args[{k}], {self.size(extent)});")
         if size == 0:

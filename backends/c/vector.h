@@ -208,3 +208,42 @@ INLINE f32xW load_even_f32xW(const f32 *p) {
     f32xW a = IN_MEMORY_xW(f32xW, p), b = IN_MEMORY_xW(f32xW, p + W - 1);
     return SHUFFLE_xW(f32xW, a, b, lane_xW() * 2 - (lane_xW() * 2 >= W));
 }
+
+/* Copies `span` elements of each of W rows, which lie `stride` apart in `p`, to where each row is a lane, and back.
+   V is the vector and M its name in memory. A window may reach outside the buffer, where the kernel reads nothing. */
+#define PAIRS_xW(V, a, b, picks) SHUFFLE_xW(V, a, b, __builtin_convertvector(picks, __typeof__(a < b)))
+#define TURN_IN_xW(V, M, copy, p, size, start, stride, span, on)                                            \
+    if ((start) >= (size) || (start) + (W - 1) * (stride) + (span) <= 0) {                                  \
+    } else if ((on) != ALL_xW || (start) < 0 || (start) + (W - 1) * (stride) + ((stride) == 2 && (span) == 2 ? 2 : max_index(span, W)) > (size)) { \
+        for (i64 j = 0; j < (span); j++) for (i64 l = 0, at = (start) + j; l < W; l++, at += (stride))      \
+            copy[W * j + l] = (on) >> l & 1 && at >= 0 && at < (size) ? p[at] : 0;                          \
+    } else if ((stride) == 2 && (span) == 2) {                                                              \
+        V a = load_##M(p + (start), ALL_xW), b = load_##M(p + (start) + W, ALL_xW);                         \
+        store_##M(copy, PAIRS_xW(V, a, b, lane_xW() * 2), ALL_xW);                                          \
+        store_##M(copy + W, PAIRS_xW(V, a, b, lane_xW() * 2 + 1), ALL_xW);                                  \
+    } else for (i64 next = 0; next < (span); next += W) {                                                   \
+        i64 j = max_index(min_index(next, (span) - W), 0);                                                  \
+        V rows[W];                                                                                          \
+        UNROLL for (int l = 0; l < W; l++) rows[l] = load_##M(p + (start) + l * (stride) + j, ALL_xW);      \
+        transpose_##V(rows);                                                                                \
+        UNROLL for (int k = 0; k < W; k++) if (k < (span)) store_##M(copy + W * (j + k), rows[k], ALL_xW);  \
+    }
+/* A store may run on into the next rows if those are among the `rows_left` that this thread is still to write. */
+#define TURN_OUT_xW(V, M, copy, p, rows_left, start, stride, span, on)                                      \
+    if ((on) != ALL_xW) {                                                                                   \
+        EACH_LANE(l, on) for (i64 j = 0; j < (span); j++) p[(start) + l * (stride) + j] = copy[W * j + l];  \
+    } else if ((stride) == 2 && (span) == 2) {                                                              \
+        V a = load_##M(copy, ALL_xW), b = load_##M(copy + W, ALL_xW);                                       \
+        store_##M(p + (start), PAIRS_xW(V, a, b, (lane_xW() >> 1) + (lane_xW() & 1) * W), ALL_xW);          \
+        store_##M(p + (start) + W, PAIRS_xW(V, a, b, (lane_xW() + W >> 1) + (lane_xW() & 1) * W), ALL_xW);  \
+    } else for (i64 next = 0; next < (span); next += W) {                                                   \
+        i64 j = max_index(min_index(next, (span) - W), 0);                                                  \
+        V rows[W];                                                                                          \
+        UNROLL for (int k = 0; k < W; k++) rows[k] = k < (span) ? load_##M(copy + W * (j + k), ALL_xW) : (V){0}; \
+        transpose_##V(rows);                                                                                \
+        if ((span) >= W || ((stride) == (span) && ((rows_left) - W + 1) * (span) >= W)) {                   \
+            UNROLL for (int l = 0; l < W; l++) store_##M(p + (start) + l * (stride) + j, rows[l], ALL_xW);  \
+        } else {                                                                                            \
+            UNROLL for (int l = 0; l < W; l++) store_##M(p + (start) + l * (stride), rows[l], first_xW(span)); \
+        }                                                                                                   \
+    }

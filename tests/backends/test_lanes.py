@@ -1,0 +1,68 @@
+"""Where the C back end runs lanes across rows, and how it scatters whole rows."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from refcompiler.backends.c.emit import emit
+from tests.backends.test_cpu import any_toolchain  # noqa: F401
+from tests.harness import CPU, Counted, leaf
+
+
+def sources(report):
+    return "".join(emit("k", kernel, 32).text for graph in report.graphs for kernel in graph.plan.kernels.values())
+
+
+def short_rows(x, y, columns):
+    return (
+        (x.softmax(1), x.argmax(1), x.sum(0), x.argmin(0), (x * y[0]).sum(), x.tril(), x.flip(1)),
+        (torch.stack([x, y], -1), torch.cat([x, y[3:]]), torch.cat([y, x[:, :1]], 1), x[:, :-1] - x[:, 1:]),
+        (x.cumsum(1), x.cummax(1), x[:, columns], y.index_add(1, columns, x[:, columns]), (x > 0).flip(1)),
+    )
+
+
+def test_short_rows_with_each_compiler(any_toolchain):  # noqa: F811
+    def fn(x, pairs, narrow):
+        return x.softmax(1), x.sum(0), x.double().cumsum(1), pairs.flip(1), narrow.flip(1), narrow.half().cumsum(1)
+
+    CPU.check(fn, torch.randn(75, 3), torch.randn(75, 2), torch.randint(9, (75, 21), dtype=torch.int8))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(2, torch.float64), (3, torch.bfloat16), (11, torch.float32)])
+def test_short_rows(length, dtype):
+    x, y = (torch.randint(-3, 4, (131, length)).to(dtype) for _ in range(2))
+    report = CPU.check(short_rows, x, y, torch.randint(length, (9,)))
+    assert "TURN_IN" in sources(report) and "TURN_OUT" in sources(report)
+
+
+def test_rows_that_were_short_when_traced_may_grow():
+    counted = Counted(CPU, lambda x, w: F.layer_norm(x, w.shape, w), dynamic=True)
+    for rows, length in [(90, 3), (67, 15), (5, 2), (40, 300)]:
+        counted.check(leaf(rows, length), leaf(length), tolerance=1e-3)
+    assert counted.graphs == ["forward", "backward"]
+
+
+def test_a_bad_shared_column_raises():
+    for fn in (lambda x, at: x.index_select(1, at), lambda x, at: x.index_add(1, at, x)):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            CPU.compile(fn)(torch.randn(64, 20), torch.arange(1, 21))
+
+
+@pytest.mark.parametrize("shape", [(300, 70), (3, 300, 40), (20, 300, 33), (300, 3)])
+def test_row_scatters_give_the_same_bits_on_any_number_of_threads(shape):
+    def fn(x, to, y):
+        spread = to[:, None].expand_as(y)
+        return x.index_add(-2, to, y), x.scatter_reduce(-2, spread, y, "amax", include_self=False)
+
+    x, to = torch.randn(shape), torch.randint(300, (4000,))
+    y, before, compiled = torch.randn(*shape[:-2], 4000, shape[-1]), torch.get_num_threads(), CPU.compile(fn)
+    try:
+        torch.set_num_threads(1)
+        want = fn(x, to, y)
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            torch.testing.assert_close(compiled(x, to, y), want, rtol=0, atol=0)
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            compiled(x, to + 1, y)
+    finally:
+        torch.set_num_threads(before)
