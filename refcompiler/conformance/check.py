@@ -13,12 +13,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from refcompiler.conformance import opinfo, torch_testing
+from refcompiler.conformance import torch_testing
 from refcompiler.conformance.compare import Differences, differences
-from refcompiler.conformance.compilers import Compiled, run_compiled
+from refcompiler.conformance.compilers import Compiled, empty_cache, run_compiled
 from refcompiler.conformance.observe import Observation, observe, observe_in_float64
 from refcompiler.conformance.records import HOST, Case, Outcome, Program, Result, Target
-from refcompiler.conformance.suites import programs_of
+from refcompiler.conformance.suites import FROM_OPINFO, programs_of
 
 # Dynamo and AOTAutograd with eager's own kernels. What differs there was lost before any compiler saw the graph.
 BASELINE = "aot_eager"
@@ -45,10 +45,10 @@ class Verdict:
 def run_case(case: Case, target: Target) -> Result:
     """Run a case in this process."""
     start = time.perf_counter()
-    with _quiet(), torch_testing.opinfo_without_reseeding() if case.suite in opinfo.SUITES else nullcontext():
+    with _quiet(), torch_testing.opinfo_without_reseeding() if case.suite in FROM_OPINFO else nullcontext():
         programs = [program for program in programs_of(case, target) if _eager_agrees(program, target)]
         verdicts = [verdict for group in _groups(programs) for verdict in _check_group(group, target)]
-    nothing = Verdict(Outcome.SKIPPED, "eager has no run to compare with")
+    nothing = Verdict(Outcome.SKIPPED, "there is nothing to compare")
     worst = max(verdicts, key=lambda verdict: verdict.outcome.severity, default=nothing)
     compiled = [verdict.trial.compiled for verdict in verdicts]
     sources = [source for each in compiled for source in each.sources]
@@ -114,6 +114,17 @@ def _check_group(programs: list[Program], target: Target) -> list[Verdict]:
 
 
 def _try(program: Program, target: Target) -> Trial:
+    if not target.warm or target.backend != "refcompiler":
+        return _try_once(program, target)
+    with empty_cache():
+        cold, warm = _try_once(program, target), _try_once(program, target)
+    if cold.differences.keys() == warm.differences.keys():
+        return cold
+    problems = [next(iter(trial.differences.items()), "as eager") for trial in (cold, warm)]
+    return replace(warm, differences={"the cache": "cold: {}; warm: {}".format(*problems)})
+
+
+def _try_once(program: Program, target: Target) -> Trial:
     want = _eager(program, target)
     try:
         got, compiled = run_compiled(program, target)

@@ -1,9 +1,12 @@
 """Run a program through the compiler under test, and learn what it was compiled to."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -24,13 +27,30 @@ class Compiled:
 
 def run_compiled(program: Program, target: Target) -> tuple[Observation, Compiled]:
     with torch_testing.fresh_dynamo():
-        return (_run_ours if target.backend == "refcompiler" else _run_peer)(program, target)
+        ours = _run_through_cache if target.warm else _run_ours
+        return (ours if target.backend == "refcompiler" else _run_peer)(program, target)
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, REFCOMPILER_CACHE_DIR=folder):
+        yield
+
+
+def _settings(program: Program, target: Target) -> dict[str, Any]:
+    mode = program.mode or target.mode
+    return {"device": target.device, "emulate": target.emulate, "dynamic": program.dynamic, "mode": mode}
+
+
+def _run_through_cache(program: Program, target: Target) -> tuple[Observation, Compiled]:
+    """`explain` runs every stage whatever is cached, so this run has no report."""
+    seen = observe(program, refcompiler.compile(program.fn, **_settings(program, target)), target.tensor_device)
+    calls = {"*": "a run through the cache does not say what it generates"}
+    return seen, Compiled(torch_testing.captured_graphs(), torch_testing.graph_breaks(), [], calls)
 
 
 def _run_ours(program: Program, target: Target) -> tuple[Observation, Compiled]:
-    settings: dict[str, Any] = {"device": target.device, "emulate": target.emulate}
-    settings |= {"dynamic": program.dynamic, "mode": program.mode or target.mode}
-    reports = []
+    settings, reports = _settings(program, target), []
 
     def explained(*args: Any, **kwargs: Any) -> Any:
         reports.append(refcompiler.explain(program.fn, **settings)(*args, **kwargs))

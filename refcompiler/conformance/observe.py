@@ -12,17 +12,20 @@ from refcompiler.conformance.torch_testing import tree_leaves, tree_map
 Observation = dict[str, Any]  # by place: "input 0", "output 2", "gradient 1"
 
 
-def observe(program: Program, fn: Callable[..., Any], device: torch.device, widen: bool = False) -> Observation:
-    """Run `fn` in place of `program.fn`. With `widen`, run it in float64 and without autocast."""
+def observe(
+    program: Program, fn: Callable[..., Any], device: torch.device, widen: bool = False, around: Any = None
+) -> Observation:
+    """Run `fn` in place of `program.fn`, within the context `around`. With `widen`, in float64 and without autocast."""
     args, kwargs = copy_arguments((program.args, program.kwargs), device, widen)
     args = tuple(
         copy_arguments(program.args[k], HOST, widen) if k in program.host_args else x for k, x in enumerate(args)
     )
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     torch.manual_seed(0)
-    with torch.autocast(device.type, program.autocast) if program.autocast and not widen else nullcontext():
-        outputs = tree_leaves(program.script(fn, *args) if program.script else fn(*args, **kwargs))
-    gradients = _gradients(outputs, inputs) if program.grad else []
+    with around or nullcontext():
+        with torch.autocast(device.type, program.autocast) if program.autocast and not widen else nullcontext():
+            outputs = tree_leaves(program.script(fn, *args) if program.script else fn(*args, **kwargs))
+        gradients = _gradients(outputs, inputs) if program.grad else []
     groups = {"input": inputs, "output": outputs, "gradient": gradients}
     return {f"{kind} {number}": value for kind, values in groups.items() for number, value in enumerate(values)}
 

@@ -48,7 +48,7 @@ def programs(case: Case, target: Target) -> list[Program]:
     if case.suite == "inplace":
         samples = [sample for sample in samples if not sample.broadcasts_input]
     chosen = []
-    for number in _spread(len(samples), target.samples):
+    for number in spread(len(samples), target.samples):
         sample = samples[number]
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         if case.suite == "strided":
@@ -67,7 +67,7 @@ def programs(case: Case, target: Target) -> list[Program]:
     return chosen
 
 
-def _spread(total: int, count: int) -> list[int]:
+def spread(total: int, count: int) -> list[int]:
     """One index from each of `count` equal parts. A fixed step would fall in time with the loops that make samples."""
     if not 0 < count < total:
         return list(range(total))

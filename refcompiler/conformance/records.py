@@ -23,6 +23,7 @@ class Target:
     seed: int = 0
     keep_kernels: Path | None = None
     imports: tuple[str, ...] = ()  # modules that register the device or the back end
+    warm: bool = False  # also load each program from the cache that its first run left, as a later process would
 
     @property
     def tensor_device(self) -> torch.device:

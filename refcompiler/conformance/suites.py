@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy
 import torch
 
-from refcompiler.conformance import aliasing, autocast, errors, graph_trees, mixed, opinfo, promotion
+from refcompiler.conformance import aliasing, autocast, errors, graph_trees, mixed, opinfo, promotion, variants
 from refcompiler.conformance.records import Case, Program, Target, dtype_name
 
 
@@ -32,8 +32,10 @@ class Named:
         return [self.table()[case.op]]
 
 
+FROM_OPINFO = (*opinfo.SUITES, *variants.SUITES)
 SUITES: dict[str, Suite] = {
     **dict.fromkeys(opinfo.SUITES, opinfo),
+    **dict.fromkeys(variants.SUITES, variants),
     "promotion": promotion,
     "autocast": autocast,
     "aliasing": Named(aliasing.programs),
@@ -62,7 +64,7 @@ def list_cases(
     dtypes = [name if name == "all" else dtype_name(getattr(torch, name)) for name in dtypes]
     chosen = []
     for suite in dict.fromkeys(suites or SUITES):
-        wanted = dtypes or (["float32"] if suite in opinfo.SUITES else ["all"])
+        wanted = dtypes or (["float32"] if suite in FROM_OPINFO else ["all"])
         cases = [
             case
             for case in SUITES[suite].cases(suite, target)

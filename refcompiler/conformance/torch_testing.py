@@ -8,7 +8,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map
+
+from refcompiler.ir.errors import OperandError
 
 __all__ = ["tree_leaves", "tree_map"]
 
@@ -25,6 +29,29 @@ def _opinfo_module() -> ModuleType:
 @functools.cache
 def opinfo_entries() -> dict[str, Any]:
     return {entry.full_name: entry for entry in _opinfo_module().op_db}
+
+
+@functools.cache
+def module_entries() -> dict[str, Any]:
+    _opinfo_module()
+    from torch.testing._internal.common_modules import module_db
+
+    return {entry.name.removeprefix("nn."): entry for entry in module_db}
+
+
+def on_fake_tensors(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """What PyTorch's own tracing predicts for a call."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        with mode:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    args, kwargs = tree_map(fake, (args, kwargs), is_leaf=lambda x: isinstance(x, torch.Size))
+    with mode, enable_python_dispatcher():
+        return fn(*args, **kwargs)
 
 
 @contextmanager
@@ -64,4 +91,6 @@ def graph_breaks() -> list[str]:
 def is_compiler_failure(error: BaseException) -> bool:
     """Whether the compiler broke, as opposed to the program being refused."""
     errors = torch._dynamo.exc
+    if isinstance(getattr(error, "inner_exception", None), OperandError):
+        return False
     return isinstance(error, errors.BackendCompilerFailed | errors.InternalTorchDynamoError)

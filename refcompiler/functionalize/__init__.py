@@ -15,7 +15,7 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
-from refcompiler.functionalize import decompositions
+from refcompiler.functionalize import composites, decompositions, repairs
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.options import NONE, Extensions
 from refcompiler.runtime.overlap import guard_overlap
@@ -39,7 +39,7 @@ def functionalize(
     log, table = internals.TracingLog(), decompositions.table(extensions)
     try:
         inline_regions(captured)
-        with log:
+        with log, composites.as_in_eager(captured), internals.correcting_fake_results(repairs.true_results):
             compiled = internals.trace_to_aten(captured, inputs, compile_named, partition, table)
     except (RefcompilerError, *internals.REQUESTS_TO_DYNAMO):
         raise

@@ -29,7 +29,8 @@ _RESERVED = re.compile(
 class Builder:
     # About the op being lowered:
     origin: pg.Origin
-    traced: list[Any]  # its results as fake tensors
+    given: list[torch.Tensor]  # its operands as fake tensors
+    traced: list[Any]  # its results, likewise
     device: torch.device
     target: Device  # what runs its kernels
     updates_input: bool  # whether its result goes back into the input that it is a changed copy of
@@ -44,6 +45,7 @@ class Builder:
         self.origin = pg.Origin("input", "input")
         self.seeds: dict[torch.device, Array] = {}
         self.draws = 0
+        self.numbers: dict[tuple[Index, bool], Symbol] = {}  # those that the host computes, as an int or a float
         self.first_bases: dict[Any, Any] = {}  # for a node that writes a part, the node that its run started from
         self._names: dict[str, int] = {}
 

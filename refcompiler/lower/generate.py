@@ -11,6 +11,7 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Targets
+from refcompiler.functionalize.decompositions import rounds_between_steps
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
@@ -41,7 +42,7 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
     if not lowering.is_view:
         choose_target(b, targets, node, given)
     follows_eager = b.options.numerics == "eager" and not is_users
-    if follows_eager and any(registry.rounds_between_steps(node.target, x) for x in b.traced):
+    if follows_eager and any(rounds_between_steps(node.target, x) for x in b.traced):
         raise Unsupported("in half precision, eager rounds between its steps")
     if not lowering.takes_empty and any(0 in b.sizes.shape(x.shape) for x in given):
         # Empty results need no lowering, but indices that remain must still be checked.
@@ -136,7 +137,7 @@ def enter(b: Builder, given: list[torch.Tensor], results: list[Any]) -> None:
     made = [x for x in results if isinstance(x, torch.Tensor)]
     if not made or not all(map(library.is_plain, given + made)):
         raise Unsupported("a tensor is sparse, nested, conjugated or has no data")
-    b.traced, b.device = results, made[0].device
+    b.given, b.traced, b.device = given, results, made[0].device
     for x in made:
         b.sizes.shape((*x.shape, *x.stride()))  # raises if only running the op can tell
 
@@ -166,7 +167,27 @@ def operands(b: Builder, env: Env, node: fx.Node) -> Any:
         number = b.bind("number", not x.dtype.is_floating_point, "{0}.item()", library.for_host(b, env, source))
         return as_array(number, x.dtype)
 
-    return fx.node.map_arg((node.args, node.kwargs), operand)
+    def number(position: int | str, x: Any) -> Any:
+        return _exact(b, x) if ix.is_symbolic(x) and internals.is_number_parameter(node.target, position) else x
+
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
+    return tuple(number(*item) for item in enumerate(args)), {name: number(name, x) for name, x in kwargs.items()}
+
+
+def _exact(b: Builder, x: ix.Index) -> ix.Index:
+    """A kernel's integers wrap at 64 bits and Python's never do, so the host computes a number that could get there."""
+    if ix.is_symbol(x) and not x.is_integer:
+        return x
+    tensors = [t for t in (*b.given, *b.traced) if isinstance(t, torch.Tensor)]
+    if any(
+        count != 0 and ix.exact_div(count, x) is not None
+        for count in (ix.mul(*b.sizes.shape(t.shape)) for t in tensors)
+    ):
+        return x
+    integer = not (b.dtype.is_floating_point or (b.given and all(t.is_floating_point() for t in b.given)))
+    if (x, integer) not in b.numbers:
+        b.numbers[x, integer] = b.bind("number", integer, "{0}" if integer else "float({0})", x)
+    return b.numbers[x, integer]
 
 
 def _updates_input(b: Builder, node: Any) -> bool:

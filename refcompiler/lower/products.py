@@ -45,7 +45,8 @@ def matmul(b: Builder, x: Array, y: Array) -> Array:
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addbmm, aten.addmv, empty=True)
 def add_matmul(b: Builder, start: Array, x: Array, y: Array, *, beta: Operand = 1, alpha: Operand = 1) -> Array:
     _require_one_dtype(b, start)
-    if ix.is_symbolic(beta):
+    # With a scale of 0, whether a NaN gets through is up to the library.
+    if ix.is_symbolic(beta) or ix.is_symbolic(alpha) or alpha == 0:
         raise Unsupported("matmul is a library call")
     product = matmul(b, x, y) * alpha
     return product + start.widen() * beta if beta else product  # with beta = 0, not even a NaN gets through

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from refcompiler import torch_internals as internals
 from refcompiler.ir import index as ix
 from refcompiler.ir.array import Array, Operand, apply, as_array, index_array, log, position_dtype, sqrt
 from refcompiler.ir.index import Shape
@@ -67,6 +68,15 @@ def randn(b: Builder, *_: Any, **options: Any) -> Array:
     _require_default_generator(b, options)
     radius, angle = _uniform_pair(b, b.shape)
     return sqrt(log(1 - radius) * -2) * apply("cos", angle * (2 * math.pi))
+
+
+@lowers(aten.normal_functional)
+def normal(b: Builder, x: Array, mean: Operand = 0, deviation: Operand = 1, *, generator: Any = None) -> Array:
+    """Eager fills a tensor with gaps in another way than a dense one, so these draws go into one with gaps too."""
+    if generator is not None or internals.is_row_major(b.given[0]):
+        raise Unsupported("a draw from PyTorch's generator")
+    strides = tuple(ix.mul(stride, 2) for stride in b.result_strides)
+    return b.draw("aten.normal_.default", x.dtype, x.shape, strides, mean, deviation)
 
 
 @lowers(aten.native_dropout)

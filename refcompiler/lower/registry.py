@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from refcompiler.ir.ops import HALVES
+from refcompiler.functionalize import repairs
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -35,24 +35,13 @@ class Lowering(NamedTuple):
 
 LOWERINGS: dict[Any, Lowering] = {}
 
-# In fp16 and bf16, eager's kernels for these round between their own steps, and not alike on every device.
-_STEPWISE = """
-    _trilinear addbmm addr arange binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
-    col2im embedding_renorm glu_backward histc huber_loss huber_loss_backward linalg_cross log_sigmoid_backward logit
-    logit_backward mvlgamma renorm segment_reduce smooth_l1_loss soft_margin_loss soft_margin_loss_backward
-    softshrink special_entr special_xlog1py xlogy
-"""
-
-
-def rounds_between_steps(op: Any, tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and tensor.dtype in HALVES and op.__name__.partition(".")[0] in _STEPWISE.split()
-
 
 def lowers(*ops: Any, view: bool = False, empty: bool = False) -> Callable[[F], F]:
     """Registers a lowering for some overloads, or for all the overloads of an op that have none of their own."""
 
     def register(function: F) -> F:
         LOWERINGS.update(dict.fromkeys(ops, Lowering(function, view, view or empty)))
+        repairs.COMPILED.update(() if view else ops)
         return function
 
     return register

@@ -9,12 +9,16 @@ For example:
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.expr import Const, Load, Op, Value, loads
+from refcompiler.ir.expr import Const, Expr, Load, Op, Value, const, guarded, loads, op
 from refcompiler.schedule.simplify import remove_dead_steps, returned_values
+
+_SPARSE = 4  # below this many elements for each one touched, passing over them all costs less
 
 
 def shared_storage(program: pg.Program) -> dict[Value, set[Value]]:
@@ -41,7 +45,7 @@ def _allocates(step: pg.Step | None, value: Value) -> bool:
 
 
 def accumulate_in_place(program: pg.Program) -> pg.Program:
-    """other + (zeros with [at] += update) becomes other with [at] += update, as for a tied embedding's gradient."""
+    """other + (zeros with [at] += update) touches only other[at], as for a tied embedding's gradient."""
     has_barrier = any(isinstance(step, pg.Extern) and step.mutates for step in program.steps)
     if has_barrier or not any(isinstance(step, pg.Scatter) for step in program.steps):
         return program
@@ -59,7 +63,9 @@ def accumulate_in_place(program: pg.Program) -> pg.Program:
             start = writer.get(source)
         is_zero = isinstance(start, pg.Map) and isinstance(start.body, Const) and start.body.value == 0
         can_move = uses[step.output] == 1 and changed_inputs.isdisjoint(step.reads)
-        return step if is_zero and can_move and step.output.shape == total.shape else None
+        touched, size = (ix.estimate(count, program.hints) for count in (ix.mul(*step.domain), total.numel))
+        is_sparse = step.output.shape == total.shape and touched * _SPARSE <= size
+        return step if is_zero and can_move and is_sparse else None
 
     steps, strides, storage = list[pg.Step](), dict(program.strides), dict(program.storage)
     for step in program.steps:
@@ -68,13 +74,34 @@ def accumulate_in_place(program: pg.Program) -> pg.Program:
             total, (a, b) = step.output, step.body.args
             for other, term in () if total in versioned or a is b else ((a, b), (b, a)):
                 if (scatter := sparse_term(term, total)) and scatter.output not in [x.value for x in loads([other])]:
-                    base = total.derived("dense")
-                    strides[base], storage[total] = strides[total], base
-                    steps.append(pg.Map(base, other, origins=step.origins))
-                    step = replace(scatter, output=total, base=base, origins=(*scatter.origins, *step.origins))
+                    *earlier, step = _added_where_touched(step, other, scatter, strides, storage)
+                    steps += earlier
                     break
         steps.append(step)
     return remove_dead_steps(replace(program, steps=tuple(steps), strides=strides, storage=storage))
+
+
+def _added_where_touched(
+    add: pg.Map, other: Expr, scatter: pg.Scatter, strides: dict[Value, ix.Shape], storage: dict[Value, Value]
+) -> list[pg.Step]:
+    """The updates are summed from zero, as in eager: added one by one to a large total, each could be rounded away."""
+    total, origins = add.output, (*scatter.origins, *add.origins)
+    dense, cleared, summed = (total.derived(role) for role in ("dense", "cleared", "summed"))
+    before, after = (total.derived(role, scatter.domain) for role in ("before", "after"))
+    strides |= dict.fromkeys((dense, cleared, summed), strides[total])
+    strides |= dict.fromkeys((before, after), ix.dense_strides(scatter.domain))
+    storage |= dict.fromkeys((cleared, summed, total), dense)
+    zero, own = const(0, total.dtype), pg.own_indices(scatter.domain)
+    old, increase = (guarded(scatter.condition, Load(value, scatter.at), zero) for value in (dense, summed))
+    write = functools.partial(replace, scatter, origins=origins)
+    return [
+        pg.Map(dense, other, origins=add.origins),
+        pg.Map(before, old, origins=origins),
+        write(output=cleared, base=dense, update=zero, combiner=None),
+        write(output=summed, base=cleared),
+        pg.Map(after, op("add", Load(before, own), increase), origins=origins),
+        write(output=total, base=summed, update=Load(after, own), combiner=None),
+    ]
 
 
 def update_in_place(program: pg.Program) -> pg.Program:

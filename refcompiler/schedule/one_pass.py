@@ -92,7 +92,7 @@ class _Joiner:
         if not self._follows_from(offset, first.outputs[0]):
             return False
         if len(first.outputs) == 1:
-            more = tuple(ex.Value(f"{like.name}_{kind}{k}", like.dtype, like.shape, like.device) for k in extra)
+            more = tuple(like.derived(f"{kind}{k}") for k in extra)
             self.strides.update(dict.fromkeys(more, self.strides[first.outputs[0]]))
             body = (*first.body, *(ex.const(k, like.dtype) for k in extra))
             combiner, origins = Combiner(kind, (like.dtype,) * len(body)), (*first.origins, *step.origins)

@@ -41,7 +41,8 @@ def unroll_windows(program: pg.Program) -> pg.Program:
             points = itertools.product(*map(range, step.reduced)) if size else ()
             rewriters = (ex.Rewriter(dict(zip(ix.axes(len(p), len(shape)), p, strict=True)), shape) for p in points)
             states = [tuple(map(rewrite, step.body)) for rewrite in rewriters]
-            total = functools.reduce(step.combiner.combine, states or [step.combiner.identity])
+            start = [step.combiner.identity] if step.combiner.name == "sum" or not size else []  # -0.0 sums to 0.0
+            total = functools.reduce(step.combiner.combine, start + states)
             steps += [
                 pg.Map(output, body, origins=step.origins) for output, body in zip(step.outputs, total, strict=True)
             ]

@@ -97,7 +97,7 @@ class _Splitter:
         return max(min(count, self.length // 2), 2)
 
     def _values(self, role: str, shape: Shape, order: Sequence[int] | None = None) -> tuple[ex.Value, ...]:
-        values = tuple(ex.Value(f"{v.name}_{role}", v.dtype, shape, v.device) for v in self.step.outputs)
+        values = tuple(v.derived(role, shape) for v in self.step.outputs)
         self.strides.update(dict.fromkeys(values, ix.dense_strides(shape, order)))
         return values
 

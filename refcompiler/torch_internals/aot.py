@@ -17,7 +17,6 @@ from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import partitioners
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
-from torch._prims_common import suggest_memory_format as _suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
@@ -27,7 +26,6 @@ from refcompiler.torch_internals.dynamo import not_traced
 from refcompiler.torch_internals.runtime import Boxed
 
 stock_decompositions = get_decompositions
-suggest_memory_format = _suggest_memory_format
 
 _SETTINGS = {
     "cse": False,  # PyTorch's pass imports Inductor, and we have our own

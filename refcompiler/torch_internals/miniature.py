@@ -10,18 +10,31 @@ than that, as a reshape into groups does, is refused in miniature and then asked
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from refcompiler.torch_internals.values import sympy_of, traced_value
 
-__all__ = ["REFUSED", "Layout", "ask_eager", "layout_of"]
+__all__ = [
+    "REFUSED",
+    "Layout",
+    "ask_eager",
+    "correcting_fake_results",
+    "device_of",
+    "is_aten",
+    "is_row_major",
+    "layout_of",
+]
 
 _LARGEST_KEPT = 4
 _ASKED_AS_IT_IS, _NEVER_ASKED_AS_IT_IS = 1 << 12, 1 << 22  # elements, of operands and results together
@@ -34,6 +47,10 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    @property
+    def extent(self) -> int:
+        return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def order(self) -> list[int]:
@@ -50,17 +67,24 @@ class _NoExample(Exception):
     """An argument has no value that a real call could take."""
 
 
-def ask_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Any) -> Answer:
-    """What the host's kernel makes of a call on fake tensors. The sizes in its answer may be the miniature's."""
-    if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+def is_aten(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
+
+
+def ask_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Any, full_size: bool = False) -> Answer:
+    """What the host's kernel makes of a call on fake tensors. The sizes in its answer may be the miniature's.
+
+    With `full_size`, a miniature stands in only for a call that is too large to make.
+    """
+    if not is_aten(op) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     try:
         call, results = _described([list(args), dict(kwargs)]), _described(traced)
     except _NoExample:
         return None
     layouts = [x for x in _leaves([call, results]) if type(x) is Layout]
-    elements = sum(math.prod(x.shape) + sum(n * k for n, k in zip(*x[1:], strict=True)) // 64 for x in layouts)
-    if elements <= _ASKED_AS_IT_IS:
+    elements = sum(max(math.prod(x.shape), x.extent) for x in layouts)
+    if elements <= (_NEVER_ASKED_AS_IT_IS if full_size else _ASKED_AS_IT_IS):
         return _answer(op, call)
     numbers = {x for x in _leaves(call) if type(x) is int and x > _LARGEST_KEPT}
     small, last = {}, _LARGEST_KEPT
@@ -78,6 +102,42 @@ def layout_of(x: torch.Tensor) -> Layout:
     if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():
         raise _NoExample
     return Layout(x.dtype, tuple(map(_example, x.shape)), tuple(map(_example, x.stride())))
+
+
+def is_row_major(x: torch.Tensor) -> bool:
+    """`is_contiguous`, with no guard. It is also true of a tensor that eager cannot be asked about."""
+    try:
+        _, shape, strides = layout_of(x)
+    except _NoExample:
+        return True
+    return all(size == 1 or strides[dim] == math.prod(shape[dim + 1 :]) for dim, size in enumerate(shape))
+
+
+def device_of(x: torch.Tensor) -> torch.device:
+    """A fake tensor's own `device` is an op, which takes long."""
+    return getattr(x, "fake_device", None) or x.device
+
+
+@contextlib.contextmanager
+def correcting_fake_results(correct: Callable[[Any, Any, Any, Any], Any]) -> Iterator[None]:
+    """In this thread, `correct(op, args, kwargs, results)` has the last word on each op that runs on fake tensors."""
+    dispatch, thread, depth = FakeTensorMode.dispatch, threading.get_ident(), 0
+
+    def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        nonlocal depth
+        if depth or threading.get_ident() != thread:  # a meta function's own steps are no call of eager's
+            return dispatch(mode, op, types, args, kwargs)
+        depth += 1
+        try:
+            results = dispatch(mode, op, types, args, kwargs)
+            if type(results) is not FakeTensor and not isinstance(results, list | tuple):
+                return results
+            return correct(op, args, kwargs or {}, results)
+        finally:
+            depth -= 1
+
+    with mock.patch.object(FakeTensorMode, "dispatch", corrected):
+        yield
 
 
 def _example(size: int | torch.SymInt) -> int:
@@ -151,8 +211,7 @@ def _run(op: Any, call: Any, filler: int) -> Answer:
     def blank(x: Any) -> Any:
         if type(x) is not Layout:
             return x
-        extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, x.strides, strict=True))
-        return torch.full((extent,), filler, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
+        return torch.full((x.extent,), filler, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
 
     try:
         args, kwargs = _mapped(blank, call)

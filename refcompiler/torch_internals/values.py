@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -59,6 +60,28 @@ def traced_overloads(op: object) -> list[Any] | None:
 
     overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, name) for name in op.overloads()]
     return list(filter(is_traced, overloads))
+
+
+@contextlib.contextmanager
+def replacing_composites(kernels: Mapping[Any, Any]) -> Iterator[None]:
+    """Has tracing take each op apart with another function than PyTorch's own. With None, it stays whole."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with contextlib.ExitStack() as stack:
+        for op, kernel in kernels.items():
+            kept = {key: own for key, own in op.py_kernels.items() if key not in keys}
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(
+                mock.patch.object(op, "py_kernels", kept | dict.fromkeys(keys if kernel else (), kernel))
+            )
+            op._dispatch_cache.clear()
+        yield
+
+
+def is_number_parameter(op: Any, position: int | str) -> bool:
+    """Whether an op computes with that argument, as opposed to taking it for a size or a position."""
+    parameters = op._schema.arguments
+    parameter = parameters[position] if isinstance(position, int) else next(p for p in parameters if p.name == position)
+    return str(parameter.type) in ("Tensor", "number", "float", "Optional[number]")
 
 
 def retrace(op: Any, args: Any, kwargs: Any, near: torch.fx.GraphModule | None = None) -> Any:

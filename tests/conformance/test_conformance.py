@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -203,6 +204,42 @@ def test_a_seeded_sample_conforms(target, suite):
         pytest.importorskip("triton")
     results = [run_case(case, target) for case in list_cases(target, [suite], sample=SAMPLE_SIZES[suite])]
     assert not [str(result) for result in results if not result.ok]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("misfits", "index_put", "float32"),
+        Case("misfits", "nn.functional.linear", "float32"),
+        Case("misfits", "slice_scatter", "float32"),
+        Case("traces", "nn.functional.logsigmoid", "float32"),
+        Case("traces", "copysign", "float16"),
+        Case("traces", "module.GroupNorm", "bfloat16"),
+    ],
+    ids=str,
+)
+def test_variants_on_which_tracing_errs_conform(case):
+    result = run_case(case, Target(samples=3))
+    assert result.ok and result.programs, result
+
+
+@pytest.mark.parametrize("suite", ["gradients", "aliasing"])
+def test_a_sample_conforms_cold_and_warm(suite):
+    target = Target(samples=1, seed=3, warm=True)
+    results = [run_case(case, target) for case in list_cases(target, [suite], sample=2)]
+    assert all(result.ok for result in results), results
+
+
+def test_a_warm_cache_that_changes_the_answer_is_caught(monkeypatch):
+    def compile(fn, **_):
+        cache = Path(os.environ["REFCOMPILER_CACHE_DIR"])
+        scale = 2 if (cache / "seen").exists() else 1
+        (cache / "seen").touch()
+        return lambda *args: fn(*args) * scale
+
+    monkeypatch.setattr("refcompiler.compile", compile)
+    result = run_case(SIN, Target(samples=1, warm=True))
+    assert result.outcome == Outcome.WRONG and "cold: as eager" in result.cause, result
 
 
 def test_kernels_are_counted_and_kept(tmp_path):

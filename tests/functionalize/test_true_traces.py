@@ -1,0 +1,66 @@
+"""Where PyTorch's trace of an op is untrue, compiled code still gives eager's values, layouts and draws."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.harness import CPU, Counted
+
+
+def channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_eagers_strides(dynamic):
+    def f(image, a, b, index):
+        pointwise = a.copysign(b), a.div(b, rounding_mode="floor"), torch.ldexp(b, a)
+        return F.channel_shuffle(image, 3), F.group_norm(image, 3), a.index_fill(0, index, 2), *pointwise
+
+    CPU.check(
+        f, channels_last(2, 12, 4, 6), torch.randn(7, 5).t(), torch.randn(5, 7), torch.tensor([1]), dynamic=dynamic
+    )
+
+
+def test_a_result_too_large_to_ask_about_has_its_miniatures_strides():
+    CPU.check(lambda a, b: a.copysign(b), torch.randn(1500, 1100).t(), torch.randn(1100, 1500))
+
+
+def test_weight_norm_in_float16():
+    net = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)).half()
+    CPU.check(net, torch.rand(1, 2, 4).half(), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("p", [0, 1])
+def test_a_dropout_that_is_certain_draws_nothing(p):
+    CPU.check(lambda x: (F.dropout(x, p), torch.rand(3)), torch.randn(5, requires_grad=True))
+
+
+def test_normal_on_a_strided_slice_draws_as_eager():
+    def f(x):
+        x[:, ::2].normal_(1, 3)
+        return x.t()[1:].clone().normal_(), torch.rand(3)
+
+    CPU.check(f, torch.zeros(8, 10))
+
+
+@pytest.mark.parametrize(("mode", "scale"), [("nearest", 1.1), ("nearest", 2.05), ("bilinear", 1.1)])
+def test_a_resize_that_rounds_to_the_same_size_or_twice_it(mode, scale):
+    CPU.check(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), torch.randn(1, 2, 5, 9, requires_grad=True))
+
+
+def test_only_an_odd_resize_is_a_library_call():
+    image = torch.randint(256, (1, 3, 9, 11), dtype=torch.uint8)
+    assert CPU.check(lambda x: F.interpolate(x, size=(13, 7), mode="bilinear"), image).library_calls
+    assert not CPU.check(
+        lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), image.float(), tolerance=1e-3
+    ).library_calls
+
+
+def test_members_of_a_list_see_each_others_updates():
+    def f(a, b):
+        torch._foreach_add_([a, b, a[1:]], [b, a, b[1:]], alpha=2)
+        torch._foreach_mul_([a, a], [3.0, 5.0])
+
+    Counted(CPU, f, fullgraph=True).check(torch.randn(4), torch.randn(4))
