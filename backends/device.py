@@ -128,8 +128,11 @@ class GraphDriver(Protocol):
     def new_pool(self) -> Any:
         """A memory pool for the tensors that are allocated during capture."""
 
-    def capture(self, work: Callable[[], None], pool: Any) -> Any:
-        """Records what `work` asks of the device, without running it."""
+    def capture(self, work: Callable[[], object], pool: Any) -> Any:
+        """Records what `work` asks of the device, without running it.
+
+        The tensors that `work` returns are read after a replay, and before the next in the same pool.
+        """
 
     def replay(self, graph: Any) -> None: ...
 

@@ -7,6 +7,7 @@ import functools
 import gc
 import inspect
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -44,13 +45,22 @@ class StreamGraphDriver:
     def new_pool(self) -> Any:
         return self._runtime.graph_pool_handle()
 
-    def capture(self, work: Callable[[], None], pool: Any) -> Any:
+    def capture(self, work: Callable[[], object], pool: Any) -> Any:
+        self._runtime.synchronize(self._index)
+        self._runtime.empty_cache()  # the pool cannot take cached blocks, and they cannot be released during capture
+        try:
+            return self._capture(work, pool)
+        except BaseException:
+            # A capture that breaks leaves PyTorch's generator refusing to draw outside one, until another has ended.
+            with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                self._capture(lambda: None, self.new_pool())
+            raise
+
+    def _capture(self, work: Callable[[], object], pool: Any) -> Any:
         runtime = self._runtime
         graph = (getattr(runtime, "CUDAGraph", None) or runtime.XPUGraph)()
         # By default CUDA fails a capture for what any thread does, such as a data loader's pinning of memory.
         has_modes = "capture_error_mode" in inspect.signature(graph.capture_begin).parameters
-        runtime.synchronize(self._index)
-        runtime.empty_cache()  # the pool cannot take cached blocks, and they cannot be released during capture
         with _collector_paused(), runtime.stream(self._capture_stream):
             graph.capture_begin(pool=pool, **({"capture_error_mode": "thread_local"} if has_modes else {}))
             try:
@@ -85,13 +95,14 @@ _METADATA = {"__get__", "size", "stride", "numel", "dim", "storage_offset", "dat
 _HOST_READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _capturing = threading.local()
+_Pool = weakref.WeakSet[torch.UntypedStorage]  # what outlives the replays of its graphs
 
 
 class EmulatedGraphDriver:
     """Makes on CPU tensors the mistakes show that a GPU would punish.
 
     Nothing runs during capture. A graph keeps numbers and addresses, never tensors. Memory that has been freed since
-    reads as poison, and so does all of the pool after each replay.
+    reads as poison. So does all of a pool after each replay in it, but for the tensors that that graph's work returned.
     """
 
     def __init__(self) -> None:
@@ -100,18 +111,19 @@ class EmulatedGraphDriver:
     def ready(self) -> bool:
         return getattr(_capturing, "graph", None) is None
 
-    def new_pool(self) -> object:
-        return object()
+    def new_pool(self) -> _Pool:
+        return weakref.WeakSet()
 
-    def capture(self, work: Callable[[], None], pool: object) -> _EmulatedGraph:
-        graph = _capturing.graph = _EmulatedGraph()
+    def capture(self, work: Callable[[], object], pool: _Pool) -> _EmulatedGraph:
+        graph = _capturing.graph = _EmulatedGraph(pool)
         try:
             with graph:
                 if not has_torch_function((pool,)):
                     raise DeviceError("library calls cannot be recorded while torch functions are disabled")
-                work()
+                graph.kept = {x.untyped_storage() for x in flat(work()) if isinstance(x, torch.Tensor)}
         finally:
             _capturing.graph = None
+        pool.update(graph.kept.intersection(graph.temporaries))
         return graph
 
     def replay(self, graph: _EmulatedGraph) -> None:
@@ -119,7 +131,7 @@ class EmulatedGraphDriver:
             for node in graph.nodes:
                 self._faults |= node.run()
         finally:
-            for storage in graph.temporaries:
+            for storage in {*graph.temporaries, *graph.pool} - graph.kept:
                 _fill(storage, _POISON)
 
     def take_faults(self) -> int:
@@ -199,6 +211,8 @@ class _Node:
 class _EmulatedGraph(TorchFunctionMode):
     """While it is entered, it takes the place of every PyTorch call."""
 
+    pool: _Pool
+    kept: set[torch.UntypedStorage] = field(default_factory=set)
     nodes: list[_Node] = field(default_factory=list)
     temporaries: list[torch.UntypedStorage] = field(default_factory=list)
 
@@ -222,6 +236,8 @@ class _EmulatedGraph(TorchFunctionMode):
         with torch.random.fork_rng(devices=[]):
             try:
                 rehearsed = node.call(blank)
+            except DeviceError:
+                raise
             except RuntimeError:  # zeros are not in its domain
                 shapes = node.call(lambda address: address.filled_with(0).to("meta"))
                 rehearsed = map_tree(lambda x: torch.empty_like(x, device="cpu") if torch.is_tensor(x) else x, shapes)

@@ -82,7 +82,7 @@ class _Autocast(Positional):
             return super().forward(*inputs)
 
 
-def _training_step(architecture: str, full: dict[str, Any], small: dict[str, Any], make: Maker) -> Workload:
+def training_step(architecture: str, full: dict[str, Any], small: dict[str, Any], make: Maker) -> Workload:
     """Under bfloat16 autocast, or in float32 if that is the maker's dtype. "batch" is the shape of the input."""
     import transformers
 
@@ -111,19 +111,19 @@ _SMALL_TRANSFORMER = {
     "num_attention_heads": 4,
 }
 _RESNET50 = partial(
-    _training_step,
+    training_step,
     "ResNetForImageClassification",
     {"batch": (64, 224, 224, 3), "num_labels": 1000},
     {"batch": (4, 48, 48, 3), "num_labels": 10, "embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 2]},
 )
 _BERT = partial(
-    _training_step,
+    training_step,
     "BertForMaskedLM",
     {"batch": (32, 512), "vocab_size": 30522, "num_hidden_layers": 4},
     _SMALL_TRANSFORMER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 )
 _LLAMA = partial(
-    _training_step,
+    training_step,
     "LlamaForCausalLM",
     {
         "batch": (4, 2048),

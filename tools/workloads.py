@@ -91,7 +91,7 @@ class AsOnGpu(EmulatedDevice):
         self.name = f"as_on_{family.name}"
 
 
-class _Emitter(AsOnGpu):
+class Emitter(AsOnGpu):
     """Builds nothing."""
 
     def __init__(self, family: GpuFamily) -> None:
@@ -107,7 +107,7 @@ class _Emitter(AsOnGpu):
 
 def kernels_of(name: str, family: GpuFamily, small: bool = False) -> list[KernelSource]:
     """The kernels of one step, forward and backward."""
-    workload, device = WORKLOADS[name](small=small), _Emitter(family)
+    workload, device = WORKLOADS[name](small=small), Emitter(family)
     torch.compiler.reset()
     refcompiler.register_device(device)
     # With no kernel run, the library calls get unset memory. That is harmless while none of them takes an index.

@@ -24,7 +24,8 @@ from refcompiler.options import Options
 from refcompiler.runtime import host, printer
 from refcompiler.runtime.batches import batch_launches, named
 from refcompiler.runtime.graphs import regions
-from refcompiler.runtime.graphs.tree import RegionRunner, Tree, tree_of
+from refcompiler.runtime.graphs.graphed import GraphedPlan
+from refcompiler.runtime.graphs.tree import Tree, tree_of
 from refcompiler.torch_internals import Boxed
 
 
@@ -79,17 +80,10 @@ class Executable:
         return printer.module(self.plan, self.sources, self.options)
 
     @functools.cached_property
-    def split(self) -> regions.Split | None:
+    def graphed(self) -> GraphedPlan | None:
         """The plan cut up for graph trees, if they are asked for and one of its devices has them."""
-        if not self.options.graph_trees:
-            return None
-        found = regions.split(self.plan, lambda where: self._tree(where) is not None)
-        return found if found.regions or any(map(self._tree, self.devices)) else None
-
-    @functools.cached_property
-    def runners(self) -> dict[Operator, RegionRunner]:
-        found = self.split.regions if self.split else []
-        return {r.op: RegionRunner(r, tree, self.link) for r in found if (tree := self._tree(r.device))}
+        has_trees = self.options.graph_trees and any(map(self._tree, self.devices))
+        return GraphedPlan(self.plan, self._tree, self.link) if has_trees else None
 
     def _tree(self, where: torch.device) -> Tree | None:
         target = None if self.options.absent else self.options.target(where)
@@ -133,9 +127,9 @@ class Executable:
 
     def entry_point(self) -> Boxed:
         plan = self.plan
-        run = self.link(self.split.plan, callees=self.runners) if self.split else self._linked(profiled=False)
+        run = self.graphed or self._linked(profiled=False)
         # A replay has no launches to name, and the profiler gets its kernels' names from the device.
-        profiled = functools.cache(lambda: run if self.split else self._linked(profiled=True))
+        profiled = functools.cache(lambda: run if self.graphed else self._linked(profiled=True))
         contexts = [
             functools.partial(d.context, where.index) for where, d in self.devices.items() if d.context(where.index)
         ]

@@ -9,4 +9,5 @@ from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.signature import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403
 from refcompiler.torch_internals.variants import *  # noqa: F403
+from refcompiler.torch_internals.waits import *  # noqa: F403
 from refcompiler.torch_internals.watch import *  # noqa: F403

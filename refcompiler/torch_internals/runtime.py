@@ -23,6 +23,13 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def tensor_at(address: int, length: int, dtype: torch.dtype, device: torch.device, keeping: object) -> torch.Tensor:
+    """A row over memory that it does not own. `keeping` lives for as long as its storage does."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, length * dtype.itemsize)
+    vars(storage)["keeping"] = keeping
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (length,), (1,))
+
+
 def stays_in_place(x: torch.Tensor) -> bool:
     """Whether it is a parameter, a module's buffer, or was given to `mark_static_address`."""
     return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")

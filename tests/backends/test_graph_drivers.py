@@ -101,6 +101,8 @@ def test_a_failed_capture_is_ended_and_leaves_the_stream_as_it_was(streams):
     with pytest.raises(RuntimeError, match="the real cause"):
         StreamGraphDriver(streams.module, 0).capture(work, POOL)
     assert (streams.capturing, streams.current.label, gc.isenabled()) == (False, "default stream", True)
+    # The second is an empty one, whose end lets the generator draw again.
+    assert [entry[0] for entry in streams.log[2:]] == ["capture_begin", "capture_end"] * 2
 
 
 def test_a_new_stream_waits_for_the_last_and_a_capturing_one_is_left_alone(streams):
@@ -193,6 +195,17 @@ def test_nothing_in_the_pool_outlives_a_replay(driver):
     x, leaked = torch.ones(2), []
     driver.replay(driver.capture(lambda: leaked.append(aten.neg.default(x)), driver.new_pool()))
     assert leaked[0].isnan().all()
+
+
+def test_what_the_work_returns_lasts_until_the_next_replay_in_its_pool(driver):
+    x, kept, pool = torch.ones(2), [], driver.new_pool()
+    first = driver.capture(lambda: kept.append(aten.neg.default(x)) or kept, pool)
+    elsewhere, beside = (driver.capture(lambda: None, each) for each in (driver.new_pool(), pool))
+    driver.replay(first)
+    driver.replay(elsewhere)
+    assert kept[0].tolist() == [-1, -1]
+    driver.replay(beside)
+    assert kept[0].isnan().all()
 
 
 @pytest.mark.parametrize("waits", [torch.Tensor.item, aten.nonzero.default, bool])

@@ -129,7 +129,7 @@ def mixed_program(fn, make_inputs, on_gpu, gpu):
         with _AllOnCpu():
             got = run([ours[k] for k in order])[-1]
         torch.testing.assert_close((got, ours), (fn(*theirs), theirs))
-    instructions, split = graph.plan.instructions, graph.executable.split
+    instructions, split = graph.plan.instructions, graph.executable.graphed.split
     return {
         "kernels": [i.device.type.replace(gpu, "gpu") for i in instructions if isinstance(i, Launch)],
         "library_calls": [i.reason for i in instructions if isinstance(i, Call)],

@@ -5,7 +5,7 @@ import gc
 import logging
 import random
 import threading
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ from refcompiler.conformance import graph_trees
 from refcompiler.conformance.observe import observe
 from refcompiler.ir.errors import IndexFault
 from refcompiler.options import parse
-from refcompiler.runtime.graphs import regions, slots, tree
+from refcompiler.runtime.graphs import placement, regions, slots, tree
 from tests.harness import CPU, Target
 
 MODE = "reduce-overhead"
@@ -121,11 +121,13 @@ def test_a_backward_reads_saved_activations_and_weights_where_they_are(graphed, 
     assert [len(recording.copied) for recording in replayed[-2:]] == [1, 2]  # the batch; it and the incoming gradient
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_sequences_of_calls_match_eager(graphed, seed):
+@pytest.mark.parametrize(("seed", "smallest_saving"), [(0, 1 << 20), (1, 1), (2, 1)])
+def test_random_sequences_of_calls_match_eager(graphed, seed, smallest_saving, monkeypatch):
+    monkeypatch.setattr(placement, "SMALLEST_SAVING", smallest_saving)
+
     def branching(x, w, state):
         state.mul_(0.5).add_(x.detach().sum(0))
-        hidden = (x @ w).sin()
+        hidden = F.conv1d(x[:, :, None], w[:, :, None])[..., 0].sin() if seed == 2 else (x @ w).sin()
         torch._dynamo.graph_break()
         return (hidden * 0.5, hidden.T) if x.shape[0] == 2 else (hidden.cos() + x, hidden.sum(0))
 
@@ -278,6 +280,121 @@ def test_results_that_the_library_allocates_leave_the_pool(graphed):
     queries, k = [graphed.randn(1, 2, 4, 8) for _ in range(4)], graphed.randn(1, 2, 4, 8).requires_grad_()
     torch.testing.assert_close(steps(graphed.compile(attend)), steps(attend))
     assert graphed.counts()["replays"] >= 6
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The last four recordings to run. Savings of memory of any size are taken."""
+    seen, replay = deque(maxlen=4), tree.RegionRunner._replay
+    monkeypatch.setattr(placement, "SMALLEST_SAVING", 1)
+    monkeypatch.setattr(tree.RegionRunner, "_replay", lambda *args: seen.append(args[1]) or replay(*args))
+    return seen
+
+
+def train(graphed, model, x, steps, clears_first=True, retain_graph=False, holds=0):
+    """Checks each step against eager. `holds` is the output that is kept until the next."""
+    reference = model.to(graphed.device)
+    model, held = copy.deepcopy(reference), {}
+    runs = {reference: reference, model: graphed.compile(model)}
+    for _ in range(steps):
+        batch = torch.randn_like(x)
+        for each, run in runs.items():
+            if clears_first:
+                each.zero_grad()
+            outputs = run(batch)
+            each.zero_grad()
+            for again in [True] * retain_graph + [False]:
+                outputs[0].backward(retain_graph=again)
+            if each is model:
+                torch.testing.assert_close(held.get(model), held.get("before"), rtol=1e-4, atol=1e-4)
+            held["before"], held[each] = held.get(reference), outputs[holds].detach()
+            del outputs
+        torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in runs), rtol=1e-4, atol=1e-4)
+    return runs
+
+
+class Stack(nn.Sequential):
+    def forward(self, x):
+        first = x = self[0](x)
+        for module in list(self)[1:]:
+            x = module(x.sin())
+        return x.square().mean(), first.detach() if isinstance(self[0], nn.Conv2d) else None
+
+
+@pytest.mark.parametrize("habit", [{}, {"clears_first": False}, {"retain_graph": True}], ids=str)
+def test_a_backward_takes_over_the_activations_that_nobody_else_holds(graphed, replayed, habit):
+    model, before = Stack(*(nn.Linear(32, 32, bias=False) for _ in range(6))), slot_bytes()
+    runs = train(graphed, model, graphed.randn(32, 32), 8, **habit)
+    backward, size = replayed[-1], 32 * 32 * 4
+    tensors = (slot_bytes() - before) // size - 6  # less the weights
+    activations = 11 + 2  # with the batch, which the forward and the backward each copy
+    if not habit:
+        assert len(backward.sublet) >= 4 and tensors <= activations + 2
+    elif "retain_graph" in habit:
+        assert not replayed[-2].overwritten
+    else:  # the gradients outlive the next forward, so they have moved to slots of their own
+        assert backward.overwritten and not backward.sublet and tensors <= activations + 6
+    graphed.counts()
+    list(runs.values())[1].zero_grad()
+    list(runs.values())[1](graphed.randn(32, 32))[0].backward()
+    assert set(graphed.counts()) == {"replays"}
+
+
+@pytest.mark.parametrize("holds", [0, 1])
+def test_saved_results_of_the_library_stay_where_it_puts_them(graphed, replayed, holds):
+    model = Stack(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(5)))
+    train(graphed, model, graphed.randn(2, 4, 8, 8), 7, holds=holds)
+    earlier, last = replayed[-4], replayed[-2]
+    assert len(last.adopted) == 5 - holds and earlier.pool is last.pool
+
+
+def test_an_adopted_result_outlives_its_compiled_function(graphed, replayed):
+    x = graphed.randn(2, 4, 8, 8)
+    run = graphed.compile(lambda x: torch.sort(x).values)
+    results = [run(x + k) for k in range(4)]
+    assert replayed[-1].adopted
+    del run
+    replayed.clear()
+    torch.compiler.reset()
+    gc.collect()
+    litter = [torch.zeros_like(x) for _ in range(20)]
+    torch.testing.assert_close(results, [torch.sort(x + k).values for k in range(4)])
+    del litter
+
+
+def sample(x):
+    return torch.normal(x.sin(), x.exp()).cos()
+
+
+def per_channel(x):
+    zeros = torch.zeros(4, dtype=torch.int32, device=x.device)
+    return torch.fake_quantize_per_channel_affine(x.sin(), zeros + 0.1, zeros, 0, -128, 127).cos()
+
+
+@pytest.mark.parametrize("fn", [sample, per_channel])
+def test_a_library_call_that_waits_is_found_at_warm_up_and_left_outside(graphed, fn, caplog):
+    run = graphed.compile(fn)
+    for seed in range(5):
+        x = graphed.randn(4, 3)
+        graphed.counts()
+        results = [(torch.manual_seed(seed), each(x))[1] for each in (run, fn)]
+        torch.testing.assert_close(*results)
+    assert graphed.counts() == {"replays": 2}
+    assert "without a device graph" not in caplog.text
+    assert ": it waits for the device" in str(graphed.explain(fn, x))
+
+
+def test_a_wait_that_warm_up_missed_is_stopped_in_the_capture(graphed, monkeypatch, caplog):
+    watched = tree.RegionRunner._watched
+    monkeypatch.setattr(
+        tree.RegionRunner, "_watched", lambda self, plan, recorded: watched(self, plan, True) if recorded else self._run
+    )
+    run = graphed.compile(sample)
+    for _ in range(5):
+        graphed.counts()
+        assert run(graphed.randn(4)).isfinite().all()
+    assert caplog.text.count("aten.normal.Tensor_Tensor waits for the device") == 1
+    assert graphed.counts() == {"replays": 2}
 
 
 def test_fast_random_numbers_are_fresh_on_each_replay(graphed):

@@ -1,5 +1,6 @@
 """Graph trees: device work is recorded once and replayed, so that a call costs one launch in place of hundreds.
 
-`regions` cuts a plan into the parts that can be recorded, `tree` chooses or makes a recording for each call, and
-`slots` holds the memory of the values that outlive one. No part of it knows a device, beyond its `GraphDriver`.
+`regions` cuts a plan into the parts that can be recorded, and `graphed` runs it by those. `tree` chooses or makes a
+recording for each call, `slots` holds the memory of the values that outlive one, and `placement` decides what lies
+where. No part of it knows a device, beyond its `GraphDriver`.
 """

@@ -9,7 +9,7 @@ kernel2(a, y, n)
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,9 +23,13 @@ from refcompiler.ir.evaluate import find_operator
 from refcompiler.ir.memory import plan_memory, without_memory_plan
 
 # Parts of the names of ATen ops that may read from the device, to check a status or size a buffer, and have no tag.
+# They may do so past the dispatcher. Any other op that reads is found out when it first runs.
 _WAITING = ["linalg", "cholesky", "triangular_solve", ".lu_", "geqrf", "ormqr", "ctc_loss", "histc", "_rnn", "sparse"]
 _WAITING += ["embedding_bag", "embedding_renorm", "segment_reduce", "nested", "_print", "_assert", "_fft_"]
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe}
+
+# Makes a list of a region's arguments. The caller can then let go of them, and the region may be their last holder.
+PACK = pg.Operator("graph.pack")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +61,17 @@ class Split:
     outside: list[Outside] = field(default_factory=list)
 
 
-def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
+def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool], waiting: Collection[str] = ()) -> Split:
+    """`waiting` has the ops that have been seen to wait for the device."""
     result = Split(plan)
 
+    def obstacle(i: pl.Instruction, following: pl.Instruction | None) -> Outside | None:
+        if isinstance(i, pl.Call) and i.op.path in waiting:
+            return Outside(i.op.path, "it waits for the device", i.origins)
+        return _obstacle(i, following, has_graphs)
+
     def cut(plan: pl.Plan) -> pl.Plan:
-        runs = list(_runs(without_memory_plan(plan), has_graphs, result.outside))
+        runs = list(_runs(without_memory_plan(plan), obstacle, result.outside))
         needed = set(uses(plan.outputs))
         symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pl.Compute) for i in plan.instructions)
         instructions: list[pl.Instruction] = []
@@ -71,7 +81,8 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
                 number -= 1
                 region = _region(plan, f"{plan.name}_region{number}", run, needed, symbolic)
                 result.regions.insert(0, region)
-                run = _call_of(region)
+                run, call = _calls_of(region)
+                instructions.append(call)
             elif isinstance(run, pl.Call) and run.bodies:
                 args, kwargs = pg.map_tree(
                     lambda x: cut(x) if isinstance(x, pl.Plan) else x, (run.args, {**run.kwargs})
@@ -85,18 +96,14 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool]) -> Split:
     return result
 
 
-def with_outputs_given(region: Region) -> tuple[pl.Plan, list[int]]:
-    """The region's plan, taking the outputs that it would allocate as further inputs, and the positions of those."""
-    plan = region.plan
-    instructions = without_memory_plan(plan)
-    allocated = {i.tensor for i in instructions if isinstance(i, pl.Allocate)}
-    given = {x.tensor: k for k, x in enumerate(plan.outputs) if isinstance(x, pl.View) and x.tensor in allocated}
-    kept = tuple(i for i in instructions if not (isinstance(i, pl.Allocate) and i.tensor in given))
-    return plan_memory(replace(plan, inputs=(*plan.inputs, *given), instructions=kept)), list(given.values())
+def with_given(plan: pl.Plan, given: Collection[str]) -> pl.Plan:
+    """The plan, taking as further inputs some tensors that it would allocate."""
+    kept = tuple(i for i in without_memory_plan(plan) if not (isinstance(i, pl.Allocate) and i.tensor in given))
+    return plan_memory(replace(plan, inputs=(*plan.inputs, *given), instructions=kept))
 
 
 def _runs(
-    instructions: Sequence[pl.Instruction], has_graphs: Callable[[torch.device], bool], outside: list[Outside]
+    instructions: Sequence[pl.Instruction], obstacle_to: Callable[..., Outside | None], outside: list[Outside]
 ) -> Iterator[pl.Instruction | list[pl.Instruction]]:
     """Each region as a list, among the instructions that stay outside."""
     run: list[pl.Instruction] = []
@@ -111,7 +118,7 @@ def _runs(
         if isinstance(i, pl.Conform) and any(i.tensor in _defines(earlier) for earlier in run):
             run.append(i)
             continue
-        obstacle = _obstacle(i, following, has_graphs)
+        obstacle = obstacle_to(i, following)
         where = _device_of(i) if isinstance(i, pl.Launch | pl.Call) and not obstacle else None
         if where is not None:
             closes = where != device
@@ -230,8 +237,9 @@ def _region(plan: pl.Plan, name: str, run: list[pl.Instruction], needed: set[Any
     return Region(plan_memory(own), device, len(tensors), positions, symbolic)
 
 
-def _call_of(region: Region) -> pl.Call:
+def _calls_of(region: Region) -> tuple[pl.Call, pl.Call]:
     args = tuple(pl.View(x) if isinstance(x, str) else x for x in region.plan.inputs)
     results = [x.tensor if isinstance(x, pl.View) else x for x in region.plan.outputs]
     # Marked as aliasing, so that the memory planner hands on nothing that a recording has the address of.
-    return pl.Call(region.op, args, {}, results, "a device graph", (region.device,), (), aliases=True)
+    pack = pl.Call(PACK, args, {}, f"_{region.plan.name}", "a device graph", (region.device,), (), aliases=True)
+    return pack, replace(pack, op=region.op, args=(pl.View(pack.results),), results=results)

@@ -3,7 +3,8 @@
 A recording has frozen the region's numbers, the addresses of its inputs, and the slots that its outputs go to. It can
 be replayed when the first two match and the slots are free. A backward that reads the slots of one forward recording
 is thus that recording's child, and an output that is still held makes a branch. Only temporaries live in the device's
-graph pool, and none outlives a replay, so recordings may run in any order.
+shared pool, and none outlives a replay, so recordings may run in any order. One that adopts results from the library
+has a pool to itself, and runs only while none of those is held.
 """
 
 from __future__ import annotations
@@ -15,17 +16,18 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, GraphDriver
-from refcompiler.ir.errors import raise_fault
-from refcompiler.ir.plan import Launch
+from refcompiler.ir.errors import DeviceError, raise_fault
+from refcompiler.ir.plan import Call, Launch, Plan
 from refcompiler.runtime import host
-from refcompiler.runtime.graphs.regions import Region, with_outputs_given
-from refcompiler.runtime.graphs.slots import Layout, Slot, resident, span, with_headroom
+from refcompiler.runtime.graphs import placement
+from refcompiler.runtime.graphs.regions import Region, with_given
+from refcompiler.runtime.graphs.slots import Layout, Pool, Slot, resident, slot_of, span, with_headroom
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
@@ -36,13 +38,6 @@ CALLS_PER_CAPTURE = 100  # beyond the first MOST_RECORDINGS, so that a program t
 MOST_SIGNATURES = 1024
 
 _address_of = torch.Tensor.data_ptr
-
-
-@dataclass
-class Pool:
-    """Lives as long as a recording uses it. PyTorch does not allow a pool to be used again after its last graph."""
-
-    handle: Any
 
 
 class Tree:
@@ -70,19 +65,48 @@ def tree_of(device: Device, index: int | None) -> Tree | None:
     return None if driver is None else Tree(device, index, driver)
 
 
+class Borrowed(NamedTuple):
+    """A tensor in another recording's slot, which must not be kept alive from here."""
+
+    slot: Callable[[], Any]
+    layout: Layout
+    offset: int = 0
+
+    def tensor(self) -> torch.Tensor:
+        return self.slot().lend(self.layout, self.offset)
+
+
 @dataclass(eq=False)
 class Recording:
-    copied: dict[int, tuple[Slot, Layout]]  # by position, the inputs that it reads from a slot of its own
+    """Its dictionaries go by the position of an input or an output."""
+
+    copied: dict[int, tuple[Slot, Layout]]  # the inputs that it reads from a slot of its own
     outputs: dict[int, tuple[Slot, Layout]]
-    results: list[Any]  # with None for each of `outputs`; other results follow from the sizes alone
+    results: list[Any]  # with None for each tensor; other results follow from the sizes alone
     pool: Pool
+    overwritten: dict[int, Borrowed]  # the inputs whose slots it takes for its own tensors
+    sublet: dict[int, Borrowed]  # the outputs that it leaves in those
+    adopted: dict[int, tuple[Slot, Layout]] = field(default_factory=dict)
     graph: Any = None
     last_used: int = 0
-    orphaned: bool = False  # whether memory that it reads in place has been freed
+    orphaned: bool = False  # whether memory that it uses in place has been freed
     watchers: list[Any] = field(default_factory=list)
 
-    def is_ready(self) -> bool:
-        return not self.orphaned and all(slot.is_free() for slot, _ in self.outputs.values())
+    def claim(self, args: list[Any]) -> bool:
+        """Whether it can be replayed now. If so, the inputs that it overwrites have been taken out of `args`."""
+        if self.orphaned or not all(slot.is_free() for slot, _ in self.outputs.values()):
+            return False
+        if self.adopted and not self.pool.is_idle():
+            return False
+        if any(slot_of(args[k]) is not each.slot() for k, each in self.overwritten.items()):
+            return False
+        for k in self.overwritten:
+            args[k] = None
+        if all(each.slot().is_free() for each in self.overwritten.values()):
+            return True
+        for k, each in self.overwritten.items():
+            args[k] = each.tensor()
+        return False
 
     def is_spent(self) -> bool:
         return self.orphaned or not all(slot.is_intact() for slot, _ in self.outputs.values())
@@ -94,29 +118,32 @@ class Recording:
             if recording := itself():
                 recording.orphaned = True
 
-        self.watchers = [weakref.ref(x.untyped_storage(), orphan) for x in tensors]
+        needed = [*(x.untyped_storage() for x in tensors), *(each.slot() for each in self.overwritten.values())]
+        self.watchers = [weakref.ref(each, orphan) for each in needed]
 
 
 class RegionRunner:
-    """Stands for a region in the plan that calls it."""
+    """Stands for a region in the plan that calls it. It adds to `waiting` each op that it sees wait for the device."""
 
-    def __init__(self, region: Region, tree: Tree, link: Callable[..., Boxed]) -> None:
-        self.region, self.tree, self._link = region, tree, link
+    def __init__(self, region: Region, tree: Tree, link: Callable[..., Boxed], waiting: set[str]) -> None:
+        self.region, self.tree, self._link, self._waiting = region, tree, link, waiting
         self.refusal: str | None = None  # why it turned out that the region cannot be recorded
         self.recordings: dict[Any, list[Recording]] = {}
-        self._run = link(region.plan)
         self._warm: dict[Any, list[Any]] = {}  # for each signature, the results of a run, with Layouts for tensors
         self._first_seen: list[tuple[Callable[[], object], int]] = []  # the storage and address of each input
         self._moving: list[int] = []  # the inputs that have not always been those
         self._written_before: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._sublets = True  # until an output of its was still held when the slot's owner wanted it back
+        self._lingering: set[int] = set()  # the outputs that were still held when the rest of their pool was free
         self._calls = self._captures = 0
         launches = (i for i in region.plan.instructions if isinstance(i, Launch))
         faulting = (origin for i in launches if region.plan.kernels[i.kernel].can_fault for origin in i.origins)
         self._place = "\n  in ".join(dict.fromkeys(map(str, faulting)))
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        tree, tensors = self.tree, args[: self.region.tensor_count]
-        if not self._calls and not all(map(_is_ordinary, tensors)):
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        """It empties the list. Nothing else here may hold an input, or its slot would never be seen to be free."""
+        tree = self.tree
+        if not self._calls and not all(map(_is_ordinary, args[: self.region.tensor_count])):
             self.refusal = "an input is sparse, conjugated or of a tensor subclass"
         with tree.lock:
             if self.refusal is None and tree.driver.ready():
@@ -124,13 +151,33 @@ class RegionRunner:
                 signature = self._signature(args)
                 # A dispatch mode expects to see each library call, and a replay would show it none.
                 if not internals.dispatch_modes_active():
-                    recording = self._find((signature, self._addresses(tensors))) or self._record(signature, args)
+                    recording = self._find((signature, self._addresses(args)), args) or self._record(signature, args)
                     if recording:
-                        return self._replay(recording, tensors)
+                        return self._replay(recording, args)
                 if signature not in self._warm:
                     return self._warm_up(signature, args)
             tree.counts["ungraphed"] += 1
-        return self._run(list(args))
+        return self._run(args)
+
+    @functools.cached_property
+    def _run(self) -> Boxed:
+        return self._link(self.region.plan)
+
+    def _watched(self, plan: Plan, recorded: bool) -> Boxed:
+        """A wait would break a capture, and PyTorch's generator with it, so there it is stopped before it starts."""
+        waiting, device_type = self._waiting, self.region.device.type
+
+        def call(path: str, *args: Any, **kwargs: Any) -> Any:
+            def notify() -> None:
+                waiting.add(path)
+                if recorded:
+                    raise DeviceError(f"{path} waits for the device, which is not allowed during capture")
+
+            with internals.watching_for_waits(device_type, notify):
+                return host.operator(path)(*args, **kwargs)
+
+        callees = {i.op: functools.partial(call, i.op.path) for i in plan.instructions if isinstance(i, Call)}
+        return self._link(plan, recorded=recorded, callees=callees)
 
     def _signature(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """All that a recording freezes, beside addresses. Floats go by their bits: 0.0 is not -0.0, and NaN is NaN."""
@@ -142,8 +189,9 @@ class RegionRunner:
             torch.are_deterministic_algorithms_enabled(),
         )
 
-    def _addresses(self, tensors: Sequence[torch.Tensor]) -> tuple[int | None, ...]:
+    def _addresses(self, args: Sequence[Any]) -> tuple[int | None, ...]:
         """Where each input is read, or None for one that is copied to a slot."""
+        tensors = args[: self.region.tensor_count]
         addresses: list[int | None] = list(map(_address_of, tensors))
         for k in self._moving:
             storage = tensors[k].untyped_storage()
@@ -151,20 +199,20 @@ class RegionRunner:
                 addresses[k] = None
         return tuple(addresses)
 
-    def _find(self, key: Any) -> Recording | None:
-        return next((recording for recording in self.recordings.get(key, ()) if recording.is_ready()), None)
+    def _find(self, key: Any, args: list[Any]) -> Recording | None:
+        return next((recording for recording in self.recordings.get(key, ()) if recording.claim(args)), None)
 
-    def _warm_up(self, signature: Any, args: Sequence[Any]) -> Sequence[Any]:
+    def _warm_up(self, signature: Any, args: list[Any]) -> Sequence[Any]:
         """The first call is an ordinary one, in which kernels are loaded and tuned and libraries set themselves up."""
         self.tree.counts["ungraphed"] += 1
         self._note_movement(args[: self.region.tensor_count])
-        results = self._run(list(args))
+        results = self._watched(self.region.plan, recorded=False)(args)
         if len(self._warm) >= MOST_SIGNATURES:
             del self._warm[next(iter(self._warm))]
         self._warm[signature] = [Layout.of(x) if isinstance(x, torch.Tensor) else x for x in results]
         return results
 
-    def _replay(self, recording: Recording, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def _replay(self, recording: Recording, tensors: list[Any]) -> list[Any]:
         tree, written = self.tree, self.region.written
         for k, (slot, layout) in recording.copied.items():
             extent = layout.extent
@@ -178,24 +226,29 @@ class RegionRunner:
         recording.last_used = self._calls
         tree.counts["replays"] += 1
         results = recording.results.copy()
+        tensors.clear()
         for k, (slot, layout) in recording.outputs.items():
+            results[k], slot.tenant = slot.lend(layout), None
+        for k, (slot, layout) in recording.adopted.items():
             results[k] = slot.lend(layout)
+        for k, each in recording.sublet.items():
+            results[k], each.slot().tenant = each.tensor(), weakref.ref(self)
         tree.raise_faults(self._place)
         return results
 
     # Making a recording
 
-    def _record(self, signature: Any, args: Sequence[Any]) -> Recording | None:
+    def _record(self, signature: Any, args: list[Any]) -> Recording | None:
         if signature not in self._warm:
             return None
-        tensors = args[: self.region.tensor_count]
-        self._note_movement(tensors)
-        addresses = self._addresses(tensors)
+        self._note_movement(args[: self.region.tensor_count])
+        addresses = self._addresses(args)
         key = signature, addresses
-        if found := self._find(key):
+        if found := self._find(key, args):
             return found
         if self._captures >= MOST_RECORDINGS + self._calls // CALLS_PER_CAPTURE:
             return None
+        self._retreat()
         if sum(not recording.is_spent() for recording in self.recordings.get(key, ())) >= MOST_BRANCHES:
             return None
         # An earlier kernel's fault must be raised now. During capture it would pass for a failure to record.
@@ -207,26 +260,82 @@ class RegionRunner:
             oldest = min(everything, key=lambda recording: recording.last_used)
             self._forget(lambda recording: recording is oldest)
         del everything
-        results = self._warm[signature]
-        copied = {k: Layout.of(tensors[k]) for k, address in enumerate(addresses) if address is None}
-        outputs = {k: x for k, x in enumerate(results) if isinstance(x, Layout)}
         try:
-            recording = Recording(
-                self._slots(copied, lambda recording: recording.copied),
-                self._slots(outputs, lambda recording: recording.outputs),
-                [None if isinstance(x, Layout) else x for x in results],
-                self.tree.pool(),
-            )
-            recording.graph = self.tree.driver.capture(self._work(recording, args), recording.pool.handle)
+            recording = self._capture(self._warm[signature], addresses, args)
         except Exception as error:
             # Nothing has run, so the call can still be made in the ordinary way.
             self.refusal = f"capture failed: {str(error).strip().partition(chr(10))[0]}"
             self.recordings.clear()
             log.warning("%s runs without a device graph from now on: %s", self.region.plan.name, self.refusal)
             return None
-        recording.watch([x for k, x in enumerate(tensors) if k not in copied])
+        recording.watch([args[k] for k, address in enumerate(addresses) if address is not None])
         self.recordings.setdefault(key, []).append(recording)
         self.tree.counts["captures"] += 1
+        return recording
+
+    def _retreat(self) -> None:
+        """Gives up each saving of memory that this program has shown to cost a second copy instead."""
+        for recording in self._all():
+            for slot, _ in recording.outputs.values():
+                if slot.tenant and not slot.is_free():
+                    recording.orphaned = True
+                    if tenant := slot.tenant():
+                        tenant._sublets = False
+                        tenant._forget(lambda each: bool(each.sublet))
+            sizes = {k: layout.nbytes for k, (_, layout) in recording.adopted.items()}
+            held = [k for k, (slot, _) in recording.adopted.items() if not slot.is_free()]
+            if held and 2 * sum(sizes[k] for k in held) < sum(sizes.values()):
+                self._lingering.update(held)
+                self._forget(lambda each, pool=recording.pool: each.pool is pool)  # type: ignore[misc]
+
+    def _given_up(self, args: list[Any]) -> dict[int, Slot]:
+        """The inputs that lie in slots which nobody else holds."""
+        borrowed, inference = {}, torch.is_inference_mode_enabled()
+        for k in range(self.region.tensor_count):
+            slot = slot_of(args[k])
+            if slot and slot.memory.nbytes >= placement.SMALLEST_SAVING and slot.memory.is_inference() == inference:
+                borrowed[k], args[k] = _borrowed(args[k]), None
+        given = {k: each.slot() for k, each in borrowed.items() if each.slot().is_free()}
+        for k, each in borrowed.items():
+            args[k] = each.tensor()
+        return given
+
+    def _capture(self, results: list[Any], addresses: Sequence[int | None], args: list[Any]) -> Recording:
+        tree, tensors, given = self.tree, placement.Tensors(self.region.plan, args), self._given_up(args)
+        placed = tensors.in_given_slots(given, self._sublets)
+        adopted = tensors.worth_adopting(placed, self._lingering)
+        outputs = {k: x for k, x in enumerate(results) if isinstance(x, Layout) and k not in adopted}
+        sublet = {k: placed[name] for k, name in enumerate(tensors.outputs) if name in placed}
+        copied = {k: Layout.of(args[k]) for k, address in enumerate(addresses) if address is None}
+        idle = (each.pool for each in self._all() if each.adopted and each.pool.is_idle())
+        recording = Recording(
+            self._slots(copied, lambda recording: recording.copied),
+            self._slots({k: x for k, x in outputs.items() if k not in sublet}, lambda recording: recording.outputs),
+            [None if isinstance(x, Layout) else x for x in results],
+            (next(idle, None) or Pool(tree.driver.new_pool())) if adopted else tree.pool(),
+            {k: _borrowed(args[k]) for k, slot in given.items() if slot in placed.values()},
+            {k: Borrowed(weakref.ref(slot), outputs[k]) for k, slot in sublet.items()},
+        )
+
+        inputs = [x if k not in copied else recording.copied[k][0].lend(copied[k]) for k, x in enumerate(args)]
+        targets = {tensors.outputs[k]: slot.lend(layout) for k, (slot, layout) in recording.outputs.items()}
+        ours = {name: targets.pop(name) for name in tensors.allocated if name in targets}
+        ours |= {name: slot.lend(tensors.layouts[name]) for name, slot in placed.items()}
+        run, found = self._watched(with_given(self.region.plan, ours), recorded=True), {}
+
+        def work() -> list[torch.Tensor]:
+            made = dict(zip(tensors.outputs, run([*inputs, *ours.values()]), strict=True))
+            # The library allocates its own results, and does so in the pool.
+            for name, target in targets.items():
+                layout = Layout.of(target)
+                span(target, layout.extent).copy_(span(host.conform(made[name], *layout), layout.extent))
+            kept = {k: host.conform(made[tensors.outputs[k]], *results[k]) for k in adopted}
+            found.update({k: x.data_ptr() for k, x in kept.items()})
+            return list(kept.values())
+
+        recording.graph = graph = tree.driver.capture(work, recording.pool.handle)
+        for k, address in found.items():
+            recording.adopted[k] = recording.pool.adopt(address, results[k], self.region.device, graph), results[k]
         return recording
 
     def _note_movement(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -260,32 +369,15 @@ class RegionRunner:
             if slot is None:
                 outgrown.update(free)
                 capacity = with_headroom(layout.extent) if self.region.symbolic else layout.extent
-                slot = Slot(capacity, layout.dtype, self.region.device)
+                slot = Slot(torch.empty(capacity, dtype=layout.dtype, device=self.region.device))
             chosen[k] = slot, layout
         # Smaller shapes are recorded again in the new slots. So memory follows the largest shape, not the sum of all.
         self._forget(lambda recording: any(slot in outgrown for slot, _ in side(recording).values()))
         return chosen
 
-    @functools.cached_property
-    def _into_slots(self) -> tuple[Boxed, list[int]]:
-        plan, given = with_outputs_given(self.region)
-        return self._link(plan, recorded=True), given
 
-    def _work(self, recording: Recording, args: Sequence[Any]) -> Callable[[], None]:
-        run, given = self._into_slots
-        inputs = list(args)
-        for k, (slot, layout) in recording.copied.items():
-            inputs[k] = slot.lend(layout)
-        outputs = {k: slot.lend(layout) for k, (slot, layout) in recording.outputs.items()}
-
-        def work() -> None:
-            results = run([*inputs, *(outputs[k] for k in given)])
-            # The library allocates its own results, and does so in the pool.
-            for k in sorted(outputs.keys() - given):
-                layout = recording.outputs[k][1]
-                span(outputs[k], layout.extent).copy_(span(host.conform(results[k], *layout), layout.extent))
-
-        return work
+def _borrowed(x: torch.Tensor) -> Borrowed:
+    return Borrowed(weakref.ref(slot_of(x)), Layout.of(x), int(x.storage_offset()))
 
 
 def _is_ordinary(x: Any) -> bool:

@@ -113,17 +113,17 @@ def _times(seconds: dict[str, float]) -> str:
 
 
 def _graph_tree_lines(graph: CompiledGraph) -> list[str]:
-    if (split := graph.executable.split) is None:
+    if (graphed := graph.executable.graphed) is None:
         options = graph.executable.options
         why = "they are planned only for a device that is there" if options.absent else "none of its devices has them"
         return [f"  no device graphs: {why}"] if options.graph_trees else []
     lines = []
-    for runner in graph.executable.runners.values():
+    for runner in graphed.runners.values():
         region = runner.region
         count = sum(isinstance(instruction, Launch | Call) for instruction in region.plan.instructions)
         refusal = f", not recorded: {runner.refusal}" if runner.refusal else ""
         lines.append(f"  device graph {region.plan.name}: {counted(count, 'launch')}{refusal}")
-    for outside in dict.fromkeys(split.outside):
+    for outside in dict.fromkeys(graphed.split.outside):
         lines += [f"  outside device graphs: {outside.what}: {outside.reason}", *_places(outside.origins)]
     return lines
 

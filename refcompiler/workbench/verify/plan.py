@@ -60,7 +60,7 @@ def check_plan(graph: CompiledGraph, machine: Machine, inputs: Sequence[Any], dr
     lowered += [machine.known[x] for x in graph.program.inputs if getattr(x, "name", None) in graph.plan.mutated]
     compare("schedule", "the plan differs from the lowered program", checked, lowered)
     want, whole = one_by_one(inputs), executable.entry_point()
-    for _ in range(_GRAPH_TREE_CALLS if executable.split else 1):
+    for _ in range(_GRAPH_TREE_CALLS if executable.graphed else 1):
         compare("run", "the whole call differs from its launches one by one", whole, want)
 
 
