@@ -73,7 +73,17 @@ class Array:
         return ix.mul(*self.shape)
 
     def dim(self, dim: int) -> int:
-        return dim % max(self.rank, 1)
+        """Counted from the start. As in PyTorch, an array of rank 0 takes 0 and -1."""
+        if not -(rank := max(self.rank, 1)) <= dim < rank:
+            raise ShapeError(f"shape {list(self.shape)} has no dimension {dim}")
+        return dim % rank
+
+    def dims(self, dims: int | Iterable[int]) -> list[int]:
+        """Distinct dimensions, counted from the start."""
+        found = [self.dim(dim) for dim in ([dims] if isinstance(dims, int) else dims)]
+        if len(set(found)) < len(found):
+            raise ShapeError(f"a dimension is repeated in {dims}")
+        return found if self.rank else []
 
     def to(self, dtype: torch.dtype) -> Array:
         return Array(self.shape, ex.cast(self.expr, dtype))
@@ -97,9 +107,41 @@ class Array:
         shape = replaced(self.shape, dim, size)
         return self.reindex(shape, replaced(own_indices(shape), dim, index))
 
+    def __getitem__(self, key: Any) -> Array:
+        """With positions, slices, None and an ellipsis, as for a tensor."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        if any(isinstance(item, Array | list | bool) for item in items):
+            raise TypeError("an array takes positions, slices, None and ...; to index it by data, use b.gather")
+        spare = self.rank - sum(item is not None and item is not ... for item in items)
+        if spare < 0 or items.count(...) > 1:
+            raise ShapeError(f"too many indices for shape {list(self.shape)}")
+        gap = items.index(...) if ... in items else len(items)
+        items[gap : gap + 1] = [slice(None)] * spare
+        shape, at = list[Index](), list[Index]()
+        for item in items:
+            if item is None:
+                shape.append(1)
+            elif isinstance(item, slice):
+                start, length, step = _slice_of(item, self.shape[len(at)])
+                at.append(start if length == 1 else ix.add(start, ix.mul(ix.axis(len(shape)), step)))
+                shape.append(length)
+            else:
+                size = self.shape[len(at)]
+                at.append(from_end(ix.from_operators(item), size))
+                if ix.proves_le(size, at[-1]) or ix.proves_le(at[-1], -1):
+                    raise ShapeError(f"position {item} is outside a dimension of size {size}")
+        return self.reindex(shape, at)
+
+    __iter__ = None  # or Python would index it until that fails
+
     def expand(self, shape: Sequence[Index]) -> Array:
+        if -1 in shape[max(len(shape) - self.rank, 0) :]:
+            own_sizes = (-1,) * (len(shape) - self.rank) + self.shape
+            shape = [own if size == -1 else size for size, own in zip(shape, own_sizes, strict=False)]
         if tuple(shape) == self.shape:
             return self
+        if any(type(size) is int and size < 0 for size in shape):
+            raise ShapeError(f"shape {list(shape)} has a negative size")
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
         if self.rank > len(shape) or not all(size == 1 or _may_be_equal(size, wanted) for size, wanted in pairs):
             raise ShapeError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
@@ -107,6 +149,8 @@ class Array:
         return self.reindex(shape, (0 if size == 1 else i for size, i in zip(self.shape, own, strict=True)))
 
     def permute(self, order: Sequence[int]) -> Array:
+        if len(order := self.dims(order)) != self.rank:
+            raise ShapeError(f"{order} is no order of the dimensions of shape {list(self.shape)}")
         shape = tuple(self.shape[dim] for dim in order)
         return self.reindex(shape, (own_indices(shape)[order.index(dim)] for dim in range(self.rank)))
 
@@ -117,7 +161,10 @@ class Array:
 
     def reshape(self, shape: Sequence[Index]) -> Array:
         """Each run of dimensions that holds the same elements on both sides is mapped on its own."""
-        if (shape := tuple(shape)) == self.shape:
+        shape = tuple(map(ix.from_operators, shape))
+        if shape.count(-1) == 1 and (others := ix.mul(-1, *shape)) != 0:
+            shape = replaced(shape, shape.index(-1), ix.floordiv(self.numel, others))
+        if shape == self.shape:
             return self
         if any(type(size) is int and size < 0 for size in shape) or not _may_be_equal(self.numel, ix.mul(*shape)):
             raise ShapeError(f"shape {list(self.shape)} cannot be reshaped to {list(shape)}")
@@ -146,6 +193,13 @@ class Array:
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
     eq, ne, min, max = _binary("eq"), _binary("ne"), _binary("min"), _binary("max")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Operand) -> Array:  # type: ignore[override]
+        return self.eq(other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: Operand) -> Array:  # type: ignore[override]
+        return self.ne(other) if _is_operand(other) else NotImplemented
 
     def __neg__(self) -> Array:
         return apply("neg", self)
@@ -158,6 +212,30 @@ class Array:
 
     def __bool__(self) -> bool:
         raise TypeError("an array has no truth value while lowering")
+
+
+def from_end(position: Index, size: Index) -> Index:
+    """A position that may count from the end, as in Python."""
+    if ix.proves_le(0, position):
+        return position
+    if ix.proves_le(position, -1):
+        return ix.add(position, size)
+    return ix.add(position, ix.mul(size, ix.minimum(ix.maximum(ix.mul(position, -1), 0), 1)))
+
+
+def _slice_of(part: slice, size: Index) -> tuple[Index, Index, Index]:
+    """Its start, length and step in a dimension of that size."""
+    if type(step := 1 if part.step is None else part.step) is not int or step < 1:
+        raise ShapeError(f"the step of a slice must be a positive constant, not {step}")
+    start, stop = (
+        default if bound is None else ix.minimum(ix.maximum(from_end(ix.from_operators(bound), size), 0), size)
+        for bound, default in ((part.start, 0), (part.stop, size))
+    )
+    return start, ix.maximum(ix.ceildiv(ix.sub(stop, start), step), 0), step
+
+
+def _is_operand(x: object) -> bool:
+    return isinstance(x, Array | int | float) or ix.is_symbolic(x)
 
 
 def _size(shape: Shape, dims: Iterable[int]) -> Index:

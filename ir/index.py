@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -185,6 +186,17 @@ def normalize(x: Index) -> Index:
 
 
 # Arithmetic
+
+
+def from_operators(x: Index) -> Index:
+    """What Python's own + - * // and % made of some sizes, in our form."""
+    if type(x) is int or is_symbol(x) or isinstance(x, _Opaque):
+        return x
+    if isinstance(x, sympy.floor):
+        return floordiv(*map(from_operators, x.args[0].as_numer_denom()))
+    if isinstance(x, sympy.Add | sympy.Mul | sympy.Mod):
+        return {sympy.Add: add, sympy.Mul: mul, sympy.Mod: mod}[x.func](*map(from_operators, x.args))
+    return mul(*[from_operators(x.base)] * x.exp) if isinstance(x, sympy.Pow) else operator.index(x)
 
 
 def add(*xs: Index) -> Index:

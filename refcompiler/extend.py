@@ -17,11 +17,12 @@ from refcompiler.ir.expr import (
     Var,
 )
 from refcompiler.ir.kernel import Fold, Kernel, Let, Store, Update
+from refcompiler.lower.joining import concatenate
 from refcompiler.lower.promotion import pointwise
 from refcompiler.lower.registry import Unsupported
 from refcompiler.schedule.policy import FusionCandidate
 
-__all__ = ["Array", "FusionCandidate", "Unsupported", "apply", "pointwise", "where"]
+__all__ = ["Array", "FusionCandidate", "Unsupported", "apply", "concatenate", "pointwise", "where"]
 # For a device: the interface, and the statements and expressions of the kernels that it emits.
 __all__ += ["BuildOptions", "Capabilities", "Device", "EagerTraits", "KernelSource", "format_index"]
 __all__ += ["Fold", "Kernel", "Let", "Store", "Update"]

@@ -33,9 +33,9 @@ SIGNATURES = {
     "register_device": "(device)",
 }
 EXTEND = """
-    Array FusionCandidate Unsupported apply pointwise where BuildOptions Capabilities Device EagerTraits KernelSource
-    format_index Fold Kernel Let Store Update Bitcast Cast Checked Const Expr Guarded IndexValue Load NonNegative Op
-    Scalar Var
+    Array FusionCandidate Unsupported apply concatenate pointwise where BuildOptions Capabilities Device EagerTraits
+    KernelSource format_index Fold Kernel Let Store Update Bitcast Cast Checked Const Expr Guarded IndexValue Load
+    NonNegative Op Scalar Var
 """
 ATTRIBUTES = {
     report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
@@ -51,7 +51,7 @@ ATTRIBUTES = {
     table.Comparison: "rows reference notes",
     table.Row: "error run_seconds compile_seconds cache kernels library_calls peak_bytes failure",
     extend.Array: "shape rank dtype dim eq ne min max to widen expand permute reshape",
-    Builder: "reduce store shape dtype",
+    Builder: "reduce scan gather scatter arange store shape dtype",
     extend.FusionCandidate: "ops reductions reads writes",
     extend.Device: "name emit build fingerprint capabilities eager unavailable context emulator",
     extend.Capabilities: "dtypes parallel_rows",

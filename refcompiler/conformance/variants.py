@@ -160,7 +160,7 @@ def _facts(x: Any) -> Any:
 
 def _has_an_untrue_trace(program: Program, target: Target) -> bool:
     """Whether PyTorch's meta function, or our decomposition, gives other results than the kernel for any op of it."""
-    table, untrue = decompositions.table(NONE), []
+    table, untrue = decompositions.table(NONE), list[Any]()
 
     def watch(op: Any, args: Any, kwargs: Any) -> Any:
         results = op(*args, **kwargs)

@@ -14,9 +14,10 @@ from refcompiler.backends.device import Device
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import ALWAYS, Array
+from refcompiler.ir.array import ALWAYS, Array, ShapeError, broadcast_shapes, checked, index_array, where
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.lower.registry import Unsupported
 from refcompiler.lower.sizes import Sizes
 from refcompiler.options import Options
 
@@ -24,6 +25,13 @@ from refcompiler.options import Options
 _RESERVED = re.compile(
     r"i\d+|(kernel\d+|op_|run_|empty_).*|torch|math|operator|host|args|constants|fault|view|int|float|complex|min|max|abs|round"
 )
+_FOLDS = ("sum", "prod", "max", "min", "logsumexp")
+
+
+def _one_of(names: Sequence[str], name: str) -> str:
+    if name not in names:
+        raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+    return name
 
 
 class Builder:
@@ -84,10 +92,10 @@ class Builder:
     def take_back(self, mark: int) -> None:
         """Drops the steps from that position on. Sizes named on the way stay known, so their definitions stay."""
         self.steps[mark:] = [step for step in self.steps[mark:] if isinstance(step, pg.Bind)]
-        self.seeds = {device: seed for device, seed in self.seeds.items() if self._defines(seed.expr.value)}
+        self.seeds = {device: seed for device, seed in self.seeds.items() if self._defines(seed)}
 
-    def _defines(self, value: ex.Value) -> bool:
-        return any(value in step.writes for step in self.steps)
+    def _defines(self, x: Array) -> bool:
+        return any(load.value in step.writes for load in ex.loads([x.expr]) for step in self.steps)
 
     def new_value(self, dtype: torch.dtype, shape: Shape, strides: Shape | None = None) -> ex.Value:
         value = ex.Value(self.fresh_name(self.origin.node), dtype, shape, self.device)
@@ -107,7 +115,7 @@ class Builder:
 
     def reduce_state(self, combiner: str, state: Sequence[Array], dims: Sequence[int]) -> list[Array]:
         """Folds arrays of one shape over some dimensions, which stay with size 1."""
-        shape = state[0].shape
+        shape, dims = state[0].shape, state[0].dims(dims)
         kept = [dim for dim in range(len(shape)) if dim not in dims]
         outputs = tuple(self.new_value(x.dtype, tuple(shape[dim] for dim in kept)) for x in state)
         body = tuple(x.permute([*kept, *dims]).expr for x in state)
@@ -115,20 +123,55 @@ class Builder:
         self.emit(pg.Reduce(outputs, how, body, tuple(shape[dim] for dim in dims)))
         return [Array.of(output).placed(kept, len(shape)) for output in outputs]
 
-    def reduce(self, combiner: str, x: Array, dims: Sequence[int]) -> Array:
-        return self.reduce_state(combiner, [x], dims)[0]
+    def reduce(self, combiner: str, x: Array, dims: int | Sequence[int]) -> Array:
+        return self.reduce_state(_one_of(_FOLDS, combiner), [x.widen()], x.dims(dims))[0]
 
-    def scan(self, combiner: str, state: Sequence[Array], dim: int) -> list[Array]:
+    def scan(self, combiner: str, x: Array, dim: int) -> Array:
+        """The running fold along one dimension, each element's own included."""
+        combiner, dim = _one_of(_FOLDS, combiner), x.dim(dim)
+        return self.scan_state(combiner, [x.widen()], dim)[0] if x.rank else x
+
+    def scan_state(self, combiner: str, state: Sequence[Array], dim: int) -> list[Array]:
         outputs = tuple(self.new_value(x.dtype, x.shape, self._layout_for(x.shape)) for x in state)
         self.emit(
             pg.Scan(outputs, Combiner(combiner, tuple(x.dtype for x in state)), tuple(x.expr for x in state), dim)
         )
         return list(map(Array.of, outputs))
 
+    def arange(self, size: Index) -> Array:
+        shape = (ix.from_operators(size),)
+        return index_array(shape, *pg.own_indices(shape))
+
+    def gather(self, x: Array, at: Sequence[Array | None]) -> Array:
+        """x[at], with an array of positions for each dimension. None stands for the result's own position."""
+        shape, indices, _ = self._positions(x, at, ())
+        return x.reindex(shape, indices)
+
+    def _positions(self, x: Array, at: Sequence[Array | None], shape: Shape) -> tuple[Shape, list[Index], Array]:
+        """The shape that they and `shape` broadcast to, their checked indices, and where all of those are valid."""
+        if len(at) != x.rank or not all(i is None or isinstance(i, Array) for i in at):
+            raise ShapeError(f"shape {list(x.shape)} takes {x.rank} positions, each an array or None")
+        whole = tuple(size if i is None else 1 for i, size in zip(at, x.shape, strict=True))
+        arrays = [i for i in at if i is not None]
+        shape = broadcast_shapes([*([whole] if len(arrays) < x.rank else []), shape, *(i.shape for i in arrays)])
+        indices, valid = [], ALWAYS
+        for dim, (i, size) in enumerate(zip(at, x.shape, strict=True), -x.rank):
+            if i is None:
+                indices.append(0 if size == 1 else pg.own_indices(shape)[dim])
+            else:
+                index, inside = position(self, i.expand(shape), size, wraps=True)
+                indices.append(index)
+                valid &= inside
+        return shape, indices, valid
+
     def scatter(
         self, base: Array, at: Sequence[Index], update: Array, combiner: str | None = None, condition: Array = ALWAYS
     ) -> Array:
-        """A copy of `base`, with result[at] = update at each position of `update`."""
+        """A copy of `base`, with result[at] = update. `at` is as for `gather`, or indices over the axes of `update`."""
+        if any(i is None or isinstance(i, Array) for i in at):
+            shape, at, valid = self._positions(base, at, update.shape)
+            base = base.widen() if combiner and _one_of(_FOLDS[:-1], combiner) else base
+            update, condition = update.to(base.dtype).expand(shape), condition & valid
         (old,) = ex.loads([self.store(base).expr])
         new = self.new_version(old.value)
         update = update.widen() if combiner else update
@@ -164,3 +207,26 @@ class Builder:
 
     def check(self, formula: str, *operands: Any, message: str) -> None:
         self.emit(pg.Check(formula, operands, message))
+
+
+def position(
+    b: Builder, data: Array, size: Index, wraps: bool = False, ignored: Array = ~ALWAYS
+) -> tuple[Index, Array]:
+    """An index read from `data`, and where it is valid. An invalid one is a fault unless `ignored`, and becomes 0."""
+    if data.dtype.is_floating_point or data.dtype == torch.bool:
+        raise Unsupported(f"its indices are {data.dtype}")
+    if not ix.proves_le(1, size):
+        b.check("{0} > 0 or {1} == 0", size, data.numel, message="index out of range: the dimension is empty")
+    data = data.to(torch.int64)
+    if wraps:
+        data = where(data < 0, data + size, data)
+    valid = (data >= 0) & (data < size)
+    # A scatter evaluates its index only where its condition holds, so the condition carries the check too.
+    counts = checked(valid | ignored, valid & ~ignored, False, ex.Fault.INDEX)
+    return trusted(where(ignored, 0, checked(valid | ignored, data, 0, ex.Fault.INDEX)), size), counts
+
+
+def trusted(data: Array, size: Index) -> Index:
+    """An index read from data that is known to lie in range(size)."""
+    expr = data.to(torch.int64).expr
+    return expr.value if isinstance(expr, ex.Const) else ix.Indirect(expr, size)

@@ -7,8 +7,8 @@ import math
 from refcompiler.ir import index as ix
 from refcompiler.ir.array import Array, Operand, apply, as_array, index_array, where
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.builder import Builder
-from refcompiler.lower.indexing import slices_at, trusted
+from refcompiler.lower.builder import Builder, trusted
+from refcompiler.lower.indexing import slices_at
 from refcompiler.lower.pointwise import sign
 from refcompiler.lower.promotion import promote
 from refcompiler.lower.reductions import norm_over

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -53,22 +54,18 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
     b.updates_input = _updates_input(b, node)
     args, kwargs = operands(b, env, node)
     try:
-        results = within_bounds(b, lambda *call: _results(b, lowering, *call, many, is_users), args, kwargs, given)
+        results = within_bounds(b, functools.partial(_results, b, lowering, many, is_users), args, kwargs, given)
     except Unsupported:
         raise
     except Exception as error:
-        if safety.eager_refuses(node.target, *as_traced([node.args, node.kwargs]), traced):
+        if safety.eager_refuses(node):
             raise Unsupported(safety.REFUSED) from None
         if isinstance(error, ShapeError) and not is_users:
             raise Unsupported(f"its arguments do not fit its lowering: {error}") from None
         raise
-    if not lowering.is_view and safety.eager_refuses(node.target, *as_traced([node.args, node.kwargs]), traced):
+    if not lowering.is_view and safety.eager_refuses(node):
         raise Unsupported(safety.REFUSED)
     return results
-
-
-def as_traced(x: Any) -> Any:
-    return fx.node.map_arg(x, lambda node: node.meta.get("val"))
 
 
 def within_bounds(b: Builder, lower: Callable[..., Any], args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
@@ -103,7 +100,7 @@ def _has_conditions(step: pg.Step) -> bool:
     return ex.Guarded in map(type, nodes) or any(isinstance(x, ix.Min | ix.Max) and ix.varies(x) for x in atoms)
 
 
-def _results(b: Builder, lowering: registry.Lowering, args: Any, kwargs: Any, many: bool, is_users: bool) -> Any:
+def _results(b: Builder, lowering: registry.Lowering, many: bool, is_users: bool, args: Any, kwargs: Any) -> Any:
     mark = len(b.steps)
     lowered = lowering.function(b, *args, **kwargs)
     if is_users:

@@ -19,8 +19,8 @@ from refcompiler.ir.array import Array
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.lower import generate, library, safety, scalars
 from refcompiler.lower.builder import Builder
-from refcompiler.lower.generate import as_traced
 from refcompiler.lower.registry import Unsupported, aten
+from refcompiler.lower.safety import as_traced
 from refcompiler.lower.sizes import UnboundSize
 from refcompiler.options import Options
 
@@ -139,7 +139,7 @@ class _GraphLowering:
         except (Unsupported, UnboundSize) as refusal:
             b.take_back(mark)
             reason = "the size of its result depends on data" if isinstance(refusal, UnboundSize) else str(refusal)
-        if library.has_out_variant(op) and safety.eager_refuses(op, *as_traced([node.args, node.kwargs]), traced):
+        if library.has_out_variant(op) and safety.eager_refuses(node):
             reason = safety.REFUSED
         args, kwargs = library.for_host(b, env, (node.args, dict(node.kwargs)))
         return library.call(b, op, args, kwargs, given, traced, reason)

@@ -7,50 +7,24 @@ from typing import Any
 
 import torch
 
-from refcompiler.ir import index as ix
 from refcompiler.ir.array import (
     ALWAYS,
     Array,
     Operand,
     as_array,
     broadcast_shapes,
-    checked,
     guarded,
     replaced,
     where,
 )
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Const, Fault
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.builder import Builder
+from refcompiler.lower.builder import Builder, position
 from refcompiler.lower.promotion import fitted, promote
 from refcompiler.lower.registry import Unsupported, aten, expect, lowers
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "sum": "sum", "prod": "prod", "amax": "max", "amin": "min"}
-
-
-def position(
-    b: Builder, data: Array, size: Index, wraps: bool = False, ignored: Array = ~ALWAYS
-) -> tuple[Index, Array]:
-    """An index read from `data`, and where it is valid. An invalid one is a fault unless `ignored`, and becomes 0."""
-    if data.dtype.is_floating_point or data.dtype == torch.bool:
-        raise Unsupported(f"its indices are {data.dtype}")
-    if not ix.proves_le(1, size):
-        b.check("{0} > 0 or {1} == 0", size, data.numel, message="index out of range: the dimension is empty")
-    data = data.to(torch.int64)
-    if wraps:
-        data = where(data < 0, data + size, data)
-    valid = (data >= 0) & (data < size)
-    # A scatter evaluates its index only where its condition holds, so the condition carries the check too.
-    counts = checked(valid | ignored, valid & ~ignored, False, Fault.INDEX)
-    return trusted(where(ignored, 0, checked(valid | ignored, data, 0, Fault.INDEX)), size), counts
-
-
-def trusted(data: Array, size: Index) -> Index:
-    """An index read from data that is known to lie in range(size)."""
-    expr = data.to(torch.int64).expr
-    return expr.value if isinstance(expr, Const) else ix.Indirect(expr, size)
 
 
 def _at_least_1d(x: Array) -> Array:

@@ -5,19 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.array import ALWAYS, Array, Operand, as_array, guarded, in_range, non_negative, replaced
+from refcompiler.ir.array import (
+    ALWAYS,
+    Array,
+    Operand,
+    ShapeError,
+    as_array,
+    from_end,
+    guarded,
+    in_range,
+    non_negative,
+    replaced,
+)
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers
-from refcompiler.lower.views import from_end, narrow, slice_start
+from refcompiler.lower.views import narrow, slice_start
 
 _MOST_PARTS = 48  # every part is a kernel argument and a branch
 _TO_THE_END = 2**63 - 1
 
 
 def concatenate(parts: Sequence[Array], dim: int) -> Array:
+    dim = parts[0].dim(dim)
+    if any((part.rank, part.dtype) != (parts[0].rank, parts[0].dtype) for part in parts):
+        raise ShapeError("the arrays to join differ in rank or dtype")
+    parts = [part.expand(replaced(parts[0].shape, dim, part.shape[dim])) for part in parts]
     shape = replaced(parts[0].shape, dim, ix.add(*(part.shape[dim] for part in parts)))
     position = own_indices(shape)[dim]
     starts = [ix.add(*(part.shape[dim] for part in parts[:k])) for k in range(len(parts))]
@@ -36,7 +51,7 @@ def cat(b: Builder, parts: Sequence[Array], dim: int = 0) -> Array | None:
     parts = [part.to(b.dtype) for part in parts if 0 not in part.shape]
     if len(parts) > _MOST_PARTS:
         raise Unsupported(f"it joins more than {_MOST_PARTS} tensors")
-    return concatenate(parts, parts[0].dim(dim)) if parts else None
+    return concatenate(parts, dim) if parts else None
 
 
 @lowers(aten.stack)

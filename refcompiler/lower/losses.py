@@ -20,8 +20,7 @@ from refcompiler.ir.array import (
 from refcompiler.ir.expr import Fault
 from refcompiler.ir.index import Index
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.builder import Builder
-from refcompiler.lower.indexing import position
+from refcompiler.lower.builder import Builder, position
 from refcompiler.lower.pointwise import sign
 from refcompiler.lower.promotion import promote
 from refcompiler.lower.registry import aten, lowers

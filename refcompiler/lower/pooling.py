@@ -13,8 +13,7 @@ from refcompiler.ir.array import ALWAYS, Array, as_array, guarded, in_range, ind
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import highest, lowest
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.builder import Builder
-from refcompiler.lower.indexing import position
+from refcompiler.lower.builder import Builder, position
 from refcompiler.lower.registry import Unsupported, aten, lowers
 
 

@@ -181,10 +181,7 @@ def trace(b: Builder, x: Array) -> Array:
 def _running(combiner: str, b: Builder, x: Array, dim: int, *, dtype: Any = None) -> Array:
     if combiner == "logsumexp" and not x.dtype.is_floating_point:
         raise Unsupported("eager rejects integers")
-    if not x.rank:
-        return x
-    x = x.to(b.dtype).widen()
-    return b.scan(combiner, [x.to(b.wide_dtype) if b.dtype == torch.float32 else x], x.dim(dim))[0]
+    return b.scan(combiner, x.to(b.dtype).to(b.wide_dtype if b.dtype == torch.float32 else b.dtype), dim)
 
 
 lowers(aten.cumsum)(functools.partial(_running, "sum"))
@@ -195,7 +192,7 @@ lowers(aten.logcumsumexp, aten._logcumsumexp)(functools.partial(_running, "logsu
 def _running_extreme(combiner: str, b: Builder, x: Array, dim: int) -> list[Array]:
     if not x.rank:
         return [x, as_array(0, torch.int64)]
-    return b.scan(combiner, _with_positions(x, [x.dim(dim)]), x.dim(dim))
+    return b.scan_state(combiner, _with_positions(x, [x.dim(dim)]), x.dim(dim))
 
 
 lowers(aten.cummax)(functools.partial(_running_extreme, "lastmax"))

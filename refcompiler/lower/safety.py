@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir import index as ix
@@ -24,8 +25,13 @@ REFUSED = "eager refuses its arguments"
 _JUDGED_BY_DATA = (aten.segment_reduce, aten.repeat_interleave)
 
 
-def eager_refuses(op: Any, args: Any, kwargs: Any, traced: Any) -> bool:
-    """The arguments are as traced."""
+def as_traced(x: Any) -> Any:
+    return fx.node.map_arg(x, lambda node: node.meta.get("val"))
+
+
+def eager_refuses(node: fx.Node) -> bool:
+    op: Any = node.target
+    args, kwargs, traced = as_traced([node.args, node.kwargs, node])
     given = [x for x in pg.flat([args, kwargs]) if isinstance(x, torch.Tensor)]
     if not given or op.overloadpacket in _JUDGED_BY_DATA:
         return False
@@ -54,7 +60,8 @@ def with_size_checks_first(steps: Sequence[pg.Step]) -> tuple[pg.Step, ...]:
             checks.setdefault(step.need, step)
     if not checks:
         return tuple(steps)
-    waiting, unbound, ordered = list(checks.values()), {symbol for step in steps for symbol in step.binds}, []
+    waiting, unbound = list(checks.values()), {symbol for step in steps for symbol in step.binds}
+    ordered: list[pg.Step] = []
     for step in steps:
         if waiting and not isinstance(step, pg.Formula):
             ordered += [check for check in waiting if check.symbols.isdisjoint(unbound)]

@@ -26,8 +26,7 @@ from refcompiler.ir.array import (
 )
 from refcompiler.ir.index import Index
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.builder import Builder
-from refcompiler.lower.indexing import trusted
+from refcompiler.lower.builder import Builder, trusted
 from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import select_at
 

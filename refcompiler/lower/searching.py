@@ -12,8 +12,7 @@ from refcompiler.ir.array import Array, Operand, as_array, checked, index_array,
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Fault
 from refcompiler.ir.program import own_indices
-from refcompiler.lower.builder import Builder
-from refcompiler.lower.indexing import position, trusted
+from refcompiler.lower.builder import Builder, position, trusted
 from refcompiler.lower.promotion import common_dtype, promote
 from refcompiler.lower.registry import Unsupported, aten, expect, lowers
 from refcompiler.lower.views import narrow
@@ -80,7 +79,7 @@ def isin(b: Builder, x: Operand, candidates: Operand, *, assume_unique: bool = F
 def _ranks(b: Builder, mask: Array) -> Array:
     """For each element, how many are set before it in row-major order, if it is set itself."""
     flat = mask.reshape([mask.numel]).to(position_dtype(mask.numel))
-    return (b.scan("sum", [flat], 0)[0] - 1).reshape(mask.shape)
+    return (b.scan("sum", flat, 0) - 1).reshape(mask.shape)
 
 
 @lowers(aten.masked_scatter)
@@ -139,7 +138,7 @@ def segment_reduce(
     dim, given = given.rank - 1, given.to(torch.int64)
     count, rows = b.shape[dim], x.shape[: dim + 1]
     if offsets is None:
-        ends = b.scan("sum", [given], dim)[0]
+        ends = b.scan("sum", given, dim)
         if not options.get("unsafe"):
             is_whole = (given >= 0) & narrow(ends, dim, ix.add(count, -1), 1).eq(x.shape[dim])
             ends = b.store(checked(is_whole, ends, 0, Fault.DOMAIN))

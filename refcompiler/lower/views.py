@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.array import Array, replaced
+from refcompiler.ir.array import Array, from_end, replaced
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder
@@ -20,15 +20,6 @@ def _axis(size: Index, dim: int) -> Index:
 def narrow(x: Array, dim: int, start: Index, length: Index, step: Index = 1) -> Array:
     dim = x.dim(dim)
     return x.along(dim, length, ix.add(start, ix.mul(_axis(length, dim), step)))
-
-
-def from_end(position: Index, size: Index) -> Index:
-    """A position that may count from the end, as in Python."""
-    if ix.proves_le(0, position):
-        return position
-    if ix.proves_le(position, -1):
-        return ix.add(position, size)
-    return ix.add(position, ix.mul(size, ix.minimum(ix.maximum(ix.mul(position, -1), 0), 1)))
 
 
 def slice_start(start: Index | None, size: Index) -> Index:
@@ -53,7 +44,7 @@ def expand(b: Builder, x: Array, size: Shape, *, implicit: bool = False) -> Arra
 
 @lowers(aten.permute, view=True)
 def permute(b: Builder, x: Array, dims: Sequence[int]) -> Array:
-    return x.permute([x.dim(dim) for dim in dims])
+    return x.permute(dims)
 
 
 @lowers(aten.transpose.int, aten.t, view=True)
