@@ -9,6 +9,7 @@ PyTorch replaces some ops before any decomposition of ours sees them. The replac
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -34,8 +35,8 @@ def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
     for module in (module for module in captured.modules() if isinstance(module, fx.GraphModule)):
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         if any(map(_is_an_odd_resize, calls)):
-            ops = (getattr(aten, name) for name in _RESIZES.split())
-            kernels |= dict.fromkeys(overload for op in ops for overload in (op.default, op.vec))
+            for op in (getattr(aten, name) for name in _RESIZES.split()):
+                kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
         if dependent := list(filter(_has_dependent_rows, calls)):
             for node in dependent:
                 _row_by_row(node)
@@ -47,6 +48,13 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
     if not train or p == 0:
         return x
     return x * x.new_zeros(()) if p == 1 else aten.native_dropout(x, p, train)[0]
+
+
+def _resize(op: Any, image: torch.Tensor, size: list[int] | None, *settings: Any) -> torch.Tensor:
+    """The library's own way from scales to sizes would fix each symbolic size."""
+    *flags, scales = settings
+    size = size or [torch.sym_int(old * scale) for old, scale in zip(image.shape[2:], scales, strict=True)]
+    return op(image, size, *flags, *(scales or ()))
 
 
 def _example(x: Any) -> Any:
@@ -69,7 +77,7 @@ def _is_an_odd_resize(node: fx.Node) -> bool:
     if not any(isinstance(x, torch.SymFloat) or (isinstance(x, float) and x > 1 and x % 1) for x in settings):
         return False
     sizes = zip(image.shape[2:], result.shape[2:], strict=True)
-    return any(type(old) is not int or type(new) is not int or new in (old, 2 * old) for old, new in sizes)
+    return any(internals.guard_or_false(new == old * k) for old, new in sizes for k in (1, 2))
 
 
 def _rows(node: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:

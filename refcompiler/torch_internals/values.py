@@ -15,6 +15,7 @@ from torch._guards import detect_fake_mode
 from torch._jit_internal import boolean_dispatched
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import guard_or_false as guard_or_false
 from torch.utils._sympy.printers import PythonPrinter
 
 

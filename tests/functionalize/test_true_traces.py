@@ -50,6 +50,16 @@ def test_a_resize_that_rounds_to_the_same_size_or_twice_it(mode, scale):
     CPU.check(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), torch.randn(1, 2, 5, 9, requires_grad=True))
 
 
+def test_a_resize_of_symbolic_sizes_is_a_library_call_only_where_it_is_odd():
+    fast = Counted(CPU, lambda x: F.interpolate(x, scale_factor=1.1), dynamic=True)
+    for size in (20, 31, 12):
+        fast.check(torch.randn(2, 3, size, size + 1))
+    assert (len(fast.graphs), fast.library_ops) == (1, set())
+    for size in (7, 5):
+        fast.check(torch.randn(2, 3, size, size + 1))
+    assert len(fast.graphs) == 2
+
+
 def test_only_an_odd_resize_is_a_library_call():
     image = torch.randint(256, (1, 3, 9, 11), dtype=torch.uint8)
     assert CPU.check(lambda x: F.interpolate(x, size=(13, 7), mode="bilinear"), image).library_calls

@@ -8,7 +8,7 @@ from refcompiler.functionalize import functionalize
 from refcompiler.ir.evaluate import evaluate_kernel, evaluate_program
 from refcompiler.options import parse
 from refcompiler.runtime import host
-from tests.fuzz.generator import Generator
+from tests.fuzz.generator import AGREES, UPSTREAM, Generator, layout_of
 
 
 def _evaluated_kernels(graph):
@@ -47,9 +47,7 @@ ENGINES = ["PyTorch's own trace", "the program evaluator", "the kernel evaluator
 def _observe(fn, program):
     inputs = [x.clone() for x in program.inputs]
     tensors = [*fn(*inputs), *inputs]
-    storages = [x.untyped_storage().data_ptr() for x in tensors if x.numel()]
-    strides = [[k for n, k in zip(x.shape, x.stride(), strict=True) if n > 1] for x in tensors if x.numel()]
-    return tensors, ([storages.index(storage) for storage in storages], strides)
+    return tensors, layout_of(tensors)
 
 
 def _compare(got, want):
@@ -60,7 +58,7 @@ def _compare(got, want):
 
 
 def check(seed):
-    """Raises if an engine differs from eager. Returns False if PyTorch's own trace does, which leaves us no say."""
+    """Raises if an engine differs from eager. It has no say where PyTorch's own trace does."""
     program, chosen, reached = Generator(seed).program(), [ENGINES[0]], []
 
     def compile_graph(aten, role):
@@ -80,9 +78,6 @@ def check(seed):
         except Exception as error:
             in_our_compile = reached and isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
             if chosen[0] == ENGINES[0] and not in_our_compile:
-                return False
-            inputs = [f"{x.dtype}{list(x.shape)} with strides {x.stride()}" for x in program.inputs]
-            raise AssertionError(
-                f"seed {seed} fails in {chosen[0]} (dynamic={program.dynamic}):\n{program.source}{inputs}\n{error}"
-            ) from error
-    return True
+                return UPSTREAM
+            raise AssertionError(f"seed {seed} fails in {chosen[0]} {program}\n{error}") from error
+    return AGREES

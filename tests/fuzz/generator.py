@@ -5,6 +5,7 @@ flip on rounding. What comes from an inexact op is marked, and meets only contin
 """
 
 import random
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ FLOATS = ["float32"] * 6 + ["float64", "bfloat16", "float16"]
 DTYPES = [*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool"]
 LARGEST, MOST_ELEMENTS = 256, 12_000
 SCOPE = {"torch": torch, "F": torch.nn.functional}
+AGREES, UPSTREAM = "agrees", "differs in PyTorch's own trace too"
 
 
 @dataclass
@@ -22,6 +24,12 @@ class RandomProgram:
     source: str
     inputs: list
     dynamic: bool
+    is_smooth: bool  # no inexact value meets a kink, where rounding would choose the gradient
+    has_halves: bool
+
+    def __str__(self):
+        inputs = [f"{x.dtype}{list(x.shape)} with strides {x.stride()}" for x in self.inputs]
+        return f"(dynamic={self.dynamic}):\n{self.source}{inputs}"
 
     def function(self):
         scope = dict(SCOPE)
@@ -33,12 +41,21 @@ def storage_of(x):
     return x.untyped_storage()._cdata
 
 
+def layout_of(tensors):
+    """For each tensor that has elements, the first whose storage it shares; and the strides that matter."""
+    tensors = [x for x in tensors if x.numel()]
+    storages = list(map(storage_of, tensors))
+    strides = [[k for n, k in zip(x.shape, x.stride(), strict=True) if n > 1] for x in tensors]
+    return [storages.index(storage) for storage in storages], strides
+
+
 class Generator:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.torch_random = torch.Generator().manual_seed(seed)
         self.values, self.inputs, self.lines = {}, {}, []
         self.inexact, self.overlapping, self.unused = set(), set(), []
+        self.has_kinks = False
 
     def program(self):
         rank = self.random.choice([0, 1, 2, 2, 2, 3, 3, 3, 4])
@@ -48,6 +65,7 @@ class Generator:
         self.new_input(shape)
         kinds = [self.view] * 4 + [self.pointwise] * 4 + [self.reduction] * 3
         kinds += [self.rearrangement, self.indexing, self.update, self.smooth] * 2
+        kinds += [self.product, self.assignment]
         wanted = self.random.randint(3, 12)
         for _ in range(200):
             if len(self.lines) < wanted:
@@ -56,7 +74,9 @@ class Generator:
         outputs = ", ".join(dict.fromkeys(self.unused + others))
         body = "".join(f"    {line}\n" for line in self.lines)
         source = f"def program({', '.join(self.inputs)}):\n{body}    return [{outputs}]\n"
-        return RandomProgram(source, list(self.inputs.values()), self.random.random() < 0.15)
+        has_halves = any(x.is_floating_point() and x.element_size() == 2 for x in self.values.values())
+        dynamic = self.random.random() < 0.15
+        return RandomProgram(source, list(self.inputs.values()), dynamic, not self.has_kinks, has_halves)
 
     def attempt(self, kind):
         name = list(self.values)[-min(int(self.random.expovariate(0.6)) + 1, len(self.values))]
@@ -74,6 +94,7 @@ class Generator:
             return
         if self.is_smooth or not all(map(self.is_exact, self.used)):
             self.inexact.add(storage_of(result))
+            self.has_kinks |= bool(re.search(r"abs|clamp|amax|amin|maximum|max_pool|sort", text))
         target = f"v{len(self.lines)}"
         if storage_of(result) == storage_of(self.values[name]) and (
             name in self.overlapping or "expand" in text or "unfold" in text
@@ -166,6 +187,7 @@ class Generator:
             f"{a} + {a}.sum({dim}, keepdim=True)",
             f"{a}.sum()",
             f"{a}.cumsum({dim})",
+            f"{a}.sort(dim={dim}, stable=True)[0]",
         )
         exact = (f"{a}.argmax({dim}, keepdim={keep})", f"{a}.argmin()", f"{a}.any({dim})", f"{a}.cummax({dim})[1]")
         return self.pick(*continuous, *(exact if self.is_exact(a) else ()))
@@ -215,6 +237,31 @@ class Generator:
             return f"{a}.index_add({dim}, {self.new_input([size], 'int64', 0, size)}, {b}.expand_as({a}))"
         places = self.new_input([1 + size // 2], "int64", 0, size, distinct=True)
         return f"{a}.index_copy({dim}, {places}, {b}.expand_as({a}).narrow({dim}, 0, {1 + size // 2}))"
+
+    def product(self, a, x):
+        if x.dtype not in (torch.float32, torch.float64):
+            return None
+        width = self.pick(1, 2, 5, 16)
+        weight = self.new_input([width, x.shape[-1]], str(x.dtype)[6:], -1, 2)
+        if self.random.random() < 0.5:
+            return self.pick(f"{a} @ {weight}.T", f"{a} @ {weight}[0]")
+        return f"F.linear({a}, {weight}, {self.new_input([width], str(x.dtype)[6:])})"
+
+    def assignment(self, a, x):
+        """Writes into a copy. Tracing checks the shapes of few of these."""
+        dim, dtype, kind = self.dim(x), str(x.dtype)[6:], self.random.randrange(5)
+        size, others = x.shape[dim], [*x.shape[:dim], *x.shape[dim + 1 :]]
+        if kind == 0:
+            return f"{a}.index_put(({self.new_input(x.shape[: dim + 1], 'bool', 0, 2)},), {self.new_input([], dtype)})"
+        if kind == 1:
+            rows = self.new_input([3], "int64", 0, x.shape[0])
+            return f"{a}.index_put(({rows},), {self.new_input([3, *x.shape[1:]], dtype)}, accumulate=True)"
+        if kind == 2:
+            part = self.new_input([*others[:dim], size - size // 2, *others[dim:]], dtype)
+            return f"{a}.slice_scatter({part}, {dim}, {self.pick(f'{size // 2}, {size}', 'step=2')})"
+        if kind == 3:
+            return f"{a}.select_scatter({self.new_input(others, dtype)}, {dim}, -1)"
+        return f"{a}.masked_scatter({self.new_input(x.shape, 'bool', 0, 2)}, {self.new_input(x.shape, dtype)})"
 
     def update(self, a, x):
         b = self.partner(x, same_dtype=True)
