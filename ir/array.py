@@ -100,7 +100,8 @@ class Array:
         """The array of that shape whose element [i0, i1, ...] is self[indices]."""
         shape = tuple(shape)
         mapping = {axis: i for axis, i in ex.at_indices(indices).items() if axis != i}
-        return Array(shape, ex.Rewriter(mapping, shape)(self.expr) if mapping else self.expr)
+        element = ex.Rewriter(mapping, shape)(self.expr) if mapping else self.expr
+        return Array(shape, ex.keeping_checks(mapping.values(), element))
 
     def along(self, dim: int, size: Index, index: Index) -> Array:
         """`reindex` in one dimension."""

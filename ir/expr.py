@@ -359,6 +359,16 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in walk(roots) if isinstance(node, Load)]
 
 
+def keeping_checks(indices: Iterable[Index], element: Expr) -> Expr:
+    """What was read at those indices. A bad one is still a fault if the element is the same wherever it points."""
+    if read := indirect_exprs(indices):
+        kept = set(walk([element]))
+        for position in read:
+            if position not in kept and any(isinstance(node, Checked) for node in walk([position])):
+                element = Checked(op("le", const(0, position.dtype), position), element, element, Fault.INDEX)
+    return element
+
+
 class Rewriter:
     """Rebuilds expressions with atoms replaced, visiting each node once.
 
@@ -391,7 +401,7 @@ class Rewriter:
     def _rewrite(self, node: Expr) -> Expr:
         indices = tuple(map(self.index, node.indices))
         if isinstance(node, Load):
-            return self._on_load(node.value, indices)
+            return keeping_checks(indices, self._on_load(node.value, indices))
         if isinstance(node, Guarded) and isinstance(condition := self(node.condition), Const):
             return self(node.value if condition.value else node.otherwise)
         return node.rebuild(tuple(map(self, node.operands)), indices, self._extents)

@@ -27,6 +27,8 @@ from refcompiler.options import NONE
 
 SUITES = ("misfits", "traces")
 _MODULES = "module."
+# Eager's own kernels for these read and write outside operands that do not fit.
+_TRUSTING = ("_segment_reduce", "_native_batch_norm_legit", "lu_unpack")
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -42,6 +44,7 @@ def programs(case: Case, target: Target) -> list[Program]:
     if case.suite == "misfits":
         samples = opinfo.programs(replace(case, suite="opinfo"), target)
         variants = [replace(x, invalid=True) for sample in samples for x in _misfits(sample)]
+        variants = [] if case.op.startswith(_TRUSTING) else variants
         is_suspect = _only_eager_refuses
     else:
         variants = [x for sample in _samples(case, target) for x in _relaid(sample)]

@@ -72,6 +72,8 @@ def _is_an_odd_resize(node: fx.Node) -> bool:
         return False
     if image.dtype == torch.uint8 and any(word in f"{name} {words}" for word in ("linear", "cubic")):
         return True
+    if not image.is_floating_point() and image.dtype != torch.uint8:  # eager has no kernel, and says so
+        return True
     if image.dim() == 3 and not internals.is_row_major(image):  # eager's result is contiguous, and the trace's is not
         return True
     if not any(isinstance(x, torch.SymFloat) or (isinstance(x, float) and x > 1 and x % 1) for x in settings):

@@ -98,7 +98,10 @@ def true_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced
 
 
 def laid_out_as(op: Any, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A decomposition's one result, laid out as the op's own is."""
+    """A decomposition's one result, laid out as the op's own is. A call that eager refuses stays whole."""
+    on_host = all(x.is_cpu for x in flat(args) if isinstance(x, torch.Tensor))
+    if on_host and internals.ask_eager(op, args, kwargs, None) is internals.REFUSED:
+        return NotImplemented
     result = decomposition(*args, **kwargs)
     if isinstance(result, torch.Tensor) and (corrections := _as_eager_gives(op, args, kwargs, result)):
         return aten.copy(_blank(result, *corrections[0]), result)
@@ -117,7 +120,7 @@ def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _normal(mean: torch.Tensor, std: torch.Tensor, *, generator: Any = None) -> Any:
     """Eager gives the dtype of the mean, and the op's own meta function promotes."""
-    if mean.dtype == std.dtype:
+    if mean.dtype == std.dtype or not mean.is_floating_point():
         return _contiguous(aten.normal.Tensor_Tensor, mean, std, generator=generator)
     aten._assert_async.msg((std >= 0).all(), "normal expects all elements of std >= 0.0")
     noise = aten.normal_functional(mean.new_empty(torch.broadcast_shapes(mean.shape, std.shape)), generator=generator)

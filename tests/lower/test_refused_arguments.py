@@ -37,6 +37,8 @@ REFUSED = {
     "wide bias": (lambda *xs: F.linear(*xs), [ones(2, 3), ones(1, 3), ones(4)], "size|shape"),
     "tall bias": (lambda *xs: torch.addmm(*xs), [ones(5, 512), ones(1, 512), ones(512, 512)], "size|shape"),
     "mixed dtypes": (lambda *xs: F.linear(*xs), [ones(2, 3, dtype=torch.float64), ones(4, 3)], "same dtype"),
+    "integer image": (lambda x: F.interpolate(x, scale_factor=2), [classes(1, 2, 3)], "not implemented"),
+    "unpooled integers": (lambda x: F.max_unpool1d(x, x, 2), [classes(1, 2, 3)], "not implemented"),
     "gelu of integers": (lambda x: F.gelu(x), [classes(3)], "not implemented"),
 }
 
@@ -49,6 +51,24 @@ def test_the_error_names_the_mistake_and_the_line(case):
     with pytest.raises((RuntimeError, IndexError), match=rf"(?s)({mistake}).*test_refused_arguments.py") as raised:
         refcompiler.compile(fn)(*args)
     assert "IR is invalid" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, i: x[:1].gather(0, i[None]),
+        lambda x, i: x[:1].expand(3, -1)[i],
+        lambda x, i: x[0].expand(3, -1).exp()[i].sum(1),
+        lambda x, i: torch.ones_like(x)[i],
+        lambda x, i: F.embedding(i, x[:1].clone()),
+    ],
+)
+def test_an_index_is_checked_where_every_slice_is_the_same(one_target, pick):
+    fast, x = Counted(one_target, pick), torch.randn(3, 4).bfloat16()
+    fast.check(x, classes(2))
+    with pytest.raises(IndexError):
+        fast.compiled(one_target.copy(x), one_target.copy(torch.tensor([0, 3])))[0].cpu()
+        fast.check(x, classes(2))  # on an accelerator, a later launch raises
 
 
 @pytest.mark.parametrize("length", [11, 13])
