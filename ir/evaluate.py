@@ -329,6 +329,8 @@ class Machine:
         elif isinstance(step, pg.Check) and not self._formula(step.formula, step.operands):
             raise RefcompilerError(step.message)
         elif isinstance(step, pg.Extern):
+            for new, old in step.updates:
+                self._new(new).copy_(0 if old is None else self.known[old])  # type: ignore[arg-type]
             args, kwargs = pg.map_tree(self.argument, step.arguments)
             results = self.resolve(step.op.path)(*args, **kwargs)
             if step.results is not None:

@@ -61,6 +61,7 @@ class Call:
     origins: tuple[Origin, ...]
     aliases: bool = False
     mutates: bool = False
+    writes: tuple[str, ...] = ()  # the arguments that it is known to fill or update
 
     @property
     def bodies(self) -> list[Plan]:

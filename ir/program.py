@@ -322,6 +322,8 @@ class Extern(Host):
     reveals: tuple[tuple[Symbol, Value, str], ...] = ()
     aliases: bool = False  # whether a result may share storage with an argument, or the library may keep one
     mutates: bool = False  # whether it writes to an argument, so that no step may cross it
+    # The values that it writes where its arguments view them, each with the version that it overwrites, if any.
+    updates: tuple[tuple[Value, Value | None], ...] = ()
 
     @property
     def arguments(self) -> Any:
@@ -333,7 +335,12 @@ class Extern(Host):
 
     @property
     def writes(self) -> tuple[Value, ...]:
-        return tuple(leaf for leaf in flat(self.results) if isinstance(leaf, Value))
+        return *(leaf for leaf in flat(self.results) if isinstance(leaf, Value)), *(new for new, _ in self.updates)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        bases = dict(self.updates)
+        return tuple(filter(None, (bases.get(value, value) for value in super().reads)))
 
     @property
     def binds(self) -> tuple[Symbol, ...]:

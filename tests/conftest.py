@@ -17,7 +17,7 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        on_a_gpu = any(parameters.get(fixture) in ("cuda", "xpu") for fixture in ("target", "graphed"))
+        on_a_gpu = any(parameters.get(fixture) in ("cuda", "xpu") for fixture in ("target", "one_target", "graphed"))
         if on_a_gpu or "hardware" in item.nodeid:
             item.add_marker(pytest.mark.hardware)
 

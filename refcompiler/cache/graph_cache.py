@@ -93,7 +93,14 @@ def key_of_aten(aten: fx.GraphModule, options: Options, *context: object) -> str
             raise _NoKey
         yield context
         for node in aten.graph.nodes:
-            yield node.name, str(node.target), node.args, node.kwargs, node.meta.get("user_name")
+            yield (
+                node.name,
+                str(node.target),
+                node.args,
+                node.kwargs,
+                node.meta.get("user_name"),
+                internals.user_kernel_source(node),
+            )
             yield node.meta.get("stack_trace"), [_describe(x, devices) for x in flat(node.meta.get("val"))]
             if node.op == "get_attr":
                 constant = operator.attrgetter(node.target)(aten)

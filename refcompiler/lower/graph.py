@@ -22,6 +22,7 @@ from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
 from refcompiler.lower.safety import as_traced
 from refcompiler.lower.sizes import UnboundSize
+from refcompiler.lower.user_kernels import UserKernels
 from refcompiler.options import Options
 
 _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
@@ -50,6 +51,7 @@ class _GraphLowering:
         self.module, self.name, self.targets = module, name, targets
         self.env: generate.Env = {}
         self.b = Builder(options)
+        self.user_kernels = UserKernels(self.b, self.env)
         self.write_backs: dict[ex.Value, tuple[Array, pg.Origin]] = {}
 
     def run(self) -> pg.Program:
@@ -126,6 +128,10 @@ class _GraphLowering:
         traced = node.meta.get("val")
         if op is operator.getitem:
             return env[node.args[0]][node.args[1]]  # type: ignore[index]
+        if op is internals.USER_KERNEL_ON_COPIES:
+            return self.user_kernels.launch(node)
+        if (whole := self.user_kernels.put_back(node)) is not None:
+            return whole
         if op is aten._assert_scalar.default:
             return b.check("{0}", library.for_host(b, env, node.args[0]), message=str(node.args[1]))
         if scalars.is_scalar_op(op, traced):

@@ -98,6 +98,7 @@ def _unboxed(body: Boxed, is_test: bool) -> Callable[..., Any]:
 
 _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "higher_order.auto_functionalized_v2": _on_copies,
+    "higher_order.triton_kernel_wrapper_mutation": internals.launch_user_kernel,
     "higher_order.cond": _cond,
     "higher_order.while_loop": _while_loop,
     "higher_order.while_loop_stack_output": _stacked_loop,

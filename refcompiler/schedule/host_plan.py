@@ -111,14 +111,14 @@ class _Planner:
 
     def _call(self, step: pg.Extern) -> None:
         ours = [leaf.value for leaf in pg.flat(step.arguments) if isinstance(leaf, pg.Into)]
+        ours += [new for new, _ in step.updates]
         for value in ours:
             self.allocate(value)
         args, kwargs = pg.map_tree(self.argument, step.arguments)
         results = pg.map_tree(lambda x: (None if x in ours else x.name) if isinstance(x, Value) else x, step.results)
         devices = tuple(dict.fromkeys(value.device for value in (*step.reads, *step.writes)))
-        self.instructions.append(
-            pl.Call(step.op, args, kwargs, results, step.reason, devices, step.origins, step.aliases, step.mutates)
-        )
+        effects = step.aliases, step.mutates, tuple(self.program.root(value).name for value in ours)
+        self.instructions.append(pl.Call(step.op, args, kwargs, results, step.reason, devices, step.origins, *effects))
         self.instructions += [
             pl.Compute(symbol, f"{{0}}.{how}", (pl.View(value.name),)) for symbol, value, how in step.reveals
         ]

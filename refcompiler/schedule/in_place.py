@@ -1,4 +1,4 @@
-"""Drops the copy that a scatter starts from, when nothing needs the original afterwards.
+"""Drops the copy that a scatter or a user's kernel starts from, when nothing needs the original afterwards.
 
 For example:
 
@@ -41,7 +41,25 @@ def _copied(step: pg.Step | None) -> Value | None:
 
 def _allocates(step: pg.Step | None, value: Value) -> bool:
     """Whether the memory of a step's result is ours, and nobody else's."""
-    return isinstance(step, pg.Loop) or (isinstance(step, pg.Extern) and pg.Into(value) in pg.flat(step.arguments))
+    if isinstance(step, pg.Extern):
+        return value in dict(step.updates) or pg.Into(value) in pg.flat(step.arguments)
+    return isinstance(step, pg.Loop)
+
+
+def _overwritten(step: pg.Step) -> dict[Value, Value]:
+    """For each value that a step changes in place, what it becomes."""
+    if isinstance(step, pg.Extern):
+        return {old: new for new, old in step.updates if old is not None}
+    return {step.base: step.output} if isinstance(step, pg.Scatter) else {}
+
+
+def _rebased(step: pg.Step, sources: dict[Value, Value]) -> pg.Step:
+    if sources.keys().isdisjoint(_overwritten(step)):
+        return step
+    if isinstance(step, pg.Extern):
+        return replace(step, updates=tuple((new, old and sources.get(old, old)) for new, old in step.updates))
+    assert isinstance(step, pg.Scatter)
+    return replace(step, base=sources[step.base])
 
 
 def accumulate_in_place(program: pg.Program) -> pg.Program:
@@ -105,36 +123,35 @@ def _added_where_touched(
 
 
 def update_in_place(program: pg.Program) -> pg.Program:
-    if not any(isinstance(step, pg.Scatter) for step in program.steps):
+    updates = {old: (k, new) for k, step in enumerate(program.steps) for old, new in _overwritten(step).items()}
+    if not updates:
         return program
     writer = {value: step for step in program.steps for value in step.writes}
     last_read = {value: k for k, step in enumerate(program.steps) for value in step.reads}
     held = {*returned_values(program)}
     held.update(v for step in program.steps if isinstance(step, pg.Extern) and step.aliases for v in step.reads)
-    scatters = {step.base: (k, step) for k, step in enumerate(program.steps) if isinstance(step, pg.Scatter)}
     write_backs = {program.root(v): writer[v] for v in program.storage if v in writer and isinstance(writer[v], pg.Map)}
 
     def is_last_use(copy: Value) -> Value | None:
         source = _copied(writer.get(copy))
         if source is None or source in held or program.strides[source] != program.strides[copy]:
             return None
-        return source if last_read[source] < scatters[copy][0] and source not in successor else None
+        return source if last_read[source] < updates[copy][0] and source not in successor else None
 
-    # A run of scatters can share one storage, each taking over from the one before.
-    successor: dict[Value, pg.Scatter] = {}
-    for base, (_, scatter) in scatters.items():
+    # A run of updates can share one storage, each taking over from the one before.
+    successor: dict[Value, tuple[Value, Value]] = {}
+    for base, (_, new) in updates.items():
         if (source := is_last_use(base)) is not None:
-            successor[source] = scatter
+            successor[source] = base, new
     storage, rebased, dropped = dict(program.storage), {}, set()
     versions: defaultdict[Value, list[Value]] = defaultdict(list)
     for value, root in program.storage.items():
         versions[root].append(value)
-    for source, scatter in successor.items():
+    for source, (base, final) in successor.items():
         if source in write_backs:
             # An input may only change if the run ends as its new value anyway.
-            final = scatter.output
             while final in successor:
-                final = successor[final].output
+                final = successor[final][1]
             stored = _copied(write_backs[source])
             while stored is not None and stored is not final:
                 stored = _copied(writer.get(stored))
@@ -143,7 +160,7 @@ def update_in_place(program: pg.Program) -> pg.Program:
             dropped.add(write_backs[source])
         elif not _allocates(writer.get(source), source):
             continue
-        rebased[scatter] = replace(scatter, base=source)
-        storage.update(dict.fromkeys(versions[scatter.base], storage.get(source, source)))
-    steps = tuple(rebased.get(step, step) for step in program.steps if step not in dropped)  # type: ignore[call-overload]
+        rebased[base] = source
+        storage.update(dict.fromkeys(versions[base], storage.get(source, source)))
+    steps = tuple(_rebased(step, rebased) for step in program.steps if step not in dropped)
     return remove_dead_steps(replace(program, steps=steps, storage=storage))

@@ -7,6 +7,7 @@ from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.signature import *  # noqa: F403
+from refcompiler.torch_internals.user_kernels import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403
 from refcompiler.torch_internals.variants import *  # noqa: F403
 from refcompiler.torch_internals.waits import *  # noqa: F403

@@ -169,6 +169,8 @@ def _why_not_recorded(
         return "it moves data between devices" if call.devices else "it is host work"
     if not has_graphs(call.devices[0]):
         return f"it runs on {call.devices[0].type}"
+    if call.op.path == internals.op_path(internals.USER_KERNEL):
+        return None
     if not call.op.path.startswith("aten."):
         return "an op from outside ATen may do host work, which a replay would skip"
     if isinstance(following, pl.Compute) and set(reads(following)) & set(pl.tensors_of(call)) & set(_defines(call)):
@@ -220,8 +222,8 @@ def _writes(i: pl.Instruction, plan: pl.Plan) -> list[str]:
     if isinstance(i, pl.Launch):
         kernel = plan.kernels[i.kernel]
         return [name for name, buffer in zip(i.tensors, kernel.buffers, strict=True) if buffer in kernel.written]
-    if isinstance(i, pl.Call) and internals.mutates_arguments(find_operator(i.op.path)):
-        return pl.tensors_in(i.kwargs.get("out") or [i.args, dict(i.kwargs)])
+    if isinstance(i, pl.Call):
+        return pl.tensors_in([i.args, dict(i.kwargs)]) if i.mutates else list(i.writes)
     return []
 
 

@@ -41,8 +41,7 @@ def _add(plan: Plan, graph: list[Work]) -> None:
         elif isinstance(i, Call):
             arguments = [i.args, dict(i.kwargs)]
             reads = tensors_in(arguments)
-            # A tensor that nothing has written yet is an `out=` argument.
-            writes = [name for name in reads if i.mutates or (name not in makers and name not in given)]
+            writes = [name for name in reads if i.mutates or name in i.writes]
             writes += [leaf for leaf in flat(i.results) if leaf is not None]
             after = makers_of([*reads, *symbols_in(arguments)])
             for body in i.bodies:

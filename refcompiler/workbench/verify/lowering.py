@@ -76,6 +76,12 @@ def _run_node(
     lowered, draws = graph.nodes[node], Draws()
     for step in steps:
         machine.run(step)
+    if op is internals.USER_KERNEL_ON_COPIES:
+        strides = {name: given[1]["kwargs"][name].stride() for name in lowered}
+        return {
+            name: machine.argument(pg.Ref(x.expr.value, x.shape, x.expr.at, strides[name]))
+            for name, x in lowered.items()
+        }
     if _is_library_call(steps):
         return pg.map_tree(functools.partial(_result_of_call, machine), lowered)
     if op is torch.ops.aten.copy_.default:
