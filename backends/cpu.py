@@ -41,6 +41,7 @@ class Cpu(Device):
         fused_dropout=False,
         channels_last_group_norm=True,
         wide_scatters=frozenset({"scatter"}),
+        sorts_on_host=True,
     )
 
     def unavailable(self) -> str | None:

@@ -74,6 +74,8 @@ class EagerTraits:
     channels_last_group_norm: bool = False
     # Which of "embedding" (its gradient), "index_put" and "scatter" combine fp16 and bf16 in float32, and round once.
     wide_scatters: frozenset[str] = frozenset({"embedding", "index_put"})
+    # Whether every sort is stable, and asking for the top-k of some rows waits for no device.
+    sorts_on_host: bool = False
 
 
 @dataclass(frozen=True)

@@ -324,6 +324,7 @@ class Extern(Host):
     mutates: bool = False  # whether it writes to an argument, so that no step may cross it
     # The values that it writes where its arguments view them, each with the version that it overwrites, if any.
     updates: tuple[tuple[Value, Value | None], ...] = ()
+    optional: bool = False  # whether it does nothing but return its results, and so can go if they are unused
 
     @property
     def arguments(self) -> Any:

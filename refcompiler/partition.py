@@ -16,13 +16,14 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import Boundary, flat
+from refcompiler.lower import complexes
 from refcompiler.lower.library import is_library_by_design, is_plain
 from refcompiler.lower.registry import LOWERINGS
 
 
 def forward_and_backward(joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     lowered = {getattr(op, "overloadpacket", op): lowering for op, lowering in LOWERINGS.items()}
-    views = [op for op, lowering in lowered.items() if lowering.is_view]
+    views = [op for op, lowering in lowered.items() if lowering.is_view] + list(complexes.VIEWS)
     fusible = [op for op in lowered if not is_library_by_design(op)]
     forward, backward = internals.min_cut_partition(joint, inputs, fusible, views, **counts)
     _copy_overwritten_saves(forward, counts["num_fwd_outputs"])

@@ -142,12 +142,12 @@ def test_explain():
     def fn(x, w):
         return torch.sort((x @ w).softmax(-1)).values
 
-    found = refcompiler.explain(fn)(leaf(8, 16), leaf(16, 12))
+    found = refcompiler.explain(fn)(leaf(8, 16), leaf(16, 40))
     assert [graph.role for graph in found.graphs] == ["forward", "backward"]
     kernel = found.kernels[0]
     assert (kernel.device, kernel.name in kernel.source) == ("cpu", True)
     reasons = {call.op: call.reason for call in found.library_calls}
-    assert reasons["aten.sort.default"] == "it has no lowering"
+    assert reasons["aten.sort.default"] == "its rows may be longer than 32"
     assert "matmul" in reasons["aten.mm.default"]
     assert "return torch.sort((x @ w).softmax(-1)).values" in str(found)
 

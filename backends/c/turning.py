@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -107,7 +107,7 @@ def windows(kernel: kn.Kernel, width: int) -> dict[tuple[ex.Value, Index], Windo
         )
         if is_one_way and (start := _row_start(access.address, kernel)) is not None:
             groups[access.buffer, start].append(access)
-    found = {}
+    found: dict[tuple[ex.Value, Index], Window] = {}
     for number, ((buffer, start), group) in enumerate(groups.items()):
         if window := _window(kernel, start, group, f"turned{number}", width):
             found |= {(buffer, access.address): window for access in group}
@@ -135,7 +135,7 @@ def turned(kernel: kn.Kernel, width: int) -> tuple[kn.Kernel, list[Window]]:
         redirect, statements = Redirect({}, kernel.outer + phase.inner), []
         for s in phase.statements:
             new = rewritten(s, redirect)
-            if isinstance(s, kn.Store | kn.Update):
+            if isinstance(s, kn.Store | kn.Update) and isinstance(new, kn.Store | kn.Update):
                 buffer, address = redirect.place(s.buffer, s.address)
                 new = replace(new, buffer=buffer, address=address)
             statements.append(new)
@@ -146,7 +146,7 @@ def turned(kernel: kn.Kernel, width: int) -> tuple[kn.Kernel, list[Window]]:
 
 
 def rewritten(statement: kn.Statement, rewrite: ex.Rewriter) -> kn.Statement:
-    changes = {
+    changes: dict[str, Callable[[Any], Any]] = {
         "value": rewrite,
         "condition": rewrite,
         "address": rewrite.index,

@@ -137,11 +137,12 @@ INDEXING: Ops = {
     "scatter_max_rows": lambda x, ids, y: x.scatter_reduce(0, ids[:, None].expand_as(y), y, "amax", include_self=False),
     "scatter_mean_rows": lambda x, ids, y: x.scatter_reduce(0, ids[:, None].expand_as(y), y, "mean"),
     "masked_scatter": lambda x, mask, y: x.masked_scatter(mask, y),
-    "bucketize": lambda x: torch.bucketize(x, torch.linspace(-3, 3, 100, dtype=x.dtype)),
+    "bucketize": lambda x: torch.bucketize(x, (torch.arange(100) - 50).to(x.dtype) / 16),
     "isin": lambda places: torch.isin(places, places[0, :4]),
     "histc": lambda x: x.histc(64, -3, 3),
     "sort": lambda x: x.sort(-1).values,
-    "topk": lambda x: x.topk(2).values,
+    "argsort": lambda x: x.argsort(-1),
+    "topk": lambda x: tuple(x.topk(2)),
 }
 
 IMAGES: Ops = {

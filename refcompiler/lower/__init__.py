@@ -23,6 +23,7 @@ from refcompiler.lower import (  # noqa: F401
     reductions,
     sampling,
     searching,
+    sorting,
     special,
     views,
 )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import keyword
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,11 +35,21 @@ def _one_of(names: Sequence[str], name: str) -> str:
     return name
 
 
+class Parts(NamedTuple):
+    """A complex value as real arrays."""
+
+    real: Array
+    imag: Array
+    both: Array | None  # its own memory, with a last dimension of 2
+    steps: int  # how many steps it took to get there
+
+
 class Builder:
     # About the op being lowered:
     origin: pg.Origin
     given: list[torch.Tensor]  # its operands as fake tensors
     traced: list[Any]  # its results, likewise
+    used: Collection[object]  # which of several results the graph uses
     device: torch.device
     target: Device  # what runs its kernels
     updates_input: bool  # whether its result goes back into the input that it is a changed copy of
@@ -55,6 +66,7 @@ class Builder:
         self.draws = 0
         self.numbers: dict[tuple[Index, bool], Symbol] = {}  # those that the host computes, as an int or a float
         self.first_bases: dict[Any, Any] = {}  # for a node that writes a part, the node that its run started from
+        self.parts: dict[ex.Value, Parts] = {}
         self._names: dict[str, int] = {}
 
     @property
@@ -93,6 +105,7 @@ class Builder:
         """Drops the steps from that position on. Sizes named on the way stay known, so their definitions stay."""
         self.steps[mark:] = [step for step in self.steps[mark:] if isinstance(step, pg.Bind)]
         self.seeds = {device: seed for device, seed in self.seeds.items() if self._defines(seed)}
+        self.parts = {value: parts for value, parts in self.parts.items() if parts.steps <= mark}
 
     def _defines(self, x: Array) -> bool:
         return any(load.value in step.writes for load in ex.loads([x.expr]) for step in self.steps)
@@ -107,6 +120,17 @@ class Builder:
         value = self.new_value(x.dtype, x.shape, strides or self._layout_for(x.shape))
         self.emit(pg.Map(value, x.expr))
         return Array.of(value)
+
+    def strides_like(self, traced: torch.Tensor) -> Shape:
+        """Dense strides, with the dimensions in the order that a traced tensor has them in memory."""
+        speeds = [ix.estimate(stride, self.sizes.hints) for stride in self.sizes.shape(traced.stride())]
+        order = sorted(range(traced.dim()), key=lambda dim: -speeds[dim] if speeds[dim] else -math.inf)
+        return ix.dense_strides(self.sizes.shape(traced.shape), order)
+
+    def ref(self, x: Array, strides: Shape | None = None) -> pg.Ref:
+        """A stored array, or a view with these traced strides, as a library call takes it."""
+        assert isinstance(x.expr, ex.Load)
+        return pg.Ref(x.expr.value, x.shape, x.expr.at, self.strides[x.expr.value] if strides is None else strides)
 
     def _layout_for(self, shape: Shape) -> Shape | None:
         """An intermediate that is shaped like the result is laid out like it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, ShapeError, as_array, assumptions
 from refcompiler.ir.bounds import Need, needs_of, needs_of_access
 from refcompiler.ir.ops import HALVES
-from refcompiler.lower import library, registry, safety
+from refcompiler.lower import complexes, library, registry, safety
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported
 
@@ -36,12 +37,14 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
         if (function := b.options.extensions.lowerings[node.target]) is None:
             raise Unsupported("its lowering is switched off")
         lowering = registry.Lowering(function, is_view=_is_view(given, traced), takes_empty=False)
+    if in_pairs := None if is_users else complexes.find(node.target, given, traced):
+        lowering = in_pairs
     if lowering is None or internals.mutates_arguments(node.target):
         raise Unsupported(library.reason_without_lowering(node.target))
     many = isinstance(traced, list | tuple)
-    enter(b, given, list(traced) if many else [traced])
+    enter(b, given, list(traced) if many else [traced], complexes.is_readable if in_pairs else library.is_plain)
     if not lowering.is_view:
-        choose_target(b, targets, node, given)
+        choose_target(b, targets, node, given, bool(in_pairs))
     follows_eager = b.options.numerics == "eager" and not is_users
     if follows_eager and any(rounds_between_steps(node.target, x) for x in b.traced):
         raise Unsupported("in half precision, eager rounds between its steps")
@@ -52,7 +55,11 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
             raise Unsupported("an argument is empty")
         lowering = lowering._replace(function=lambda *_, **__: [None] * len(b.traced) if many else None)
     b.updates_input = _updates_input(b, node)
+    are_picked = all(user.target is operator.getitem for user in node.users)
+    b.used = {user.args[1] for user in node.users if user.users} if many and are_picked else range(len(b.traced))
     args, kwargs = operands(b, env, node)
+    if in_pairs and not lowering.is_view:
+        args = complexes.with_pairs(b, args)
     try:
         results = within_bounds(b, functools.partial(_results, b, lowering, many, is_users), args, kwargs, given)
     except Unsupported:
@@ -129,29 +136,35 @@ def _check_users_result(lowered: Any, many: bool, is_view: bool) -> None:
         raise TypeError("this op's result is a view, so its lowering may only reindex its argument")
 
 
-def enter(b: Builder, given: list[torch.Tensor], results: list[Any]) -> None:
+def enter(
+    b: Builder, given: list[torch.Tensor], results: list[Any], takes: Callable[[torch.Tensor], bool] = library.is_plain
+) -> None:
     """Points the builder at an op's results."""
     made = [x for x in results if isinstance(x, torch.Tensor)]
-    if not made or not all(map(library.is_plain, given + made)):
-        raise Unsupported("a tensor is sparse, nested, conjugated or has no data")
+    if not made or not all(map(takes, given + made)):
+        raise Unsupported(library.NOT_PLAIN)
     b.given, b.traced, b.device = given, results, made[0].device
     for x in made:
         b.sizes.shape((*x.shape, *x.stride()))  # raises if only running the op can tell
 
 
-def choose_target(b: Builder, targets: Targets, node: fx.Node, given: list[torch.Tensor]) -> None:
+def choose_target(
+    b: Builder, targets: Targets, node: fx.Node, given: list[torch.Tensor], in_pairs: bool = False
+) -> None:
     """Finds the device that runs the op's kernel, or raises Unsupported if none could take its arguments."""
     if (target := targets(b.device)) is None:
         raise Unsupported(f"no back end is registered for {b.device.type}")
     b.target = target
-    if any(isinstance(x, complex) for x in pg.flat([node.args, node.kwargs])):
-        raise Unsupported(f"{target.name} kernels have no complex numbers")
-    for x in (*given, *(x for x in b.traced if isinstance(x, torch.Tensor))):
-        is_number = x.device != b.device and x.is_cpu and x.dim() == 0
+    tensors = [*given, *(x for x in b.traced if isinstance(x, torch.Tensor))]
+    has_complex_number = any(isinstance(x, complex) for x in pg.flat([node.args, node.kwargs]))
+    if not in_pairs and (has_complex_number or any(x.is_complex() for x in tensors)):
+        raise Unsupported("it has no lowering for complex numbers")
+    for x in tensors:
+        is_number = x.device != b.device and x.is_cpu and x.dim() == 0 and not x.is_complex()
         if x.device != b.device and not is_number:
             raise Unsupported("it copies between devices")
         # A number arrives as a float64 or an int64, but one in half precision is then rounded to its own dtype.
-        if x.is_complex() or not ((is_number and x.dtype not in HALVES) or x.dtype in target.capabilities.dtypes):
+        if not ((is_number and x.dtype not in HALVES) or x.dtype.to_real() in target.capabilities.dtypes):
             raise Unsupported(f"{target.name} kernels have no {x.dtype}")
 
 
@@ -181,7 +194,7 @@ def _exact(b: Builder, x: ix.Index) -> ix.Index:
         for count in (ix.mul(*b.sizes.shape(t.shape)) for t in tensors)
     ):
         return x
-    integer = not (b.dtype.is_floating_point or (b.given and all(t.is_floating_point() for t in b.given)))
+    integer = not (b.dtype.to_real().is_floating_point or (b.given and all(t.is_floating_point() for t in b.given)))
     if (x, integer) not in b.numbers:
         b.numbers[x, integer] = b.bind("number", integer, "{0}" if integer else "float({0})", x)
     return b.numbers[x, integer]

@@ -20,6 +20,8 @@ from refcompiler.lower.scalars import is_integer
 # These write into a buffer of ours, which the memory planner can then reuse.
 _OUT_VARIANTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
 
+NOT_PLAIN = "a tensor is sparse, nested, conjugated or has no data"
+
 _LITERALS = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 _BY_DESIGN = {

@@ -14,6 +14,7 @@ from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
 from refcompiler.ir.program import ONCE
 from refcompiler.options import Options
+from refcompiler.runtime import ties  # noqa: F401 (it defines an operator)
 from refcompiler.runtime.frozen import Once
 from refcompiler.torch_internals import Boxed
 

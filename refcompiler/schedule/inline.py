@@ -17,6 +17,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.ops import HALVES, OPS
 from refcompiler.schedule.in_place import shared_storage
+from refcompiler.schedule.pieces import stacked_axes
 from refcompiler.schedule.simplify import remove_dead_steps, returned_values
 
 # These bound every expression, so that no chain overflows the stack and no diamond or index grows exponentially.
@@ -102,11 +103,12 @@ def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
     return body.cost <= _CHEAP and body.large_reads <= 1
 
 
-def _evaluations(load: ex.Load, step: pg.Loop, program: pg.Program) -> int:
+def _evaluations(load: ex.Load, step: pg.Loop, stacked: list[int], program: pg.Program) -> int:
     """How often a load runs. One that gives each axis a dimension, as in a cat, meets no element twice."""
-    iterations = ix.estimate(ix.mul(*step.extents), program.hints)
+    extents = [1 if k in stacked and ix.axis(k) not in load.symbols else n for k, n in enumerate(step.extents)]
+    iterations = ix.estimate(ix.mul(*extents), program.hints)
     alone = {next(iter(terms)) for index in load.at if len(terms := ix.linear(index)[0]) == 1}
-    is_injective = all(extent == 1 or ix.axis(k) in alone for k, extent in enumerate(step.extents))
+    is_injective = all(extent == 1 or ix.axis(k) in alone for k, extent in enumerate(extents))
     return min(iterations, ix.estimate(load.value.numel, program.hints)) if is_injective else iterations
 
 
@@ -116,8 +118,9 @@ def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
     last_reader: dict[ex.Value, int] = {}
     for position, step in enumerate(program.steps):
         if isinstance(step, pg.Loop):
+            stacked = stacked_axes(step)
             for load in step.loads:
-                evaluations[load.value].append(_evaluations(load, step, program))
+                evaluations[load.value].append(_evaluations(load, step, stacked, program))
                 last_reader[load.value] = position
         else:
             needed.update(step.reads)

@@ -14,13 +14,14 @@ def returned_values(program: pg.Program) -> list[Value]:
 
 
 def remove_dead_steps(program: pg.Program) -> pg.Program:
-    """Library calls and checks always stay: they may draw random numbers, print, or raise."""
+    """Library calls and checks stay: they may draw random numbers, print, or raise."""
     inputs = set(program.inputs)
     live: set[object] = {*returned_values(program), *pg.symbols_in(program.outputs)}
     live.update(value for value, root in program.storage.items() if root in inputs)
     kept = []
     for step in reversed(program.steps):
-        if isinstance(step, pg.Extern | pg.Check) or not live.isdisjoint((*step.writes, *step.binds)):
+        stays = isinstance(step, pg.Check) or (isinstance(step, pg.Extern) and not step.optional)
+        if stays or not live.isdisjoint((*step.writes, *step.binds)):
             kept.append(step)
             live.update(step.reads, step.symbols)
             for value in (*step.reads, *step.writes):

@@ -349,7 +349,7 @@ def test_saved_results_of_the_library_stay_where_it_puts_them(graphed, replayed,
 
 
 def test_an_adopted_result_outlives_its_compiled_function(graphed, replayed):
-    x = graphed.randn(2, 4, 8, 8)
+    x = graphed.randn(2, 4, 8, 40)
     run = graphed.compile(lambda x: torch.sort(x).values)
     results = [run(x + k) for k in range(4)]
     assert replayed[-1].adopted

@@ -196,7 +196,7 @@ def test_a_scheduling_fault_is_blamed_on_its_kernel(monkeypatch):
         return replace(program, steps=tuple(map(swapped, program.steps)))
 
     monkeypatch.setattr(schedule, "split_long_reductions", swap_subtraction)
-    found = refcompiler.verify(three_kernels)(torch.randn(20, 30))
+    found = refcompiler.verify(three_kernels)(torch.randn(40, 30))
     assert found.stage == "schedule" and found.kernel.endswith("sub"), str(found)
 
 

@@ -153,7 +153,7 @@ def test_a_call_that_has_waited_for_its_only_gpu_raises_its_own_fault(device, ma
 
     machine.runtime.device_count.return_value = 1
     monkeypatch.setitem(registry._registered, "cpu", device)
-    inputs = [torch.randn(8), torch.tensor([1, 9])]
+    inputs = [torch.randn(8), torch.tensor([1, 9] * 20)]
     executable = compile_aten(make_fx(fn, tracing_mode="fake")(*inputs), "inference", Options()).executable
     with mock.patch("refcompiler.runtime.host.operator", return_value=sort_once_the_gather_has_run):
         run = executable.entry_point()

@@ -1,0 +1,109 @@
+"""Lowerings for sort and top-k of short rows. Both compare integer keys, and neither branches on data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+
+import torch
+
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, as_array, index_array, non_negative, replaced, where
+from refcompiler.ir.ops import highest, lowest
+from refcompiler.lower.builder import Builder, trusted
+from refcompiler.lower.joining import concatenate
+from refcompiler.lower.registry import Unsupported, aten, lowers
+from refcompiler.lower.views import narrow
+from refcompiler.runtime.ties import BREAK_TIES
+
+_LONGEST_SORTED = 32  # each element is compared with every other
+_MOST_PASSES, _MOST_PASSED_OVER = 8, 8192  # top-k passes over a row once for each of its k
+_FEWEST_ROWS_WITH_TIES = 128  # for fewer, looking for ties costs what the library's top-k does
+
+
+def _keys(x: Array, descending: bool) -> Array:
+    """Integers in the order of eager's sort: NaN is the largest, and the two zeros are equal."""
+    x = x.widen()
+    dtype = torch.int64 if x.dtype.itemsize == 8 else torch.int32
+    if x.dtype.is_floating_point:
+        size = Array(x.shape, ex.Bitcast(x.expr, dtype)) & highest(dtype)
+        x = where(x.ne(x), highest(dtype), where(x < 0, -size, size))
+    return ~x.to(dtype) if descending else x.to(dtype)
+
+
+def _length(x: Array, dim: int, longest: int) -> int:
+    if not x.rank or type(length := x.shape[dim]) is not int or length > longest:
+        raise Unsupported(f"its rows may be longer than {longest}")
+    return length
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> list[Array]:
+    """An element's rank is how many come before it. Each place then takes the element that has its rank."""
+    length, dim = _length(x, dim, _LONGEST_SORTED), x.dim(dim)
+    if 1 in b.used and not (stable or b.target.eager.sorts_on_host or b.options.numerics == "fast"):
+        raise Unsupported("the order of equal elements is up to the library")
+    keys, own = _keys(x, descending), pg.own_indices(x.shape)[dim]
+    before = (
+        where(non_negative(x.shape, ix.sub(own, k + 1)), other <= keys, other < keys).to(torch.int32)
+        for k, other in enumerate(narrow(keys, dim, k, 1) for k in range(length))
+    )
+    ranks, place = b.store(_total(list(before))), index_array(x.shape, own, torch.int32)
+    picks = [narrow(ranks, dim, k, 1).eq(place) for k in range(length)]
+    values = _chosen(picks, [narrow(x, dim, k, 1) for k in range(length)])[1]
+    return [values, _chosen(picks, [as_array(k, torch.int32) for k in range(length)])[1]]
+
+
+def _total(terms: list[Array]) -> Array:
+    """As a tree, which keeps the expression shallow."""
+    middle = len(terms) // 2
+    return _total(terms[:middle]) + _total(terms[middle:]) if middle else terms[0]
+
+
+def _chosen(picks: list[Array], choices: list[Array]) -> tuple[Array, Array]:
+    """Whether any is picked, and the one that is."""
+    if not (middle := len(picks) // 2):
+        return picks[0], choices[0]
+    early, first = _chosen(picks[:middle], choices[:middle])
+    late, second = _chosen(picks[middle:], choices[middle:])
+    return early | late, where(early, first, second)
+
+
+@lowers(aten.topk)
+def topk(b: Builder, x: Array, k: ix.Index, dim: int = -1, largest: bool = True, ordered: bool = True) -> list[Array]:
+    """Each pass finds the best of what comes after the last one's find."""
+    if type(k) is not int or not 0 < k <= _MOST_PASSES or not ordered:
+        raise Unsupported(f"it may take more than {_MOST_PASSES}, or leaves their order to the library")
+    _length(x, dim, _MOST_PASSED_OVER // k)
+    dim, ties_matter = x.dim(dim), 1 in b.used and b.options.numerics == "eager"
+    rows = replaced(x.shape, dim, 1)
+    is_worth_it = ix.estimate(ix.mul(*rows), b.sizes.hints) >= _FEWEST_ROWS_WITH_TIES
+    if ties_matter and not (b.target.eager.sorts_on_host and is_worth_it):
+        raise Unsupported("the order of equal elements is up to the library")
+    keys = b.store(_keys(x, not largest), b.strides_like(b.given[0]))
+    own = index_array(x.shape, pg.own_indices(x.shape)[dim], torch.int32)
+    found = [b.reduce_state("argmax", [keys, own], [dim])]
+    while len(found) < k:
+        key, place = found[-1]
+        is_left = (keys < key) | (keys.eq(key) & (own > place))
+        state = [where(is_left, keys, lowest(keys.dtype)), where(is_left, own, highest(torch.int32))]
+        found.append(b.reduce_state("argmax", state, [dim]))
+    places = [place for _, place in found]
+    at = (replaced(pg.own_indices(rows), dim, trusted(place, x.shape[dim])) for place in places)
+    values, indices = concatenate([x.reindex(rows, each) for each in at], dim), concatenate(places, dim)
+    if ties_matter:
+        spills_over = b.reduce("sum", (keys >= found[-1][0]).to(torch.int32), [dim]) > k
+        tied = functools.reduce(operator.or_, (a[0].eq(c[0]) for a, c in itertools.pairwise(found)), spills_over)
+        indices = _as_in_eager(b, x, b.store(indices.to(torch.int64)), b.store(tied), dim, largest)
+    return [values, indices]
+
+
+def _as_in_eager(b: Builder, x: Array, indices: Array, tied: Array, dim: int, largest: bool) -> Array:
+    """Which of equal elements the library takes follows from its algorithm, so it gets the rows that have any."""
+    refs = b.ref(x, b.sizes.shape(b.given[0].stride())), b.ref(indices), b.ref(tied)
+    result = b.new_value(torch.int64, indices.shape, refs[1].strides)
+    b.emit(pg.Extern(BREAK_TIES, (*refs, dim, largest), {}, result, "rows with equal elements go to the library"))
+    return Array.of(result)
