@@ -12,10 +12,11 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.capture.backend import Backend, capture
+from refcompiler.capture.backend import capture
 from refcompiler.capture.module import CompiledModule
 from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.options import parse
+from refcompiler.pipeline import backend
 from refcompiler.workbench.compare.contest import compare_call
 from refcompiler.workbench.compare.table import Comparison
 from refcompiler.workbench.explain.call import explain_call
@@ -51,7 +52,7 @@ def compile(
 
     def decorate(fn: Callable[..., Any]) -> Any:
         _require_callable(fn)
-        compiled = capture(fn, Backend(parsed), dynamic, fullgraph)
+        compiled = capture(fn, backend(parsed), dynamic, fullgraph)
         if not isinstance(fn, torch.nn.Module):
             return compiled
         keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
@@ -150,9 +151,9 @@ def dynamo_backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="refcompiler")` calls."""
     try:
-        backend = Backend(parse(mode=mode, options=options))
+        ours = backend(parse(mode=mode, options=options))
     except RefcompilerError as error:
         raise internals.as_backend_failure(error, dynamo_backend) from None
-    compiled = backend(captured, inputs)
-    backend.warn_if_device_unused()
+    compiled = ours(captured, inputs)
+    ours.warn_if_device_unused()
     return compiled

@@ -1,80 +1,163 @@
-"""Partition: cuts a training graph into a forward and a backward one, and a plan's kernels by device.
+"""Partition: cuts a training graph into a forward and a backward one.
 
-The first cut is a minimum cut over the bytes that must be saved, so cheap ops are recomputed in the backward:
+It is a minimum cut over the bytes that must be saved, so cheap ops are recomputed in the backward:
 
     y = relu(x + 1)      forward: saves x      backward: g * (relu(x + 1) > 0)
 """
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from refcompiler import torch_internals as internals
-from refcompiler.ir.kernel import Kernel
-from refcompiler.ir.plan import Launch, Plan
-from refcompiler.ir.program import Boundary, flat
-from refcompiler.lower import complexes
-from refcompiler.lower.library import is_library_by_design, is_plain
-from refcompiler.lower.registry import LOWERINGS
+from refcompiler.functionalize import Traced
+from refcompiler.ir.program import flat
+from refcompiler.torch_internals import Boxed
+
+aten = torch.ops.aten
 
 
-def forward_and_backward(joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    lowered = {getattr(op, "overloadpacket", op): lowering for op, lowering in LOWERINGS.items()}
-    views = [op for op, lowering in lowered.items() if lowering.is_view] + list(complexes.VIEWS)
-    fusible = [op for op in lowered if not is_library_by_design(op)]
-    forward, backward = internals.min_cut_partition(joint, inputs, fusible, views, **counts)
-    _copy_overwritten_saves(forward, counts["num_fwd_outputs"])
-    return forward, backward
+class Cut(NamedTuple):
+    """What passes from a forward to its backward. The saved values end one's outputs, and begin the other's inputs."""
+
+    saved: int
+    checked: int  # so many of them come first, and are tensors that must not change in between
+    rewritten: tuple[int, ...]  # saved values that are inputs which the backward updates
+    exposed: tuple[int, ...]  # saved values whose memory is a result's too, so that the caller may change them
+    exposing: tuple[int, ...]  # those results
+    ignored: tuple[int, ...]  # inputs with a history, which get no gradient
+    state: tuple[int, ...]  # inputs that the forward overwrites, and whose old values decide its results
+    generators: tuple[torch.device, ...]  # those that the forward draws from
 
 
-def _copy_overwritten_saves(forward: fx.GraphModule, first_saved: int) -> None:
-    """The cut may save an input to recompute from, though the forward goes on to overwrite it."""
-    graph, aten = forward.graph, torch.ops.aten
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if not (changed := [write.args[0] for write in writes] + internals.inputs_updated_afterwards(graph)):
-        return
-    overwritten = {internals.storage_id(node.meta["val"]) for node in changed if is_plain(node.meta["val"])}
-    end = min([*writes, graph.output_node()])
-    results: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
-    for number, saved in enumerate(results[first_saved:], first_saved):
-        traced = saved.meta.get("val")
-        if isinstance(traced, torch.Tensor) and is_plain(traced) and internals.storage_id(traced) in overwritten:
-            with graph.inserting_before(end if saved.op == "placeholder" else saved.next):
-                results[number] = graph.call_function(aten.clone.default, (saved,))
-            results[number].meta["val"] = internals.retrace(aten.clone.default, (traced,), {})
-    graph.output_node().args = (tuple(results),)
+class Halves(NamedTuple):
+    forward: fx.GraphModule
+    backward: fx.GraphModule
+    cut: Cut
+
+
+def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) -> Halves:
+    """`fusible` and `views` are the ops that cost little to recompute."""
+    joint, convention = traced
+    first = convention.first_saved
+    while True:
+        forward, backward = internals.min_cut_partition(joint, first, convention, fusible, views)
+        # A tight memory budget recomputes even a draw. Marked as in a checkpoint, it starts from the same state.
+        repeated = {node.name for node in _draws(forward)} & {node.name for node in _draws(backward)}
+        marked = [node for node in _draws(joint) if node.name in repeated and "recompute" not in node.meta]
+        if not marked:
+            break
+        for node in marked:
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+    results: list[Any] = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+    saves = _paired(results[first:], backward)
+    overwritten = _written(forward) + internals.inputs_updated_afterwards(forward.graph)
+    saves = _protected(saves, overwritten, forward, backward)
+    rewritten = _written(backward)
+    checked = [save for save in saves if internals.is_checked_save(save[0]) and save[1] not in rewritten]
+    saves = list(dict.fromkeys(checked + saves))
+    forward.graph.output_node().args = ((*results[:first], *(value for value, _ in saves)),)
+    for _, placeholder in reversed(saves):
+        if (start := next(iter(backward.graph.nodes))) is not placeholder:
+            start.prepend(placeholder)
     forward.recompile()
+    backward.recompile()
+
+    given = {_memory(node) for node in forward.graph.find_nodes(op="placeholder")}
+    returned = [_memory(node) for node in results[convention.tokens : first]]
+    shared = {_memory(value) for value, _ in saves}.intersection(returned) - given - {None}
+    exposing = [k for k, memory in enumerate(returned) if memory in shared]
+    gradients = list(flat(backward.graph.output_node().args[0]))
+    needed = (internals.input_number(node, whole=False) for node in overwritten if _decides(node, results[:first]))
+    drawn = [each.meta.get("val") for node in _draws(joint) for each in (node, *node.users)]
+    cut = Cut(
+        saved=len(saves),
+        checked=len(checked),
+        rewritten=tuple(k for k, (_, placeholder) in enumerate(saves) if placeholder in rewritten),
+        exposed=tuple(k for k, (value, _) in enumerate(saves) if _memory(value) in shared),
+        exposing=tuple(range(convention.result_count) if shared and convention.subclasses else exposing),
+        ignored=() if convention.subclasses else tuple(k for k in convention.intermediates if gradients[k] is None),
+        state=tuple({number for number in needed if number is not None}),
+        generators=tuple({x.device for x in flat(drawn) if isinstance(x, torch.Tensor)}),
+    )
+    return Halves(forward, backward, cut)
 
 
-class TrainingCut:
-    """Cuts one graph, and then lets the two halves agree on the layout of what passes between them."""
-
-    def __init__(self) -> None:
-        self.first_saved: int | None = None
-        self.moved_outputs: tuple[int, ...] = ()
-        self._output_names: list[str] = []
-
-    def __call__(self, joint: fx.GraphModule, inputs: Any, **counts: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-        self.first_saved = counts["num_fwd_outputs"]
-        return forward_and_backward(joint, inputs, **counts)
-
-    def boundary(self, half: fx.GraphModule, role: str) -> Boundary:
-        if role != "backward":
-            self._output_names = [getattr(x, "name", "") for x in flat(half.graph.output_node().args[0])]
-            return Boundary(first_saved=self.first_saved)
-        moved = {self._output_names[number] for number in self.moved_outputs}
-        inputs = enumerate(half.graph.find_nodes(op="placeholder"))
-        return Boundary(moved_inputs=tuple(k for k, node in inputs if node.name in moved), checks_inputs=True)
+def traceable(backward: fx.GraphModule) -> Boxed:
+    """A backward as plain ops, for compiled autograd to trace. Its inputs may be laid out otherwise than traced."""
+    graph = copy.deepcopy(backward.graph)
+    for node in graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    run = fx.GraphModule(backward, graph)
+    return lambda args: run(*args)
 
 
-def kernels_by_device(plan: Plan) -> dict[torch.device, dict[str, Kernel]]:
-    """A kernel never spans devices: data crosses in library calls, and a 0-d CPU operand as a number."""
-    found: dict[torch.device, dict[str, Kernel]] = {}
-    for part in plan.with_bodies():
-        for launch in part.instructions:
-            if isinstance(launch, Launch):
-                found.setdefault(launch.device, {})[launch.kernel] = part.kernels[launch.kernel]
-    return found
+def _draws(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if internals.draws(node)]
+
+
+def _written(module: fx.GraphModule) -> list[Any]:
+    return [write.args[0] for write in module.graph.find_nodes(op="call_function", target=aten.copy_.default)]
+
+
+def _memory(node: Any) -> int | None:
+    traced = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return internals.storage_id(traced) if internals.is_strided(traced) else None
+
+
+def _paired(saved: list[fx.Node], backward: fx.GraphModule) -> list[tuple[fx.Node, fx.Node]]:
+    """Each saved value with the backward's input for it. PyTorch returns numbers last, and takes them first."""
+    numbers = sum(isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool) for node in saved)
+    placeholders = backward.graph.find_nodes(op="placeholder")
+    return list(zip(saved, placeholders[numbers : len(saved)] + placeholders[:numbers], strict=True))
+
+
+def _protected(
+    saves: list[tuple[fx.Node, fx.Node]], overwritten: list[fx.Node], forward: fx.GraphModule, backward: fx.GraphModule
+) -> list[tuple[fx.Node, fx.Node]]:
+    """The cut may save an input to recompute from, though the forward goes on to overwrite it. That takes a copy.
+
+    If the backward updates that input too, it starts from what the input holds by then, and writes to the input itself.
+    """
+    graph, memories, protected = forward.graph, set(map(_memory, overwritten)) - {None}, []
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    new_values, updated_again = {write.args[0]: write.args[1] for write in writes}, _written(backward)
+    for value, placeholder in saves:
+        if value in new_values and placeholder in updated_again:
+            with backward.graph.inserting_before(placeholder):
+                live = backward.graph.placeholder(f"{placeholder.name}_now")
+            live.meta.update(placeholder.meta)
+            placeholder.replace_all_uses_with(live, lambda user: user.target is aten.copy_.default)
+            for stale in (taker for saved, taker in saves if saved is new_values[value]):
+                stale.replace_all_uses_with(live)
+            protected.append((value, live))
+        if _memory(value) in memories:
+            with graph.inserting_before(
+                min([*writes, graph.output_node()]) if value.op == "placeholder" else value.next
+            ):
+                old, value = value, graph.call_function(aten.clone.default, (value,))
+            value.meta["val"] = internals.retrace(aten.clone.default, (old.meta["val"],), {})
+        protected.append((value, placeholder))
+    return protected
+
+
+def _decides(source: fx.Node, results: list[Any]) -> bool:
+    """Whether a result is computed from an input. A batch norm that updates its statistics does not use them."""
+    reached, pending = {source}, [source]
+    while pending:
+        node = pending.pop()
+        if node in results:
+            return True
+        for user in node.users.keys() - reached:
+            if not (node is source and user.target in internals.TRAINING_BATCH_NORMS):
+                reached.add(user)
+                pending.append(user)
+    return False

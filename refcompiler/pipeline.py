@@ -17,23 +17,28 @@ from typing import Any
 import torch
 from torch import fx
 
-from refcompiler import partition
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import KernelSource
-from refcompiler.cache.shortcuts import Shortcuts
+from refcompiler.cache import graph_cache, keys
+from refcompiler.capture.backend import Backend, capture
+from refcompiler.capture.derivative import Derivative
+from refcompiler.capture.inputs import flatten_inputs
 from refcompiler.capture.limits import check_size
-from refcompiler.functionalize import functionalize
+from refcompiler.functionalize import Traced, functionalize
 from refcompiler.functionalize.attention import recognize_attention
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError, RefcompilerError
+from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
-from refcompiler.lower import lower
+from refcompiler.lower import cheap_ops, lower
 from refcompiler.options import Options
+from refcompiler.partition import partition, traceable
+from refcompiler.runtime import gate
 from refcompiler.runtime.executable import Executable
+from refcompiler.runtime.link import Compiled, Later, Runnable, link
 from refcompiler.schedule import Schedule, schedule
-from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
 
@@ -53,59 +58,99 @@ class CompiledGraph:
     captured: fx.GraphModule | None = None  # the graph that `aten` was traced from
 
 
+Observer = Callable[[CompiledGraph], None]
+# Compiles an ATen graph that has a role. Also returns the saved values that it made channels-last.
+Build = Callable[[fx.GraphModule, str, Boundary], tuple[Runnable, tuple[int, ...]]]
+
+
+def backend(options: Options, observe: Observer | None = None) -> Backend:
+    """With an observer, every stage runs whatever is cached, so that there is something to observe."""
+    return Backend(options, compile_captured, observe)
+
+
 def compile_captured(
     captured: fx.GraphModule,
     inputs: Sequence[Any],
     options: Options,
-    observe: Callable[[CompiledGraph], None] | None = None,
+    observe: Observer | None = None,
+    build: Build | None = None,
 ) -> Callable[..., Any]:
-    """With an observer, every stage runs whatever is cached, so that there is something to observe."""
     check_size(len(captured.graph.nodes), "functionalize")
-    shortcuts = Shortcuts(captured, inputs, options, use_cache=observe is None)
-    if cached := shortcuts.load_all():
-        return cached
-    start, observed = time.perf_counter(), captured if observe else None
+    captured, inputs, adapted = flatten_inputs(captured, inputs)
+    ambient = internals.ambient_state()
 
-    def compile_one(aten: fx.GraphModule, role: str, boundary: Boundary) -> tuple[Boxed, tuple[int, ...]]:
-        # One trace gives a forward and its backward, and the forward is charged for it.
-        traced_in = {} if role == "backward" else {"functionalize": time.perf_counter() - start}
-        for function in options.extensions.passes:
-            run_pass(function, aten, role)
+    def run_stages() -> Compiled:
+        start = time.perf_counter()
+        recognize_attention(captured, any_float=options.numerics == "fast")
+        traced = functionalize(captured, inputs, options.extensions)
+        operands = gate.describe(inputs, traced.convention.written(len(inputs)))
+        watch = observe and functools.partial(_observe, observe, captured, time.perf_counter() - start)
+        return compile_traced(traced, operands, options, build or functools.partial(build_graph, options, watch))
 
-        def run_stages() -> CompiledGraph:
-            compiled = compile_aten(aten, role, options, boundary)
-            if observe:
-                observe(replace(compiled, captured=observed, seconds=traced_in | compiled.seconds))
-            return compiled
+    key = None if observe or build or options.absent else keys.of_captured(captured, inputs, options)
+    compiled = graph_cache.whole_graph(key, run_stages, Compiled.when_complete)
 
-        if options.absent:
-            return functools.partial(fx.Interpreter(aten).boxed_run), run_stages().schedule.moved_outputs
-        return shortcuts.load_or_compile(aten, role, boundary, run_stages)
+    def compile_derivative(fn: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+        return capture(fn, backend(options, observe), dynamic, fullgraph=True)
 
-    compiled = trace(captured, inputs, options, compile_one)
-    return shortcuts.direct_call() or compiled
+    derivative = Derivative(lambda: captured, ambient, compiled.convention, compile_derivative, key)
+    return adapted(link(compiled, captured, derivative))
 
 
-def trace(
-    captured: fx.GraphModule,
-    inputs: Sequence[Any],
-    options: Options,
-    compile_one: Callable[[fx.GraphModule, str, Boundary], tuple[Boxed, tuple[int, ...]]],
-) -> Callable[..., Any]:
-    """Functionalizes and partitions a captured graph, and has each ATen graph that results compiled."""
-    cut = partition.TrainingCut()
-    weights = {k for k, x in enumerate(inputs) if options.freeze and internals.stays_in_place(x)}
+def compile_traced(traced: Traced, operands: gate.Operands, options: Options, build: Build) -> Compiled:
+    graph, convention = traced
+    with internals.compiling_alone():
+        if not convention.trains:
+            weights = _weights(graph, operands) if options.freeze else ()
+            return Compiled(convention, operands, build(graph, "inference", Boundary(weights))[0], weights)
+        with _stage("partition", {}):
+            forward, backward, cut = partition(traced, *cheap_ops())
+        first = convention.first_saved
+        built, moved = build(forward, "forward", Boundary(first_saved=first))
+    boundary = Boundary(moved_inputs=tuple(k - first for k in moved), checks_inputs=True)
+    inline = traceable(backward) if internals.compiled_autograd_is_on() else None
+    later = Later(lambda: build(backward, "backward", boundary)[0])
+    if internals.backward_is_wanted_now():
+        later.get()
+    return Compiled(convention, operands, built, (), cut, later, inline)
 
-    def hand_over(aten: fx.GraphModule, role: str) -> Boxed:
-        boundary = cut.boundary(aten, role)
-        if role == "inference":
-            numbers = map(internals.input_number, aten.graph.find_nodes(op="placeholder"))
-            boundary = Boundary(weights=tuple(k for k, number in enumerate(numbers) if number in weights))
-        run, cut.moved_outputs = compile_one(aten, role, boundary)
-        return run
 
-    recognize_attention(captured, any_float=options.numerics == "fast")
-    return functionalize(captured, inputs, cut, hand_over, options.extensions)
+def _weights(graph: fx.GraphModule, operands: gate.Operands) -> tuple[int, ...]:
+    """The inputs to freeze: parameters and buffers, or their parts, that the graph neither changes nor returns."""
+    returned = [x.meta.get("val") for x in graph.graph.output_node().all_input_nodes]
+    shared = {internals.storage_id(x) for x in returned if internals.is_strided(x)}
+    steady = set(operands.resident) - operands.written
+    return tuple(
+        k
+        for k, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if internals.input_number(node, whole=False) in steady and internals.is_plain(x := node.meta["val"])
+        if internals.is_static(x) and x.numel() and internals.storage_id(x) not in shared
+    )
+
+
+def build_graph(
+    options: Options, observe: Observer | None, aten: fx.GraphModule, role: str, boundary: Boundary
+) -> tuple[Runnable, tuple[int, ...]]:
+    for function in options.extensions.passes:
+        run_pass(function, aten, role)
+
+    def run_stages() -> tuple[Runnable, tuple[int, ...]]:
+        compiled = compile_aten(aten, role, options, boundary)
+        if observe:
+            observe(compiled)
+        return fx.Interpreter(
+            aten
+        ).boxed_run if options.absent else compiled.executable, compiled.schedule.moved_outputs
+
+    return graph_cache.plan(
+        None if observe or options.absent else keys.of_aten(aten, options, role, boundary), run_stages
+    )
+
+
+def _observe(observe: Observer, captured: fx.GraphModule, tracing_time: float, graph: CompiledGraph) -> None:
+    # One trace gives a forward and its backward, and the forward is charged for it.
+    seconds = {} if graph.role == "backward" else {"functionalize": tracing_time}
+    observe(replace(graph, captured=captured, seconds=seconds | graph.seconds))
 
 
 def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Boundary | None = None) -> CompiledGraph:
@@ -120,7 +165,7 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Bo
     with _stage("emit", seconds):
         sources = emit(plan, options)
     with _stage("build", seconds):
-        executable = Executable(plan, sources, options)
+        executable = Executable(plan, sources, options).built()
     log.info(
         "compiled a %s graph to %d kernels in %.2f s", role, sum(map(len, sources.values())), sum(seconds.values())
     )
@@ -128,8 +173,14 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Bo
 
 
 def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]:
+    """A kernel never spans devices: data crosses in library calls, and a 0-d CPU operand as a number."""
+    by_device: dict[torch.device, dict[str, Kernel]] = {}
+    for part in plan.with_bodies():
+        for launch in part.instructions:
+            if isinstance(launch, Launch):
+                by_device.setdefault(launch.device, {})[launch.kernel] = part.kernels[launch.kernel]
     sources: dict[torch.device, list[KernelSource]] = {}
-    for where, kernels in partition.kernels_by_device(plan).items():
+    for where, kernels in by_device.items():
         device = options.target(where)
         assert device is not None, "ops on a device with no back end are library calls"
         for name, kernel in kernels.items():

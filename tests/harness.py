@@ -7,7 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import refcompiler
-from refcompiler.capture.backend import Backend, capture
+from refcompiler import pipeline
+from refcompiler.capture.backend import capture
 from refcompiler.ir.plan import Call
 from refcompiler.options import parse
 
@@ -74,7 +75,7 @@ class Counted:
 
     def __init__(self, target, fn, dynamic=None, fullgraph=False, mode=None):
         self.target, self.fn, self.seen = target, fn, []
-        backend = Backend(parse(target.name, target.emulate, mode), self.seen.append)
+        backend = pipeline.backend(parse(target.name, target.emulate, mode), self.seen.append)
         self.compiled = capture(fn, backend, dynamic, fullgraph)
 
     @property

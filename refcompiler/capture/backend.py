@@ -23,7 +23,6 @@ from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.program import flat
 from refcompiler.options import Options
-from refcompiler.pipeline import CompiledGraph, compile_captured
 
 log = logging.getLogger("refcompiler")
 
@@ -33,8 +32,8 @@ class Backend:
 
     __name__ = "refcompiler"
 
-    def __init__(self, options: Options, observe: Callable[[CompiledGraph], None] | None = None) -> None:
-        self.options, self._observer = options, observe
+    def __init__(self, options: Options, compile_graph: Callable[..., Any], observe: object = None) -> None:
+        self.options, self._compile, self._observer = options, compile_graph, observe
         self._devices_seen: set[torch.device] = set()
         self._checked_device = options.device is None or options.absent
         if options.device not in (None, registry.HOST):
@@ -56,7 +55,7 @@ class Backend:
                 refuse_mistraced_autocast(
                     captured, {x.device.type for x in flat(inputs) if isinstance(x, torch.Tensor)}
                 )
-            compiled = compile_captured(captured, inputs, self.options, self._observer)
+            compiled = self._compile(captured, inputs, self.options, self._observer)
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__
         if not hasattr(self, "backend_ctx_ctor"):

@@ -7,9 +7,12 @@ For example:
     %relu = aten.relu(%t)               relu[i0, i1] = max(add[i1, i0], 0)
 """
 
+from typing import Any
+
 # Importing these modules fills the table of lowerings.
 from refcompiler.lower import (  # noqa: F401
     activations,
+    complexes,
     creation,
     distances,
     indexing,
@@ -28,5 +31,14 @@ from refcompiler.lower import (  # noqa: F401
     views,
 )
 from refcompiler.lower.graph import lower
+from refcompiler.lower.library import is_library_by_design
+from refcompiler.lower.registry import LOWERINGS
 
-__all__ = ["lower"]
+__all__ = ["cheap_ops", "lower"]
+
+
+def cheap_ops() -> tuple[list[Any], list[Any]]:
+    """The operators that fuse, and those that are views."""
+    lowered = {getattr(op, "overloadpacket", op): lowering for op, lowering in LOWERINGS.items()}
+    viewing = [op for op, lowering in lowered.items() if lowering.is_view] + list(complexes.VIEWS)
+    return [op for op in lowered if not is_library_by_design(op)], viewing

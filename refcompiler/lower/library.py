@@ -16,6 +16,7 @@ from refcompiler.ir.expr import Load, Value
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.safety import REFUSED
 from refcompiler.lower.scalars import is_integer
+from refcompiler.torch_internals import is_plain as is_plain
 
 # These write into a buffer of ours, which the memory planner can then reuse.
 _OUT_VARIANTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
@@ -53,12 +54,6 @@ def reason_without_lowering(op: Any) -> str:
     if torch.Tag.dynamic_output_shape in op.tags:
         return "the size of its result depends on data"
     return next((reason for reason, names in _BY_DESIGN.items() if name in names), "it has no lowering")
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's elements are just what its memory holds at its strides."""
-    strided = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
-    return strided and not tensor.is_conj() and not tensor.is_neg() and tensor.device.type != "meta"
 
 
 def for_host(b: Builder, env: Mapping[fx.Node, Any], tree: Any) -> Any:

@@ -20,7 +20,7 @@ from refcompiler.ir import memo
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
 from refcompiler.ir.program import Operator
-from refcompiler.options import Options
+from refcompiler.options import NONE, Options
 from refcompiler.runtime import host, printer
 from refcompiler.runtime.batches import batch_launches, named
 from refcompiler.runtime.graphs import regions
@@ -70,9 +70,17 @@ class Executable:
             where: target for where in used if (target := options.target(where))
         }
         self.launchers: dict[str, Launcher] = {}
-        for where, kernels in () if options.absent else sources.items():
-            names = (printer.kernel_name(kernel.name, where) for kernel in kernels)
-            self.launchers.update(zip(names, host.build(options, str(where), kernels), strict=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executable, (self.plan, self.sources, replace(self.options, extensions=NONE))
+
+    def built(self) -> Executable:
+        """Itself, with its launchers."""
+        for where, kernels in () if self.options.absent else self.sources.items():
+            names = [printer.kernel_name(kernel.name, where) for kernel in kernels]
+            if names[0] not in self.launchers:
+                self.launchers.update(zip(names, host.build(self.options, str(where), kernels), strict=True))
+        return self
 
     @property
     def python(self) -> str:
@@ -126,7 +134,7 @@ class Executable:
         return self.link(batched, launchers=singles | batches)
 
     def entry_point(self) -> Boxed:
-        plan = self.plan
+        plan = self.built().plan
         run = self.graphed or self._linked(profiled=False)
         # A replay has no launches to name, and the profiler gets its kernels' names from the device.
         profiled = functools.cache(lambda: run if self.graphed else self._linked(profiled=True))

@@ -16,9 +16,10 @@ from refcompiler.ir.program import ONCE
 from refcompiler.options import Options
 from refcompiler.runtime import ties  # noqa: F401 (it defines an operator)
 from refcompiler.runtime.frozen import Once
+from refcompiler.runtime.gate import conform
 from refcompiler.torch_internals import Boxed
 
-__all__ = ["KernelSource", "Options"]
+__all__ = ["KernelSource", "Options", "conform"]
 
 view, fail = internals.reinterpret, raise_fault
 
@@ -37,22 +38,6 @@ def build(options: Options, device: str, sources: Sequence[KernelSource]) -> lis
 def tracked_view(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
     """A view that shares its base's version counter, so that autograd sees when a saved input is changed."""
     return x.as_strided(shape, strides, x.storage_offset() + offset)
-
-
-def conform(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    if x.stride() == strides and x.shape == shape and x.dtype is dtype:
-        return x
-    if x.shape != shape or x.dtype != dtype:
-        raise RefcompilerError(
-            f"a library call returned {x.dtype}{list(x.shape)} where it was traced as {dtype}{list(shape)}: "
-            "a size check failed, or the op's fake implementation is wrong"
-        )
-    if not x.numel() or all(size == 1 or a == b for size, a, b in zip(shape, x.stride(), strides, strict=True)):
-        return x
-    copy = torch.empty_strided(shape, strides, dtype=dtype, device=x.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[distinct] = x[distinct]
-    return copy
 
 
 def reject(message: str) -> None:

@@ -2,11 +2,13 @@
 
 from refcompiler.torch_internals import release  # noqa: F401
 from refcompiler.torch_internals.aot import *  # noqa: F403
+from refcompiler.torch_internals.convention import *  # noqa: F403
+from refcompiler.torch_internals.derivatives import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
-from refcompiler.torch_internals.signature import *  # noqa: F403
+from refcompiler.torch_internals.state import *  # noqa: F403
 from refcompiler.torch_internals.user_kernels import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403
 from refcompiler.torch_internals.variants import *  # noqa: F403

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -12,97 +13,70 @@ import torch
 import torch._functorch.config
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._dynamo.utils import counters
 from torch._functorch import partitioners
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext
+from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars
+from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils._python_dispatch import _disable_current_modes
 
-from refcompiler.torch_internals.dynamo import not_traced
-from refcompiler.torch_internals.runtime import Boxed
+from refcompiler.torch_internals.convention import Convention
 
 stock_decompositions = get_decompositions
+
+TRAINING_BATCH_NORMS = (
+    torch.ops.aten._native_batch_norm_legit_functional.default,
+    torch.ops.aten._batch_norm_with_update_functional.default,
+)
 
 _SETTINGS = {
     "cse": False,  # PyTorch's pass imports Inductor, and we have our own
     "backward_pass_autocast": "off",  # autocast applies to the forward alone, as in eager
+    "functionalize_rng_ops": False,  # draws stay with PyTorch's generator
     "graphsafe_rng_functionalization": False,  # a checkpoint replays its draws in one way on every device
-    "donated_buffer": False,  # we never overwrite a saved tensor, so `retain_graph` stays allowed
+    "recompute_views": True,  # a saved view costs each call an object, and a recomputed one is only an index
 }
 
 
 def trace_to_aten(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    compile_graph: Callable[[fx.GraphModule, str], Boxed],
-    partition: Callable[..., Any],
-    decompositions: Mapping[Any, Callable[..., Any]],
-) -> Callable[..., Any]:
-    """Runs AOTAutograd. `compile_graph` gets each graph that results, and "inference", "forward" or "backward"."""
-
-    def compiler(role: str) -> Any:
-        def compile_boxed(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-            with unset_fake_temporarily(), _disable_current_modes():
-                run: Any = compile_graph(graph, role)
-            # A backward runs outside the call that Dynamo has been told to leave alone.
-            run = not_traced(run) if role == "backward" else run
-            run._boxed_call = True
-            return run
-
-        return not_traced(_once(compile_boxed) if role == "backward" else compile_boxed)
-
-    def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
-        # Where DDP has split a graph, this count tells it to ask each part for the layout of its outputs.
-        counters["aot_autograd"]["total"] += 1
-        # PyTorch 2.11 leaves this unset, and a compiled function in another thread then thinks that FX is tracing it.
-        compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-        with torch._functorch.config.patch(_SETTINGS), compiling:
-            return aot_module_simplified(
-                module,
-                inputs,
-                fw_compiler=compiler("forward"),
-                bw_compiler=compiler("backward"),
-                inference_compiler=compiler("inference"),
-                partition_fn=partition,
-                decompositions=dict(decompositions),
-                keep_inference_input_mutations=True,
-            )
-
-    if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd passes lists
-        return flatten_graph_inputs(module, inputs, lambda wrapper, flat: trace(_node_by_node(wrapper), flat))
-    return trace(module, inputs)
+    module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+) -> tuple[fx.GraphModule, Convention]:
+    """The first half of AOTAutograd. Its graph has the backward too, if there is one."""
+    grad_enabled = torch.is_grad_enabled()
+    # PyTorch 2.11 leaves this unset, and a compiled function in another thread then thinks that FX is tracing it.
+    compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    with torch._functorch.config.patch(_SETTINGS), compiling, contextlib.ExitStack() as stack:
+        traced = aot_export_joint_with_descriptors(
+            stack, module, tuple(inputs), decompositions=dict(decompositions), keep_inference_input_mutations=True
+        )
+        _apply_tensorify_python_scalars(traced.graph_module)
+    state, captured = traced._aot_state, traced._aot_graph_capture
+    metadata, subclasses = state.fw_metadata, captured.maybe_subclass_meta
+    # Where DDP has split a graph, these tell it to ask each part for the layout of its outputs.
+    counters["aot_autograd"]["total"] += 1
+    if context := TracingContext.try_get():
+        context.fw_metadata = metadata
+    convention = Convention.of(metadata, captured.wrappers, subclasses, state.needs_autograd, grad_enabled)
+    return traced.graph_module, convention
 
 
-def _once(compile_backward: Callable[..., Boxed]) -> Callable[..., Boxed]:
-    """A backward compiles in each thread that reaches it first, and outside Dynamo's lock, which interning needs."""
-    compiled: list[Boxed] = []
-
-    def compile_once(*args: Any) -> Boxed:
-        with compile_lock:
-            if not compiled:
-                compiled.append(compile_backward(*args))
-        return compiled[0]
-
-    return compile_once
+@contextlib.contextmanager
+def compiling_alone() -> Iterator[None]:
+    """Our stages run on real tensors, and under Dynamo's lock, which interning needs. A backward starts outside it."""
+    with compile_lock, unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
-def _node_by_node(wrapper: Any) -> Any:
-    """AOTAutograd would call a wrapped graph as plain Python, which loses the source of each node."""
-
-    def forward(*flat: Any) -> Any:
-        with fx_traceback.preserve_node_meta():
-            return PropagateUnbackedSymInts(wrapper.gm).run(*wrapper.unflatten_fn(list(flat)))
-
-    wrapper.forward = forward
-    return wrapper
+def backward_is_wanted_now() -> bool:
+    return torch._functorch.config.force_non_lazy_backward_lowering
 
 
 def min_cut_partition(
-    joint: fx.GraphModule, inputs: Any, fusible: Collection[Any], views: Collection[Any], **counts: Any
+    joint: fx.GraphModule, first_saved: int, convention: Convention, fusible: Collection[Any], views: Collection[Any]
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's cut knows only the ops that Inductor decomposes to, and would save all that our others touch."""
     known = partitioners.get_default_op_list()
@@ -112,30 +86,38 @@ def min_cut_partition(
         view_ops=known.view_ops | set(views),
         recomputable_ops=known.recomputable_ops | set(views),
     )
-    with mock.patch.object(partitioners, "get_default_op_list", lambda: wider):
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **counts)
+    inputs = [node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder")]
+    with (
+        mock.patch.object(partitioners, "get_default_op_list", lambda: wider),
+        torch._functorch.config.patch(_SETTINGS),
+        detect_fake_mode(inputs) or contextlib.nullcontext(),
+        enable_python_dispatcher(),
+    ):
+        return partitioners.min_cut_rematerialization_partition(
+            joint,
+            inputs,
+            num_fwd_outputs=first_saved,
+            static_lifetime_input_indices=convention.metadata.static_input_indices,
+        )
 
 
-def input_number(node: fx.Node) -> int | None:
-    """Which input of the captured graph an input of an ATen graph is."""
-    description = node.meta.get("desc")
-    return description.idx if type(description).__name__ == "PlainAOTInput" else None  # type: ignore[union-attr]
+def input_number(node: fx.Node, whole: bool = True) -> int | None:
+    """Which input of the captured graph an input of an ATen graph is, or without `whole` may be a part of."""
+    description: Any = node.meta.get("desc")
+    while not whole and type(description).__name__ == "SubclassGetAttrAOTInput":
+        description = description.base
+    return description.idx if type(description).__name__ == "PlainAOTInput" else None
 
 
 def inputs_updated_afterwards(forward: fx.Graph) -> list[fx.Node]:
-    """The inputs whose new values a forward graph returns, for AOTAutograd to copy in where autograd can see it."""
+    """The inputs whose new values a forward graph returns, to be copied in where autograd can see it."""
     updated = [getattr(result, "mutated_input", None) for result in forward.output_node().meta.get("desc") or ()]
     return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in updated]
 
 
-def mutated_inputs(count: int) -> set[int]:
-    """Which of its `count` inputs the graph that was traced last may write to."""
-    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-    if metadata is None:
-        return set(range(count))
-    written = {k for k, info in enumerate(metadata.input_info) if info.mutates_data}
-    # Once inputs have been merged or unwrapped, the numbers are no longer the caller's.
-    return written if not written or len(metadata.input_info) == count else set(range(count))
+def is_checked_save(node: fx.Node) -> bool:
+    """Whether eager would raise if it changed. An `autograd.Function` may keep a tensor as a plain attribute."""
+    return isinstance(node.meta.get("val"), torch.Tensor) and not node.meta.get("saved_tensor_with_no_vc_check")
 
 
 class TracingLog:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so that inputs can be freed early
 
@@ -56,3 +57,63 @@ is_view = torch.Tensor._is_view
 def version_of(x: torch.Tensor) -> int:
     """How often a tensor has been changed in place. Those made in inference mode do not count."""
     return 0 if x.is_inference() else x._version
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
+# Tensors that are more than an address and strides
+
+is_zero_tensor = torch.Tensor._is_zerotensor
+_has_storage, _functorch_active = torch._C._has_storage, torch._C._are_functorch_transforms_active
+
+
+def transforms_active() -> bool:
+    return forward_ad._current_level >= 0 or _functorch_active()
+
+
+def are_ordinary(tensors: Sequence[Any]) -> bool:
+    """A quick test, for when no transform is active. It passes over what `resolved` puts right for certain."""
+    for x in tensors:  # noqa: SIM110
+        if type(x) is not torch.Tensor or not _has_storage(x):
+            return False
+    return True
+
+
+def resolved(x: Any) -> Any:
+    """The same values in a dense tensor of their own, if `x` only describes them, or a collective will bring them."""
+    if type(x).__name__ == "AsyncCollectiveTensor":
+        return x.trigger_wait()
+    if type(x) is not torch.Tensor:
+        return x
+    if x._is_zerotensor():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).zero_()
+    return (x if x.layout == torch.strided else x.to_dense()).resolve_conj().resolve_neg()
+
+
+def is_transformed(x: Any) -> bool:
+    """Whether ops on a tensor do more than compute on its memory. Only PyTorch's dispatcher can run those."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or fake_mode_active():
+        return False
+    is_wrapper = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_wrapper or not _has_storage(x) or forward_ad.unpack_dual(x).tangent is not None
+
+
+# Watching a weight
+
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+mark_unwritten = torch._lazy_clone
+storage_address = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it counts as no write
+
+
+def double_of(x: torch.Tensor) -> torch.Tensor:
+    """A tensor in the same memory, which has a storage of its own, and so does not keep that memory alive."""
+    storage = torch._C._construct_storage_from_data_pointer(storage_address(x), x.device, x.untyped_storage().nbytes())
+    with torch.inference_mode(False):
+        double = torch.empty(0, dtype=x.dtype, device=x.device).set_(storage, x.storage_offset(), x.shape, x.stride())
+    double._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return double

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 from unittest import mock
 
 import sympy
 import torch
+import torch._prims.rng_prims
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._jit_internal import boolean_dispatched
@@ -37,6 +39,30 @@ def mutates_arguments(op: Any) -> bool:
 
 def is_fake(x: object) -> bool:
     return isinstance(x, FakeTensor)
+
+
+def is_strided(x: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor, real or traced, of no subclass, with one block of memory and strides into it."""
+    is_ordinary = isinstance(x, torch.Tensor) and type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return is_ordinary and x.layout == torch.strided and not (x.is_nested or x.is_quantized)  # type: ignore[attr-defined]
+
+
+def is_plain(x: object) -> TypeGuard[torch.Tensor]:
+    """Whether, beyond that, its elements are just what the memory holds."""
+    return is_strided(x) and not x.is_conj() and not x.is_neg() and x.device.type != "meta"
+
+
+def draws(node: torch.fx.Node) -> bool:
+    """Whether a node of an ATen graph may move a generator. Attention does only with dropout."""
+    op: Any = node.target
+    if op is torch.ops.higher_order.run_and_save_rng_state:
+        return True
+    if node.op == "get_attr":
+        body = getattr(node.graph.owning_module, op, None)
+        return isinstance(body, torch.fx.GraphModule) and any(map(draws, body.graph.nodes))
+    if not isinstance(op, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    return "attention" not in op.name() or bool(argument(op, "dropout_p", node.args, node.kwargs))
 
 
 def argument(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -116,11 +142,12 @@ def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
     return min(int(least), 0) if free_unbacked_symbols(expr) else int(least)
 
 
+def size_hints(shape_env: Any) -> Mapping[sympy.Symbol, sympy.Expr]:
+    return getattr(shape_env, "backed_var_to_val" if hasattr(shape_env, "backed_var_to_val") else "var_to_val", {})
+
+
 def traced_value(expr: sympy.Expr, source: torch.SymInt) -> int | None:
-    shape_env = source.node.shape_env
-    value = expr.xreplace(
-        getattr(shape_env, "backed_var_to_val" if hasattr(shape_env, "backed_var_to_val") else "var_to_val")
-    )
+    value = expr.xreplace(size_hints(source.node.shape_env))
     return int(value) if value.is_Integer else None
 
 
@@ -153,6 +180,21 @@ def typical(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else traced_value(sympy_of(size), size) or 0
 
 
-def is_builtin_dispatcher(function: Any) -> bool:
-    """Whether it is one of PyTorch's functions that only pick between two others, as `max_pool2d` does."""
-    return getattr(function, "__module__", "") == "torch.nn.functional" and function in boolean_dispatched
+def base_of(x: object) -> torch.Tensor | None:
+    return getattr(x, "_base", None)
+
+
+def name_if_pytorchs(function: Any) -> str | None:
+    """For a function whose code is PyTorch's or Python's, and which holds none of anyone else's."""
+    if isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType | type):
+        module = getattr(function, "__module__", None) or getattr(function, "__objclass__", type).__module__
+    elif isinstance(function, types.FunctionType):
+        module = function.__globals__.get("__name__", "")
+        if function in boolean_dispatched and function.__module__ == "torch.nn.functional":  # it picks one of two
+            return f"torch.nn.functional.{function.__name__}"
+        if function.__closure__ or module.startswith("torch._dynamo."):  # those look the user's objects up in tables
+            return None
+    else:
+        return None
+    is_known = module.partition(".")[0] in ("torch", "_operator", "math", "builtins")
+    return f"{module}.{function.__qualname__}" if is_known else None

@@ -21,7 +21,7 @@ import refcompiler
 from refcompiler import cache, cli
 from refcompiler.backends import store
 from refcompiler.backends.c import library, scratch, toolchain
-from refcompiler.cache import graph_cache
+from refcompiler.cache import keys
 
 
 @pytest.fixture(autouse=True)
@@ -266,8 +266,8 @@ def test_another_release_gets_its_own_graphs(changed, builds, home, monkeypatch)
             patch.setattr(torch, "__version__", "99.0")
         else:
             patch.setattr(Path, "read_bytes", lambda p, read=Path.read_bytes: read(p) + b"#" * (p.name == "fuse.py"))
-        release = graph_cache._release()
-    monkeypatch.setattr(graph_cache, "_RELEASE", release)
+        release = keys._release()
+    monkeypatch.setattr(keys, "RELEASE", release)
     builds()
     assert len(set(home.glob("*.graph")) - before) == len(before) > 0
 

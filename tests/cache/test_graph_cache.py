@@ -77,9 +77,9 @@ def test_warm_training_keeps_autograds_checks(stages):
     assert stages == []
     assert not position.requires_grad
     (gradient,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    torch.testing.assert_close(gradient, torch.autograd.grad(fn(x, w)[0].sum(), x)[0])
-    with pytest.raises(RuntimeError, match="double backward"):
-        gradient.sum().backward()
+    (want,) = torch.autograd.grad(fn(x, w)[0].sum(), x, create_graph=True)
+    torch.testing.assert_close(gradient, want)
+    torch.testing.assert_close(*(torch.autograd.grad(g.square().sum(), w) for g in (gradient, want)))
     y = compiled(x, w)[0]
     with torch.no_grad():
         w.mul_(2)
@@ -87,11 +87,11 @@ def test_warm_training_keeps_autograds_checks(stages):
         y.sum().backward()
 
 
-def test_symbolic_sizes_are_traced_again_but_not_lowered(stages):
+def test_symbolic_sizes_skip_tracing(stages):
     def fn(x):
         return x[:, 1:].reshape(-1).cumsum(0)
 
-    for expected in (["functionalize", "lower"], ["functionalize"]):
+    for expected in (["functionalize", "lower"], []):
         restart(stages)
         compiled = refcompiler.compile(fn, dynamic=True)
         for x in (torch.randn(4, 9), torch.randn(6, 5)):

@@ -10,13 +10,14 @@ from torch.overrides import TorchFunctionMode
 
 from refcompiler.backends import registry
 from refcompiler.backends.triton.device import EmulatedDevice
-from refcompiler.capture.backend import Backend, capture
+from refcompiler.capture.backend import capture
 from refcompiler.conformance.autocast import STEPS
 from refcompiler.ir.evaluate import evaluate_program
 from refcompiler.ir.expr import Value
 from refcompiler.ir.plan import Call, Launch
 from refcompiler.ir.program import map_tree
 from refcompiler.options import Options
+from refcompiler.pipeline import backend
 from refcompiler.runtime.graphs.tree import tree_of
 
 
@@ -41,7 +42,7 @@ class _AllOnCpu(TorchFunctionMode):
 
 
 def _compile(fn, graphs, **options):
-    return capture(fn, Backend(_Interpreted(**options), graphs.append), dynamic=False, fullgraph=True)
+    return capture(fn, backend(_Interpreted(**options), graphs.append), dynamic=False, fullgraph=True)
 
 
 @contextlib.contextmanager

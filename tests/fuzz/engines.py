@@ -3,8 +3,7 @@
 import torch
 from torch.fx import Interpreter
 
-from refcompiler import partition, pipeline
-from refcompiler.functionalize import functionalize
+from refcompiler import pipeline
 from refcompiler.ir.evaluate import evaluate_kernel, evaluate_program
 from refcompiler.options import parse
 from refcompiler.runtime import host
@@ -61,13 +60,13 @@ def check(seed):
     """Raises if an engine differs from eager. It has no say where PyTorch's own trace does."""
     program, chosen, reached = Generator(seed).program(), [ENGINES[0]], []
 
-    def compile_graph(aten, role):
+    def compile_graph(aten, role, boundary):
         reached.append(True)
         engines = _engines(aten, role)
-        return lambda args: engines[chosen[0]](args)
+        return lambda args: engines[chosen[0]](args), ()
 
     def backend(captured, inputs):
-        return functionalize(captured, inputs, partition.forward_and_backward, compile_graph)
+        return pipeline.compile_captured(captured, inputs, parse(), build=compile_graph)
 
     torch.compiler.reset()
     want = _observe(program.function(), program)

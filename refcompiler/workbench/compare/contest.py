@@ -18,6 +18,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends import registry, store
 from refcompiler.capture.backend import Backend, capture
 from refcompiler.options import Options
+from refcompiler.pipeline import compile_captured
 from refcompiler.runtime.batches import batch_launches
 from refcompiler.torch_internals import peer
 from refcompiler.workbench.compare.precision import in_double_precision, relative_error
@@ -216,7 +217,7 @@ class _Contest:
             row.kernels, row.cache = seen.kernels, _warmth(seen.cache_hits, seen.cache_misses)
         with self._failing_alone("refcompiler"):
             compiled, before = (
-                capture(self.fn, _FreshBackend(self.options), self.dynamic, self.fullgraph),
+                capture(self.fn, _FreshBackend(self.options, compile_captured), self.dynamic, self.fullgraph),
                 _cache_entries(),
             )
             self._first_call("refcompiler", compiled, task)

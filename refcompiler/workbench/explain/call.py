@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refcompiler import torch_internals as internals
-from refcompiler.capture.backend import Backend, capture
+from refcompiler.capture.backend import capture
 from refcompiler.options import Options
-from refcompiler.pipeline import CompiledGraph
+from refcompiler.pipeline import CompiledGraph, backend
 from refcompiler.workbench.explain.report import GraphBreak, Report
 from refcompiler.workbench.explain.stages import is_pytorchs
 
@@ -25,7 +25,7 @@ def explain_call(
 ) -> Report:
     graphs: list[CompiledGraph] = []
     with internals.compiling_everything_now(), internals.watching_dynamo() as dynamo:
-        result = capture(fn, Backend(options, graphs.append), dynamic, fullgraph)(*args, **kwargs)
+        result = capture(fn, backend(options, graphs.append), dynamic, fullgraph)(*args, **kwargs)
     # Dynamo calls the later stages, and what they leave of its time is its own.
     seconds = {"capture": max(dynamo.seconds - sum(sum(graph.seconds.values()) for graph in graphs), 0.0)}
     for graph in graphs:

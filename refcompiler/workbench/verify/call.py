@@ -22,7 +22,7 @@ from refcompiler.ir.errors import CompileError
 from refcompiler.ir.plan import Launch
 from refcompiler.ir.program import Boundary, Origin
 from refcompiler.options import Options, name_of
-from refcompiler.pipeline import CompiledGraph, compile_aten, trace
+from refcompiler.pipeline import CompiledGraph, compile_aten, compile_captured
 from refcompiler.torch_internals import Boxed
 from refcompiler.workbench.verify.findings import STAGES, Finding
 from refcompiler.workbench.verify.lowering import check_lowering
@@ -120,7 +120,7 @@ class _CapturedCheck:
         self.found: list[Verification] = []
         self.traced: Callable[..., Any] | Finding
         try:
-            self.traced = trace(captured, inputs, options, self._compile)
+            self.traced = compile_captured(captured, inputs, options, build=self._compile)
         except CompileError as error:
             self.traced = Finding.of_crash("functionalize", error)
 

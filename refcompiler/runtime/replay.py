@@ -1,0 +1,87 @@
+"""Keeps what it takes to run a forward again: its inputs, and the state of the generators that it draws from."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from refcompiler import torch_internals as internals
+from refcompiler.ir.errors import RefcompilerError
+from refcompiler.partition import Cut
+from refcompiler.runtime.gate import Operands
+
+_LARGEST_STATE = 1 << 14  # elements; to copy more before a forward overwrites them would slow every training step
+
+
+class Replay(NamedTuple):
+    witnesses: list[Any]  # for each input, something that shares its version counter
+    versions: list[int]
+    stand_ins: dict[int, Any]  # for some inputs, what has their old values and history, or None if nothing has
+    generators: Mapping[torch.device, torch.Tensor]
+    steady: tuple[int, ...]  # the inputs that must not change
+
+    def inputs(self) -> list[Any]:
+        inputs = [self._witness(k) for k in range(len(self.witnesses))]
+        return [x if self.stand_ins.get(k) is None else self.stand_ins[k] for k, x in enumerate(inputs)]
+
+    def obstacle(self) -> str | None:
+        """Why running it again would not give the same values."""
+        if any(x is None for x in self.stand_ins.values()):
+            return f"it overwrote an input of more than {_LARGEST_STATE:,} elements"
+        if internals.versions_of([self._witness(k) for k in self.steady]) != self.versions:
+            return "one of its inputs has since been modified by an inplace operation"
+        return None
+
+    def _witness(self, number: int) -> Any:
+        x = self.witnesses[number]
+        if isinstance(x, weakref.ref) and (x := x()) is None:
+            raise RefcompilerError(
+                "a compiled forward must run again, for a second derivative or because an output was changed in place, "
+                "but an input is gone: under saved-tensor hooks, as in a checkpoint, only the caller keeps them alive"
+            )
+        return x
+
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[None]:
+        now = {where: internals.generator(where).get_state() for where in self.generators}
+        try:
+            for where, state in self.generators.items():
+                internals.generator(where).set_state(state)
+            yield
+        finally:
+            for where, state in now.items():
+                internals.generator(where).set_state(state)
+
+
+def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
+    """A function of a forward's inputs, to call just before it."""
+    steady = tuple(k for k in operands.tensors if k not in operands.written)
+    passing = [k for k in operands.strided if k not in operands.resident]
+    generators = {where: internals.generator(where) for where in cut.generators}
+    versions_of, hooks_active, state = internals.versions_of, internals.saved_tensor_hooks_active, cut.state
+
+    def record(args: list[Any]) -> Replay:
+        witnesses, stand_ins, hooked = args.copy(), {}, hooks_active(True)
+        for k in passing:
+            if not isinstance(x := args[k], torch.Tensor):
+                continue
+            # Never an input that could become the result of this call, by `x += f(x)`: that cycle would not be freed.
+            if hooked:
+                witnesses[k] = weakref.ref(x)
+            elif x.grad_fn is not None:
+                witnesses[k], stand_ins[k] = x.detach(), internals.twin(x)
+            elif not x.requires_grad:
+                witnesses[k] = x.detach()
+        for k in state:
+            if args[k].numel() <= _LARGEST_STATE:
+                stand_ins[k] = args[k].clone()
+            else:
+                witnesses[k], stand_ins[k] = stand_ins.get(k, witnesses[k]), None
+        states = {where: generator.get_state() for where, generator in generators.items()} if generators else {}
+        return Replay(witnesses, versions_of([args[k] for k in steady]), stand_ins, states, steady)
+
+    return record
