@@ -17,6 +17,7 @@ from refcompiler.lower import (  # noqa: F401
     distances,
     indexing,
     joining,
+    linalg,
     losses,
     norms,
     pointwise,
