@@ -22,6 +22,7 @@ from refcompiler.backends.device import (
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.index import Symbol
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.ops import DTYPES, FLOAT8S
 
 _SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
 _SMALLEST_ROW_PRODUCT = 1 << 16  # a single row is no more than a reduction
@@ -31,7 +32,11 @@ _FEWEST_ROWS = 16
 class Cpu(Device):
     name = "cpu"
     capabilities = Capabilities(
-        scratch=True, cross_row_reductions=True, parallel_rows=os.cpu_count() or 1, batches=True
+        dtypes=DTYPES | FLOAT8S,
+        scratch=True,
+        cross_row_reductions=True,
+        parallel_rows=os.cpu_count() or 1,
+        batches=True,
     )
     eager = EagerTraits(
         wide_accumulation=True,

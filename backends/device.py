@@ -19,6 +19,8 @@ from refcompiler.ir.ops import DTYPES
 
 # Takes a kernel's tensors and then its scalars. Returns the `Fault` bits that are known so far, or 0.
 Launcher = Callable[..., int]
+# Runs some work several times, and returns the seconds for which it typically keeps the device busy.
+Timer = Callable[[Callable[[], object]], float]
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,10 @@ class Device(abc.ABC):
 
     def synchronize(self, index: int | None) -> None:  # noqa: B027
         """Waits for all queued work."""
+
+    def timer(self, index: int | None) -> Timer | None:
+        """For a device whose work is queued, and so is not timed by the host's clock."""
+        return None
 
     def pending_faults(self, index: int | None) -> int:
         """The `Fault` bits that kernels have reported and no launch has returned yet."""

@@ -14,6 +14,7 @@ FLOATS = frozenset({torch.float32, torch.float64})
 HALVES = frozenset({torch.float16, torch.bfloat16})
 NUMBERS = INTEGERS | FLOATS
 DTYPES = BOOL | NUMBERS | HALVES
+FLOAT8S = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # only loaded, stored, and bit-cast from and to uint8
 
 
 class OpInfo(NamedTuple):

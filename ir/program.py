@@ -322,6 +322,7 @@ class Extern(Host):
     reveals: tuple[tuple[Symbol, Value, str], ...] = ()
     aliases: bool = False  # whether a result may share storage with an argument, or the library may keep one
     mutates: bool = False  # whether it writes to an argument, so that no step may cross it
+    stays: bool = False  # whether no kernel may be generated in its place
     # The values that it writes where its arguments view them, each with the version that it overwrites, if any.
     updates: tuple[tuple[Value, Value | None], ...] = ()
     optional: bool = False  # whether it does nothing but return its results, and so can go if they are unused

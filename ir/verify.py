@@ -13,7 +13,7 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
 from refcompiler.ir.bounds import SizeCheck, needs_of
 from refcompiler.ir.errors import CompileError, OperandError
-from refcompiler.ir.ops import DTYPES, HALVES, OPS, compute_dtype
+from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES, OPS, compute_dtype
 
 # Library calls whose leading tensor operands, this many, must have one dtype.
 _UNIFORM_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3, "mv": 2, "dot": 2, "convolution": 3}
@@ -22,7 +22,7 @@ _UNIFORM_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3, "mv": 2, "dot"
 def _expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
     for node in nodes:
         dtypes = [operand.dtype for operand in node.operands]
-        if node.dtype not in DTYPES:
+        if node.dtype not in DTYPES and (node.dtype not in FLOAT8S or isinstance(node, ex.Cast | ex.Op)):
             yield f"{node.dtype} has no arithmetic in generated code"
         if isinstance(node, ex.Guarded | ex.Checked) or (isinstance(node, ex.Op) and node.name == "where"):
             if dtypes[0] != torch.bool or dtypes[1] != dtypes[2]:

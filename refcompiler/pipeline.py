@@ -32,6 +32,7 @@ from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
 from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
+from refcompiler.library_trials import keep_faster_library_calls
 from refcompiler.lower import cheap_ops, lower
 from refcompiler.options import Options
 from refcompiler.partition import partition, traceable
@@ -160,7 +161,9 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Bo
         program, nodes = lower(aten, role, options.target, options)
         verify_program(program)
     with _stage("schedule", seconds):
-        scheduled = schedule(program, options.target, options, boundary or Boundary())
+        scheduled = schedule(
+            keep_faster_library_calls(program, options, emit), options.target, options, boundary or Boundary()
+        )
         plan = scheduled.plan
     with _stage("emit", seconds):
         sources = emit(plan, options)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from refcompiler.backends.c import vector_math
-from refcompiler.ir.ops import HALVES
+from refcompiler.ir.ops import FLOAT8S, HALVES
 
 # dtype: (its name in helpers, its type in memory, its type in a register)
 _TYPES = {
     torch.bool: ("bool", "u8", "i32"),
     torch.uint8: ("u8", "u8", "i32"),
+    **dict.fromkeys(FLOAT8S, ("u8", "u8", "i32")),
     torch.int8: ("i8", "i8", "i32"),
     torch.int16: ("i16", "i16", "i32"),
     torch.int32: ("i32", "i32", "i32"),
@@ -108,6 +109,8 @@ class Spelling:
         return self._wrap(self._convert(x, source, target), target)
 
     def bitcast(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
+        if source.itemsize == 1:
+            return x
         return f"({self.type(target)}){x}" if self.width else f"bits_{register_type(source)}({x})"
 
     def op(self, name: str, dtype: torch.dtype, args: Sequence[str]) -> str:

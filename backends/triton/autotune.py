@@ -14,7 +14,7 @@ from refcompiler.backends import store
 from refcompiler.backends.triton.spec import Config
 
 _REPEATS = 15
-_CACHE_BYTES = 64 << 20  # more than the last-level cache of an A100 or an H100
+_FILLER_BYTES = 128 << 20  # more than the last-level cache of an A100 or an H100
 
 
 def recall(cache: Path | None, name: str, configs: Sequence[Config]) -> Config | None:
@@ -33,12 +33,11 @@ def stand_in(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     return copy, copy.data_ptr() + tensor.data_ptr() - storage.data_ptr()
 
 
-def fastest(trials: Sequence[Callable[[], None]], runtime: Any, device: torch.device) -> int:
-    """The position of the quickest trial. `runtime` is torch.cuda or torch.xpu."""
+def seconds(trial: Callable[[], object], runtime: Any, device: torch.device) -> float:
+    """By the device's own clock. `runtime` is torch.cuda or torch.xpu."""
     # Clearing this before each run empties the cache, and keeps the device busy while the host queues the run.
-    filler = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device=device)
-    times = []
-    for trial in trials:
+    filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device=device)
+    with runtime.device(device.index):
         trial()
         events = [(runtime.Event(enable_timing=True), runtime.Event(enable_timing=True)) for _ in range(_REPEATS)]
         for start, end in events:
@@ -47,5 +46,4 @@ def fastest(trials: Sequence[Callable[[], None]], runtime: Any, device: torch.de
             trial()
             end.record()
         runtime.synchronize()
-        times.append(statistics.median(start.elapsed_time(end) for start, end in events))
-    return times.index(min(times))
+    return statistics.median(start.elapsed_time(end) for start, end in events) / 1000

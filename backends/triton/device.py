@@ -22,6 +22,7 @@ from refcompiler.backends.device import (
     Launcher,
     Occupancy,
     ProductShape,
+    Timer,
 )
 from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
 from refcompiler.backends.triton.emit import emit
@@ -30,7 +31,7 @@ from refcompiler.backends.triton.spec import LaunchSpec, program_count
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
-from refcompiler.ir.ops import DTYPES, HALVES
+from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES
 
 _ROWS_PER_PROCESSOR = 4
 _MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
@@ -63,7 +64,7 @@ class _TritonDevice(Device):
     def capabilities(self) -> Capabilities:  # type: ignore[override]
         dtypes = DTYPES if self.target.fp64 else DTYPES - {torch.float64}
         return Capabilities(
-            dtypes,
+            dtypes | FLOAT8S,
             parallel_rows=_ROWS_PER_PROCESSOR * self.target.processors,
             narrowest_tile=NARROWEST_TILE,
             shortest_split=8192,
@@ -145,6 +146,13 @@ class GpuDevice(_TritonDevice):
 
     def synchronize(self, index: int | None) -> None:
         self.runtime.synchronize(index)
+
+    def timer(self, index: int | None) -> Timer:
+        from refcompiler.backends.triton import autotune
+
+        return functools.partial(
+            autotune.seconds, runtime=self.runtime, device=torch.device(self.name, self._resolve(index))
+        )
 
     def pending_faults(self, index: int | None) -> int:
         return self._flags(self._resolve(index)).take()

@@ -152,7 +152,8 @@ class Block(tl.tensor):
         return int(self.handle.data.item())
 
     def __bool__(self) -> bool:
-        return bool(self.handle.data.item())
+        # Some releases of Triton ask this of a whole block, to learn whether an argument was given.
+        return self.handle.data.size != 1 or bool(self.handle.data.item())
 
 
 class _Semantic(_PARTS.semantic):  # type: ignore[name-defined]

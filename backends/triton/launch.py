@@ -134,7 +134,8 @@ class GpuLauncher:
             trials.append(
                 functools.partial(run, programs, 1, 1, stream, *handles, *addresses, *args[count:], *trailing)
             )
-        best = self._candidates[autotune.fastest(trials, self._gpu.runtime, args[0].device)]
+        times = [autotune.seconds(trial, self._gpu.runtime, args[0].device) for trial in trials]
+        best = self._candidates[times.index(min(times))]
         self._candidates = [best]
         self._calls.clear()
         autotune.remember(*self._tuning_record, best)

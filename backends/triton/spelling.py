@@ -7,12 +7,13 @@ import torch
 
 from refcompiler.backends.triton.target import Target
 from refcompiler.ir.expr import Const
-from refcompiler.ir.ops import HALVES, dtype_name
+from refcompiler.ir.ops import FLOAT8S, HALVES, dtype_name
 
-# Bools are bytes in memory.
+# Bools are bytes in memory. So is float8, which Triton has only for some GPUs.
 POINTER_TYPES = {
     torch.bool: "*i8",
     torch.uint8: "*u8",
+    **dict.fromkeys(FLOAT8S, "*u8"),
     torch.int8: "*i8",
     torch.int16: "*i16",
     torch.int32: "*i32",
@@ -68,7 +69,7 @@ def widen(half):
 
 
 def type_name(dtype: torch.dtype) -> str:
-    return "tl.int1" if dtype == torch.bool else f"tl.{dtype_name(dtype)}"
+    return "tl.int1" if dtype == torch.bool else "tl.uint8" if dtype in FLOAT8S else f"tl.{dtype_name(dtype)}"
 
 
 def literal(constant: Const) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from refcompiler.ir import index as ix
 from refcompiler.ir.array import Array, Operand, apply, as_array, in_range, index_array, non_negative, where
 from refcompiler.ir.program import own_indices
+from refcompiler.lower import float8
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims
@@ -33,11 +34,11 @@ lowers(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, 
 )
 
 
-@lowers(aten.clone, aten.lift_fresh_copy, aten._to_copy, prims.convert_element_type, empty=True)
+@lowers(aten.clone, aten.lift_fresh_copy, aten._to_copy, prims.convert_element_type, empty=True, float8=True)
 def copy_of(b: Builder, x: Array, *_: Any, **options: Any) -> Array:
     if options.get("pin_memory"):
         raise Unsupported("it asks for pinned memory")
-    return x
+    return float8.converted(x, b.dtype)
 
 
 lowers(aten.copy.default, empty=True)(lambda b, destination, source, non_blocking=False: fitted(source, b.dtype))

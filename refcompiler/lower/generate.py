@@ -19,7 +19,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, ShapeError, as_array, assumptions
 from refcompiler.ir.bounds import Need, needs_of, needs_of_access
-from refcompiler.ir.ops import HALVES
+from refcompiler.ir.ops import FLOAT8S, HALVES
 from refcompiler.lower import complexes, library, registry, safety
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported
@@ -44,7 +44,7 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
     many = isinstance(traced, list | tuple)
     enter(b, given, list(traced) if many else [traced], complexes.is_readable if in_pairs else library.is_plain)
     if not lowering.is_view:
-        choose_target(b, targets, node, given, bool(in_pairs))
+        choose_target(b, targets, node, given, bool(in_pairs), lowering.takes_float8)
     follows_eager = b.options.numerics == "eager" and not is_users
     if follows_eager and any(rounds_between_steps(node.target, x) for x in b.traced):
         raise Unsupported("in half precision, eager rounds between its steps")
@@ -149,7 +149,7 @@ def enter(
 
 
 def choose_target(
-    b: Builder, targets: Targets, node: fx.Node, given: list[torch.Tensor], in_pairs: bool = False
+    b: Builder, targets: Targets, node: fx.Node, given: list[torch.Tensor], in_pairs: bool = False, float8: bool = False
 ) -> None:
     """Finds the device that runs the op's kernel, or raises Unsupported if none could take its arguments."""
     if (target := targets(b.device)) is None:
@@ -163,6 +163,8 @@ def choose_target(
         is_number = x.device != b.device and x.is_cpu and x.dim() == 0 and not x.is_complex()
         if x.device != b.device and not is_number:
             raise Unsupported("it copies between devices")
+        if x.dtype in FLOAT8S and (is_number or not float8):
+            raise Unsupported("float8 is only converted and copied in generated code")
         # A number arrives as a float64 or an int64, but one in half precision is then rounded to its own dtype.
         if not ((is_number and x.dtype not in HALVES) or x.dtype.to_real() in target.capabilities.dtypes):
             raise Unsupported(f"{target.name} kernels have no {x.dtype}")

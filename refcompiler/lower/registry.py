@@ -31,16 +31,17 @@ class Lowering(NamedTuple):
     function: Callable[..., Any]
     is_view: bool  # its results share the first argument's storage, so they need no step
     takes_empty: bool  # otherwise the library gets empty tensors, and raises wherever eager does
+    takes_float8: bool = False
 
 
 LOWERINGS: dict[Any, Lowering] = {}
 
 
-def lowers(*ops: Any, view: bool = False, empty: bool = False) -> Callable[[F], F]:
+def lowers(*ops: Any, view: bool = False, empty: bool = False, float8: bool = False) -> Callable[[F], F]:
     """Registers a lowering for some overloads, or for all the overloads of an op that have none of their own."""
 
     def register(function: F) -> F:
-        LOWERINGS.update(dict.fromkeys(ops, Lowering(function, view, view or empty)))
+        LOWERINGS.update(dict.fromkeys(ops, Lowering(function, view, view or empty, float8)))
         repairs.COMPILED.update(() if view else ops)
         return function
 

@@ -33,7 +33,7 @@ def generate_products(program: pg.Program, targets: Targets, autotune: bool, fro
     strides, steps = dict(program.strides), list[pg.Step]()
     writers = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
     for step in program.steps:
-        method = _METHODS.get(step.op.path) if isinstance(step, pg.Extern) and step.writes else None
+        method = _METHODS.get(step.op.path) if isinstance(step, pg.Extern) and step.writes and not step.stays else None
         if not isinstance(step, pg.Extern) or method is None or not (device := targets(step.writes[0].device)):
             steps.append(step)
             continue
