@@ -1,7 +1,9 @@
 """Decides whether a contender's results agree with eager's."""
 
+import contextlib
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -74,14 +76,23 @@ class Verdict:
 class Reference:
     """Eager's results for a workload in its present state, which it must be in again at each `check`."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
+    def __init__(
+        self,
+        workload: Workload,
+        alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        self.workload, self._alone = workload, alone
         self.eager = workload.results(workload.function)
 
     @cached_property
     def exact(self) -> Results:
-        wide = self.workload.in_float64()
-        return wide.results(wide.function)
+        """It can take most of a GPU's memory, so it has the machine to itself, and gives that memory back."""
+        with self._alone():
+            wide = self.workload.in_float64()
+            results = wide.results(wide.function)
+            if self.workload.device.type != "cpu":
+                torch.accelerator.empty_cache()
+        return results
 
     @cached_property
     def noise(self) -> dict[str, float]:

@@ -17,7 +17,7 @@ from benchmarks.report import markdown, outcome
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row
 from benchmarks.runner import Runner
 
-SUITES = ("programs", "models", "traffic", "growth")
+SUITES = ("programs", "models", "gpu", "traffic", "growth")
 EXTRAS = {
     COLD: "each compiler's first result from empty caches",
     SET_UP: "Inductor's first result with only its one-time set-up cached",
@@ -30,7 +30,12 @@ EXTRAS = {
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=(*SUITES, "all"), help="traffic counts plans for an H100 (default: all)")
+    add(
+        "--suite",
+        nargs="+",
+        choices=(*SUITES, "all"),
+        help="traffic counts plans for an H100 (default: all, but gpu only on a GPU)",
+    )
     add("-k", dest="words", action="append", metavar="WORD", help="only workloads with this in their name; may repeat")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"any of {', '.join(CONTENDERS)}")
     add("--device", type=machine.available_device, default="cpu", metavar="{cpu,cuda,xpu}")
@@ -39,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=1, metavar="N", help="prepare N workloads at once, and time no first results")
     add("--caches", type=Path, metavar="DIR", help="keep Inductor's caches here, for later runs with no cold starts")
     add("--json", type=Path, metavar="PATH", help="also write every sample to this file, after each workload")
+    add("--resume", action="store_true", help="keep the workloads that the --json file has, and run only the others")
     add("--load", nargs="+", type=Path, default=[], metavar="JSON", help="merge earlier runs; alone, it runs nothing")
     add("--chart", type=Path, metavar="PATH", help="draw the results, as .svg or .png")
     extras = parser.add_argument_group(
@@ -86,12 +92,15 @@ def _suites(args: argparse.Namespace) -> Sequence[str]:
         return ("programs", "models")
     if args.load and not args.suite:
         return ()
-    return [suite for suite in SUITES if suite != "traffic" or importlib.util.find_spec("triton")]
+    possible = {"traffic": importlib.util.find_spec("triton"), "gpu": args.device.type != "cpu"}
+    return [suite for suite in SUITES if possible.get(suite, True)]
 
 
 def _mistakes(args: argparse.Namespace) -> Iterator[str]:
     yield from filter(None, (CONTENDERS[name].unusable(args.device) for name in args.contenders or ()))
     cases = _cases(args)
+    if args.resume and not args.json:
+        yield "--resume needs --json"
     if args.jobs < 1:
         yield "--jobs needs a positive number"
     if args.suite and not (cases or _traffic_programs(args) or "growth" in args.suite):
@@ -101,7 +110,8 @@ def _mistakes(args: argparse.Namespace) -> Iterator[str]:
             if not any(word in name for name in CASES):
                 yield f"--{extra} {word} matches nothing; there are {', '.join(CASES)}"
     needs = {
-        "transformers": any(case.suite == "models" for case in cases) and "the models (or pass --suite programs)",
+        "transformers": any(case.suite == "models" or "amp_train" in case.name for case in cases)
+        and "the models (or pass --suite programs)",
         "triton": "traffic" in args.suite and "the traffic suite",
         "matplotlib": args.chart and "--chart",
     }
@@ -128,8 +138,8 @@ def _growth(environment: Mapping[str, Path]) -> Iterator[growth.Growth]:
 
 def _measure(args: argparse.Namespace, results: Results, root: Path) -> Iterator[None]:
     """Adds to `results`, and yields after each addition."""
-    runner = Runner(root, args.device, args.random_weights, args.budget, results.weights, args.jobs > 1)
-    cases = _cases(args)
+    runner = Runner(root, args.device, args.random_weights, args.budget, results.weights, args.jobs)
+    cases = [case for case in _cases(args) if not (args.resume and case.name in results.rows())]
 
     def run(number: int, case: Case) -> tuple[Case, Row]:
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
@@ -171,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for mistake in _mistakes(args):
         parser.error(mistake)
     results = Results()
-    for path in args.load:
+    for path in [*args.load, *([args.json] if args.resume and args.json.exists() else [])]:
         try:
             results.load(path)
         except (OSError, ValueError, KeyError, TypeError) as error:

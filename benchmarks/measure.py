@@ -69,7 +69,7 @@ def measure(
         before, held = held, held_bytes() if training else 0
         kept[name] = max(held - before, 0)
 
-    reference = Reference(workload)
+    reference = Reference(workload, alone)
     checks = {
         each.name: reference.check_form if workload.random and not each.draws_like_eager else reference.check
         for each in contenders

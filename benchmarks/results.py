@@ -79,7 +79,8 @@ class Results:
             for workload, row in rows.items():
                 for name, each in data["groups"][group][workload]["measurements"].items():
                     each["median"] = row.seconds(name)
-        path.write_text(json.dumps(data, indent=1) + "\n")
+        (unfinished := path.with_name(f"{path.name}.part")).write_text(json.dumps(data, indent=1) + "\n")
+        unfinished.replace(path)
 
     def load(self, path: Path) -> None:
         data = json.loads(path.read_text())

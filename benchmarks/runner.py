@@ -5,6 +5,7 @@
 Each start is a new process, and leaves its cache to the next. The last one stays on to time all the contenders.
 """
 
+import os
 import shutil
 import sys
 from collections.abc import Collection, Sequence
@@ -29,7 +30,7 @@ class Runner:
     random_weights: bool
     budget: float
     weights: dict[str, str] = field(default_factory=dict)
-    side_by_side: bool = False  # whether other workloads are being prepared meanwhile
+    jobs: int = 1  # how many workloads are being prepared at once
 
     def run(self, case: Case, names: Sequence[str], states: Collection[str]) -> Row:
         """`states` are those of the caches from which a first result is wanted."""
@@ -44,17 +45,21 @@ class Runner:
                 environment = _environment(folder)
                 if state == SET_UP:
                     shutil.copytree(self._set_up() / "inductor", folder / "inductor")
-            if self.side_by_side:
-                environment |= {turns.VARIABLE: self.root / "turns", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+            if self.jobs > 1:
+                threads = max((os.cpu_count() or 1) // self.jobs, 1)
+                environment |= {turns.VARIABLE: self.root / "turns", "TORCHINDUCTOR_COMPILE_THREADS": threads}
             elif name == "inductor" and state in (SET_UP, None):
                 environment["TMPDIR"] = self._set_up() / "temporary"
-            # Triton has a cache of its own, which one compiler must not warm for the other.
-            environment["TRITON_CACHE_DIR"] = folder / ("inductor/triton" if name == "inductor" else "temporary/triton")
+            # Triton has a cache of its own, which one compiler must not warm for the other where starts are timed.
+            is_kept = name == "inductor" or self.jobs > 1
+            environment["TRITON_CACHE_DIR"] = folder / ("inductor/triton" if is_kept else "temporary/triton")
             order = [name, *(other for other in names if other != name)]
             budget = self.budget if number == len(starts) else None
             told = worker.launch(
                 worker.run_case, case.name, self.device, self.random_weights, order, budget, environment=environment
             )
+            if self.jobs > 1 and told["status"]:
+                turns.resume_all(self.root / "turns")
             if state and name in told:
                 row.starts[f"{name}, {state}"] = told[name]
                 print(f"    {name}, {state}: {duration(told[name])}", file=sys.stderr)
@@ -68,7 +73,7 @@ class Runner:
 
     def _starts(self, folder: Path, names: Sequence[str], states: Collection[str]) -> list[tuple[str, str | None]]:
         """Who compiles first in each process, and from what. None is a cache in no known state."""
-        if self.side_by_side:
+        if self.jobs > 1:
             return [(names[0], None)]
         starts: list[tuple[str, str | None]] = []
         warm = [WARM] if WARM in states else []

@@ -27,6 +27,7 @@ TARGETS: dict[str, tuple[Sequence[Task], Callable[[Row], float | None], float, f
     "Memory-bound programs vs Inductor": ([Task.PROGRAM], _speed, 1.7, 0.95),
     "Model inference vs Inductor": ([Task.INFERENCE], _speed, 1.15, 1.0),
     "Model training vs Inductor": ([Task.TRAINING], _speed, 1.15, 1.0),
+    "A GPU's sizes vs Inductor": ([Task.GPU], _speed, 1.1, None),
     "Frozen inference vs ONNX Runtime": ([Task.INFERENCE], _frozen_speed, 1.0, None),
     "Cold first result vs Inductor, programs": (_PROGRAMS, lambda row: row.head_start(COLD), 4.0, None),
     "Cold first result vs Inductor, models": (_MODELS, lambda row: row.head_start(COLD), 4.0, None),

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.cases import CASES
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, Task
 from benchmarks.floor import floor_of
 from benchmarks.measure import first_call, measure
 from benchmarks.models import Loader
@@ -49,7 +49,8 @@ def run_case(
         tell(names[0], first_call(workload, contenders[0])[1])
     else:
         tell("measurements", measure(workload, contenders, budget, on_first_call=tell, alone=turns.alone))
-        tell("floor", floor_of(workload, turns.alone))
+        if CASES[case].task != Task.GPU:  # counting the arithmetic of their attention would fill a GPU's memory
+            tell("floor", floor_of(workload, turns.alone))
 
 
 def set_up_inductor(tell: Tell, device: torch.device) -> None:

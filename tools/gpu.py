@@ -1,10 +1,12 @@
-"""Runs the GPU tests, then the benchmark beside eager and Inductor, with and without graphs, inside a time limit.
+"""Runs the GPU tests, and the benchmark beside eager and Inductor with and without graphs, inside a time limit.
 
 It needs no network and no install: only a Python with PyTorch, Triton and pytest (and transformers, for the models).
-The benchmark saves each workload as it goes, so whatever fits in the time is reported.
+What matters most runs first, and each result is saved as it arrives. The next run goes on from there, unless the source
+has changed.
 """
 
 import argparse
+import hashlib
 import importlib.util
 import os
 import signal
@@ -12,16 +14,37 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from tools import journal
+
 ROOT = Path(__file__).resolve().parent.parent
-TESTS_SHARE = 0.4
 REPORT_SECONDS = 20
-JOBS = min(os.cpu_count() or 1, 16)
+CORES = min(os.cpu_count() or 1, 16)
 CONTENDERS = ["eager", "inductor", "refcompiler", "inductor-graphs", "refcompiler-graphs"]
-SUITES = {"programs": [], "models": ["distilbert", "minilm", "gpt2", "vit", "resnet50", "whisper"]}
+_NOTHING_TO_RUN = 5  # pytest's exit status
+
+
+class Stage(NamedTuple):
+    share: float  # the most of a run's time that it takes while later stages wait
+    tests: tuple[str, ...] = ()
+    suite: str = ""
+    words: tuple[str, ...] = ()
+
+
+_BACK_END = "tests/backends/triton", "tests/runtime/test_graph_trees.py", "tests/lower/test_user_kernels.py"
+STAGES = {
+    "back-end": Stage(0.2, tests=_BACK_END),
+    "steps": Stage(0.6, suite="gpu", words=("amp_train",)),
+    "tests": Stage(0.4, tests=("tests",)),
+    "schedules": Stage(0.5, suite="gpu", words=("bf16", "cumsum", "adamw")),
+    "programs": Stage(1.0, suite="programs"),
+    "models": Stage(1.0, suite="models", words=("distilbert", "minilm", "gpt2", "vit", "resnet50", "whisper")),
+}
 
 
 def link_checkout(folder: Path) -> None:
@@ -29,8 +52,17 @@ def link_checkout(folder: Path) -> None:
     (folder / "refcompiler").mkdir()
     for path in [*(ROOT / "refcompiler").iterdir(), ROOT / "ir", ROOT / "backends"]:
         (folder / "refcompiler" / path.name).symlink_to(path)
-    for name in ("tests", "benchmarks", "tools", "pyproject.toml"):
+    for name in ("tests", "benchmarks", "tools", "examples", "docs", "README.md", "pyproject.toml"):
         (folder / name).symlink_to(ROOT / name)
+
+
+def results_folder(out: Path, device: str) -> Path:
+    """One for each state of the source, so that no result outlives the code that gave it."""
+    digest = hashlib.sha256(torch.__version__.encode())
+    for top in ("refcompiler", "ir", "backends", "tests", "benchmarks"):
+        for path in sorted((ROOT / top).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return out / f"{device}-{digest.hexdigest()[:12]}"
 
 
 def run(folder: Path, seconds: float, *arguments: object, quiet: bool = False) -> int | None:
@@ -42,44 +74,71 @@ def run(folder: Path, seconds: float, *arguments: object, quiet: bool = False) -
         try:
             return process.wait(max(seconds, 0))
         except subprocess.TimeoutExpired:
-            print(f"Out of time in {arguments[0]}.", file=sys.stderr)
             return None
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def run_stage(stage: Stage, folder: Path, seconds: float, device: str, results: Path) -> int | None:
+    if stage.tests:
+        workers = ["-n", CORES] if importlib.util.find_spec("xdist") else []
+        saving = ["-p", "tools.journal", f"--journal={results / 'tests.jsonl'}"]
+        status = run(folder, seconds, "pytest", "-q", "--tb=short", "-m", "hardware", *saving, *workers, *stage.tests)
+        return 0 if status == _NOTHING_TO_RUN else status
+    settings = ["--suite", stage.suite, *(f"-k{word}" for word in stage.words), "--contenders", *CONTENDERS]
+    settings += ["--device", device, "--random-weights", "--budget", 0.25, "--freezing", "--dropout"]
+    # A model's compile has many kernels to share among threads, and its step takes much of the GPU's memory.
+    settings += ["--jobs", max(CORES // (2 if stage.suite == "programs" else 5), 2)]
+    settings += ["--caches", results.with_name("caches"), "--json", results / "benchmark.json", "--resume"]
+    return run(folder, seconds, "benchmarks", *settings, quiet=True)
+
+
+def report_tests(results: Path) -> bool:
+    """Whether none has failed, in this run or in one that it continues."""
+    entries = journal.read(results / "tests.jsonl").values()
+    for entry in entries:
+        if entry["outcome"] == "failed":
+            print(f"\nFAILED {entry['test']}\n{entry['text']}")
+    counts = Counter(entry["outcome"] for entry in entries)
+    print(f"\nTests: {counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped.", flush=True)
+    return not counts["failed"]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu", description=__doc__)
     parser.add_argument("--device", help="cuda or xpu; the default is the one that is there")
     parser.add_argument("--seconds", type=float, default=570, help="the time limit (default: 570)")
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="where the benchmark's JSON goes")
-    stages = ["tests", "programs", *["models"] * bool(importlib.util.find_spec("transformers"))]
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="where results and caches go")
+    has_models = importlib.util.find_spec("transformers")
+    stages = [name for name in STAGES if has_models or name not in ("steps", "models")]
     parser.add_argument("--stages", nargs="+", choices=stages, default=stages, help="what to run (default: all)")
     arguments = parser.parse_args()
     found = torch.accelerator.current_accelerator(check_available=True)
     if (device := arguments.device or (found and found.type)) is None:
         parser.error("PyTorch finds no GPU here; `refcompiler doctor` says why")
-    deadline, out = time.monotonic() + arguments.seconds - REPORT_SECONDS, arguments.out.absolute()
-    out.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + arguments.seconds - REPORT_SECONDS
+    (results := results_folder(arguments.out.absolute(), device)).mkdir(parents=True, exist_ok=True)
 
-    with tempfile.TemporaryDirectory() as name:
-        link_checkout(folder := Path(name))
-        workers = ["-n", JOBS] if importlib.util.find_spec("xdist") else []
-        failed, files = False, []
-        if "tests" in arguments.stages:
-            failed = run(folder, arguments.seconds * TESTS_SHARE, "pytest", "-q", "-m", "hardware", *workers) != 0
-        settings = ["--device", device, "--random-weights", "--jobs", JOBS, "--budget", 0.25, "--freezing", "--dropout"]
-        settings += ["--contenders", *CONTENDERS]
-        for suite in filter(arguments.stages.__contains__, SUITES):
-            files.append(file := out / f"{suite}.json")
-            file.unlink(missing_ok=True)
-            if (left := deadline - time.monotonic()) > 0:
-                chosen = ["--suite", suite, *(f"-k{word}" for word in SUITES[suite])]
-                failed |= run(folder, left, "benchmarks", *chosen, *settings, "--json", file, quiet=True) == 1
-        if written := [file for file in files if file.exists()]:
-            run(folder, REPORT_SECONDS, "benchmarks", "--load", *written)
-    return int(failed or bool(files and not written))
+    with tempfile.TemporaryDirectory() as temporary:
+        link_checkout(folder := Path(temporary))
+        waiting = [name for name in arguments.stages if not (results / f"{name}.done").exists()]
+        failed = False
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            name = waiting.pop(0)
+            seconds = min(left, STAGES[name].share * arguments.seconds) if waiting else left
+            print(f"\n== {name}, for up to {seconds:.0f} s", flush=True)
+            status = run_stage(STAGES[name], folder, seconds, device, results)
+            failed |= bool(status)
+            if status is None:
+                waiting.append(name)
+            elif not status:
+                (results / f"{name}.done").touch()
+        if (benchmark := results / "benchmark.json").exists():
+            failed |= run(folder, REPORT_SECONDS, "benchmarks", "--load", benchmark) != 0
+    failed |= not report_tests(results)
+    print(f"Results are in {results}." + f" Run it again to finish: {', '.join(waiting)}." * bool(waiting))
+    return int(failed)
 
 
 if __name__ == "__main__":
