@@ -20,6 +20,7 @@ import torch.nn.functional as F
 
 import refcompiler
 from refcompiler import conformance
+from tests.fuzz.edges import Scenario
 from tests.fuzz.generator import Generator
 from tools import standalone
 from tools.standalone import RECORDER, Build
@@ -53,7 +54,10 @@ def random_programs(seeds: range) -> list[Program]:
             if _traces(seed):
                 raise
 
-    return [(f"seed {seed}", functools.partial(run, seed)) for seed in seeds]
+    def at_an_edge(seed: int) -> None:
+        Scenario(seed).play(functools.partial(refcompiler.compile, **RECORDER))  # `tests.fuzz` judges its results
+
+    return [(f"seed {seed}", functools.partial(at_an_edge if seed % 3 == 2 else run, seed)) for seed in seeds]
 
 
 def _traces(seed: int) -> bool:

@@ -19,6 +19,7 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.functionalize.updates import example, mend
 from refcompiler.ir.program import flat
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
     """Edits the graph, and gives the context to trace it in."""
     kernels: dict[Any, Any] = {aten.dropout.default: _dropout}
     for module in (module for module in captured.modules() if isinstance(module, fx.GraphModule)):
+        mend(module)
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         if any(map(_is_an_odd_resize, calls)):
             for op in (getattr(aten, name) for name in _RESIZES.split()):
@@ -57,17 +59,13 @@ def _resize(op: Any, image: torch.Tensor, size: list[int] | None, *settings: Any
     return op(image, size, *flags, *(scales or ()))
 
 
-def _example(x: Any) -> Any:
-    return x.meta.get("example_value", x.meta.get("val")) if isinstance(x, fx.Node) else x
-
-
 def _is_an_odd_resize(node: fx.Node) -> bool:
     """Whether eager's kernel takes a way of its own: for bytes, or for a size that stays or doubles by rounding."""
     name = getattr(node.target, "__name__", "")
     if name != "interpolate" and not name.startswith("upsample"):
         return False
-    image, *settings = map(_example, flat([list(node.args), dict(node.kwargs)]))
-    result, words = _example(node), [x for x in settings if isinstance(x, str)]
+    image, *settings = map(example, flat([list(node.args), dict(node.kwargs)]))
+    result, words = example(node), [x for x in settings if isinstance(x, str)]
     if not isinstance(image, torch.Tensor) or not isinstance(result, torch.Tensor):
         return False
     if image.dtype == torch.uint8 and any(word in f"{name} {words}" for word in ("linear", "cubic")):
@@ -97,11 +95,11 @@ def _has_dependent_rows(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", "").partition(".")[0]
     if not (re.fullmatch(r"_foreach_\w+_", name) and node.args and isinstance(node.args[0], list | tuple)):
         return False
-    if any(isinstance(x, torch.Tensor) and x.dim() for x in map(_example, node.args)):  # it packs a number for each
+    if any(isinstance(x, torch.Tensor) and x.dim() for x in map(example, node.args)):  # it packs a number for each
         return False
     written: set[int] = set()
     for row in _rows(node):
-        tensors = [x for x in map(_example, flat(row)) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+        tensors = [x for x in map(example, flat(row)) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
         storages = list(map(internals.storage_id, tensors))
         if not written.isdisjoint(storages):
             return True

@@ -11,6 +11,7 @@ than that, as a reshape into groups does, is refused in miniature and then asked
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import threading
 import warnings
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -51,6 +53,17 @@ class Layout(NamedTuple):
     @property
     def extent(self) -> int:
         return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two elements lie at one address."""
+        dims = sorted((stride, size) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1)
+        reach = itertools.accumulate((stride * (size - 1) for stride, size in dims), initial=0)
+        if 0 in self.shape or all(stride > last for (stride, _), last in zip(dims, reach, strict=False)):
+            return False
+        if (count := math.prod(self.shape)) > self.extent:
+            return True
+        return count > len(numpy.unique(sum(numpy.ix_(*(numpy.arange(size) * stride for stride, size in dims)))))
 
     @property
     def order(self) -> list[int]:

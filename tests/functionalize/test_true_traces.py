@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import refcompiler
 from tests.harness import CPU, Counted
 
 
@@ -43,6 +44,27 @@ def test_normal_on_a_strided_slice_draws_as_eager():
         return x.t()[1:].clone().normal_(), torch.rand(3)
 
     CPU.check(f, torch.zeros(8, 10))
+
+
+def test_bernoulli_on_a_transposed_view_draws_as_eager():
+    CPU.check(lambda x: (x.t().bernoulli_(0.5), torch.bernoulli(x.t(), 0.5)), torch.zeros(8, 10))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.expand(3, 6).fill_(1),
+        lambda x: x.as_strided((2, 2), (2, 2)).mul_(2),
+        lambda x: F.relu(x.unfold(0, 3, 1), inplace=True),
+    ],
+)
+def test_a_write_to_elements_that_share_memory_is_refused(write):
+    with pytest.raises(refcompiler.RefcompilerError, match=r"(?s)test_true_traces.py.*share memory"):
+        refcompiler.compile(write, fullgraph=True)(torch.randn(6))
+
+
+def test_a_write_to_interleaved_elements_is_compiled():
+    CPU.check(lambda x: x.as_strided((2, 3), (3, 2)).mul_(2) + x.expand(2, 9).t_()[0, 0], torch.randn(9))
 
 
 @pytest.mark.parametrize(("mode", "scale"), [("nearest", 1.1), ("nearest", 2.05), ("bilinear", 1.1)])

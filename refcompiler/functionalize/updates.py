@@ -1,0 +1,63 @@
+"""Finds the in-place ops that functionalization would get wrong, before it runs.
+
+x.expand(3, 4).fill_(1)      would add up the three rows, and is refused
+x.t().bernoulli_(0.5)        would draw in the order of the rows, and is made to draw in the order of memory
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from refcompiler import torch_internals as internals
+from refcompiler.capture import origins
+from refcompiler.ir.errors import CompileError
+
+_OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_HARMLESS = ("requires_grad_", "zero_")
+
+
+def example(x: Any) -> Any:
+    return x.meta.get("example_value", x.meta.get("val")) if isinstance(x, fx.Node) else x
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def _destination(node: fx.Node) -> Any:
+    """The node whose elements a captured call overwrites, if any."""
+    name = _name(node)
+    if name in _OPERATORS.split() or node.kwargs.get("inplace") is True:
+        return next(iter(node.args), None)
+    if name.endswith("_") and name not in _HARMLESS and (packet := getattr(torch.ops.aten, name, None)):
+        overloads = [getattr(packet, overload) for overload in packet.overloads()]
+        return None if any(torch.Tag.inplace_view in op.tags for op in overloads) else next(iter(node.args), None)
+    return None
+
+
+def mend(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        destination = example(_destination(node)) if node.op in ("call_function", "call_method") else None
+        if not isinstance(destination, torch.Tensor) or internals.is_row_major(destination):
+            continue
+        layout = internals.layout_of(destination)
+        if layout.overlaps:
+            origin = origins.origin_of(node)
+            raise CompileError(
+                f"{origin}\n  writes to a tensor whose elements share memory, as those of an expanded one do."
+                "\n  Write to the tensor that it is a view of, or to a clone.",
+                stage="functionalize",
+                origins=[origin],
+            )
+        if _name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
+            _in_order_of_memory(node, layout.order)
+            module.recompile()
+
+
+def _in_order_of_memory(node: Any, order: list[int]) -> None:
+    node.replace_all_uses_with(destination := node.args[0])
+    with node.graph.inserting_before(node):
+        node.update_arg(0, node.graph.call_method("permute", (destination, order)))
