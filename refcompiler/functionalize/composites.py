@@ -26,24 +26,24 @@ aten = torch.ops.aten
 
 _RESIZES = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d
-    upsample_bicubic2d _upsample_nearest_exact1d
+    upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
 
 
 def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
     """Edits the graph, and gives the context to trace it in."""
     kernels: dict[Any, Any] = {aten.dropout.default: _dropout}
+    for op in (getattr(aten, name) for name in _RESIZES.split()):
+        kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
+    metas = {getattr(aten, f"{name}_backward").default: _resize_gradient for name in _RESIZES.split()}
     for module in (module for module in captured.modules() if isinstance(module, fx.GraphModule)):
         mend(module)
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        if any(map(_is_an_odd_resize, calls)):
-            for op in (getattr(aten, name) for name in _RESIZES.split()):
-                kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
         if dependent := list(filter(_has_dependent_rows, calls)):
             for node in dependent:
                 _row_by_row(node)
             module.recompile()
-    return internals.replacing_composites(kernels)
+    return internals.replacing_composites(kernels, metas)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
@@ -55,29 +55,17 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
 def _resize(op: Any, image: torch.Tensor, size: list[int] | None, *settings: Any) -> torch.Tensor:
     """The library's own way from scales to sizes would fix each symbolic size."""
     *flags, scales = settings
-    size = size or [torch.sym_int(old * scale) for old, scale in zip(image.shape[2:], scales, strict=True)]
+    factors = (int(scale) if int(scale) == scale else scale for scale in scales or ())
+    size = size or [torch.sym_int(old * factor) for old, factor in zip(image.shape[2:], factors, strict=True)]
+    for old, new, scale in zip(image.shape[2:], size, scales or (), strict=False):
+        if scale > 1 and int(scale) != scale:  # the lowering depends on these
+            internals.guard_or_false(new == old), internals.guard_or_false(new == 2 * old)
     return op(image, size, *flags, *(scales or ()))
 
 
-def _is_an_odd_resize(node: fx.Node) -> bool:
-    """Whether eager's kernel takes a way of its own: for bytes, or for a size that stays or doubles by rounding."""
-    name = getattr(node.target, "__name__", "")
-    if name != "interpolate" and not name.startswith("upsample"):
-        return False
-    image, *settings = map(example, flat([list(node.args), dict(node.kwargs)]))
-    result, words = example(node), [x for x in settings if isinstance(x, str)]
-    if not isinstance(image, torch.Tensor) or not isinstance(result, torch.Tensor):
-        return False
-    if image.dtype == torch.uint8 and any(word in f"{name} {words}" for word in ("linear", "cubic")):
-        return True
-    if not image.is_floating_point() and image.dtype != torch.uint8:  # eager has no kernel, and says so
-        return True
-    if image.dim() == 3 and not internals.is_row_major(image):  # eager's result is contiguous, and the trace's is not
-        return True
-    if not any(isinstance(x, torch.SymFloat) or (isinstance(x, float) and x > 1 and x % 1) for x in settings):
-        return False
-    sizes = zip(image.shape[2:], result.shape[2:], strict=True)
-    return any(internals.guard_or_false(new == old * k) for old, new in sizes for k in (1, 2))
+def _resize_gradient(g: torch.Tensor, size: list[int], input_size: list[int], *_: Any, **__: Any) -> torch.Tensor:
+    """Its meta function, likewise."""
+    return torch.empty(input_size, dtype=g.dtype, device=g.device, memory_format=internals.suggest_memory_format(g))
 
 
 def _rows(node: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:

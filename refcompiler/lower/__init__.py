@@ -25,6 +25,7 @@ from refcompiler.lower import (  # noqa: F401
     products,
     random,
     reductions,
+    resizing,
     sampling,
     searching,
     sorting,

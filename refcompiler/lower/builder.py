@@ -121,11 +121,10 @@ class Builder:
         self.emit(pg.Map(value, x.expr))
         return Array.of(value)
 
-    def strides_like(self, traced: torch.Tensor) -> Shape:
-        """Dense strides, with the dimensions in the order that a traced tensor has them in memory."""
-        speeds = [ix.estimate(stride, self.sizes.hints) for stride in self.sizes.shape(traced.stride())]
-        order = sorted(range(traced.dim()), key=lambda dim: -speeds[dim] if speeds[dim] else -math.inf)
-        return ix.dense_strides(self.sizes.shape(traced.shape), order)
+    def order_of(self, traced: torch.Tensor) -> list[int]:
+        """A traced tensor's dimensions, from slowest to fastest in memory."""
+        speeds = [ix.estimate(stride, self.sizes.hints) or math.inf for stride in self.sizes.shape(traced.stride())]
+        return sorted(range(traced.dim()), key=lambda dim: -speeds[dim])
 
     def ref(self, x: Array, strides: Shape | None = None) -> pg.Ref:
         """A stored array, or a view with these traced strides, as a library call takes it."""
@@ -189,14 +188,21 @@ class Builder:
         return shape, indices, valid
 
     def scatter(
-        self, base: Array, at: Sequence[Index], update: Array, combiner: str | None = None, condition: Array = ALWAYS
+        self,
+        base: Array,
+        at: Sequence[Index],
+        update: Array,
+        combiner: str | None = None,
+        condition: Array = ALWAYS,
+        *,
+        strides: Shape | None = None,
     ) -> Array:
         """A copy of `base`, with result[at] = update. `at` is as for `gather`, or indices over the axes of `update`."""
         if any(i is None or isinstance(i, Array) for i in at):
             shape, at, valid = self._positions(base, at, update.shape)
             base = base.widen() if combiner and _one_of(_FOLDS[:-1], combiner) else base
             update, condition = update.to(base.dtype).expand(shape), condition & valid
-        (old,) = ex.loads([self.store(base).expr])
+        (old,) = ex.loads([self.store(base, strides).expr])
         new = self.new_version(old.value)
         update = update.widen() if combiner else update
         how = Combiner(combiner, (update.dtype,)) if combiner else None

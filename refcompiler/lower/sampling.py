@@ -55,7 +55,7 @@ def _padded(x: Array, size: Index, padding: int, aligned: bool) -> tuple[Array, 
     return x, slope
 
 
-def _cubic(distance: Array, near: bool) -> tuple[Array, Array]:
+def cubic(distance: Array, near: bool) -> tuple[Array, Array]:
     """The kernel's value and slope."""
     a, d = _SHARPNESS, distance
     if near:
@@ -75,7 +75,7 @@ def _taps(b: Builder, x: Array, size: Index, mode: int, padding: int, aligned: b
     elif mode == LINEAR:
         parts = [(floor(x), 1 - past, -slope), (floor(x) + 1, past, slope)]
     else:
-        kernels = {k: _cubic(past - k if k < 1 else k - past, k in (0, 1)) for k in range(-1, 3)}
+        kernels = {k: cubic(past - k if k < 1 else k - past, k in (0, 1)) for k in range(-1, 3)}
         parts = [
             (_padded(floor(x) + k, size, padding, aligned)[0], weight, change * (slope if k < 1 else -slope))
             for k, (weight, change) in kernels.items()

@@ -83,7 +83,7 @@ def topk(b: Builder, x: Array, k: ix.Index, dim: int = -1, largest: bool = True,
     is_worth_it = ix.estimate(ix.mul(*rows), b.sizes.hints) >= _FEWEST_ROWS_WITH_TIES
     if ties_matter and not (b.target.eager.sorts_on_host and is_worth_it):
         raise Unsupported("the order of equal elements is up to the library")
-    keys = b.store(_keys(x, not largest), b.strides_like(b.given[0]))
+    keys = b.store(_keys(x, not largest), ix.dense_strides(x.shape, b.order_of(b.given[0])))
     own = index_array(x.shape, pg.own_indices(x.shape)[dim], torch.int32)
     found = [b.reduce_state("argmax", [keys, own], [dim])]
     while len(found) < k:

@@ -15,6 +15,7 @@ import torch._prims.rng_prims
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._jit_internal import boolean_dispatched
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import guard_or_false as guard_or_false
@@ -90,16 +91,20 @@ def traced_overloads(op: object) -> list[Any] | None:
 
 
 @contextlib.contextmanager
-def replacing_composites(kernels: Mapping[Any, Any]) -> Iterator[None]:
-    """Has tracing take each op apart with another function than PyTorch's own. With None, it stays whole."""
+def replacing_composites(kernels: Mapping[Any, Any], metas: Mapping[Any, Any]) -> Iterator[None]:
+    """Has tracing take each op apart with another function than PyTorch's own. With None, it stays whole.
+
+    The ops in `metas` get those meta functions.
+    """
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
     with contextlib.ExitStack() as stack:
+        tables = {op: op.py_kernels | {torch._C.DispatchKey.Meta: meta} for op, meta in metas.items()}
         for op, kernel in kernels.items():
             kept = {key: own for key, own in op.py_kernels.items() if key not in keys}
+            tables[op] = kept | dict.fromkeys(keys if kernel else (), kernel)
+        for op, table in tables.items():
             stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(
-                mock.patch.object(op, "py_kernels", kept | dict.fromkeys(keys if kernel else (), kernel))
-            )
+            stack.enter_context(mock.patch.object(op, "py_kernels", table))
             op._dispatch_cache.clear()
         yield
 
