@@ -22,6 +22,7 @@ class Task(StrEnum):
     INFERENCE = "Models, inference"
     TRAINING = "Models, training"
     DROPOUT = "Models, training with dropout"
+    APPLICATION = "Other kinds of model"
     GPU = "Programs and training steps at a GPU's sizes"
 
 

@@ -18,6 +18,11 @@ def _speed(row: Row) -> float | None:
     return row.speedup("refcompiler", "inductor")
 
 
+def _over_the_better(row: Row) -> float | None:
+    known = [row.speedup("refcompiler", peer) for peer in ("eager", "inductor")]
+    return None if None in known else min(known)
+
+
 def _frozen_speed(row: Row) -> float | None:
     return row.speedup("refcompiler-freeze", "onnxruntime")
 
@@ -27,6 +32,7 @@ TARGETS: dict[str, tuple[Sequence[Task], Callable[[Row], float | None], float, f
     "Memory-bound programs vs Inductor": ([Task.PROGRAM], _speed, 1.7, 0.95),
     "Model inference vs Inductor": ([Task.INFERENCE], _speed, 1.15, 1.0),
     "Model training vs Inductor": ([Task.TRAINING], _speed, 1.15, 1.0),
+    "Other kinds of model vs the better peer": ([Task.APPLICATION], _over_the_better, 1.5, 1.0),
     "A GPU's sizes vs Inductor": ([Task.GPU], _speed, 1.1, None),
     "Frozen inference vs ONNX Runtime": ([Task.INFERENCE], _frozen_speed, 1.0, None),
     "Cold first result vs Inductor, programs": (_PROGRAMS, lambda row: row.head_start(COLD), 4.0, None),

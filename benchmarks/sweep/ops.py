@@ -168,6 +168,7 @@ CONVOLUTIONS: Ops = {
     "depthwise": lambda image, depthwise: F.conv2d(image, depthwise[..., :3, :3], None, 1, 1, 1, 64),
     "depthwise_strided": lambda image, depthwise: F.conv2d(image, depthwise[..., :3, :3], None, 2, 1, 1, 64),
     "depthwise_dilated": lambda image, depthwise: F.conv2d(image, depthwise[..., :3, :3], None, 1, 2, 2, 64),
+    "depthwise_5": lambda image, depthwise: F.conv2d(image, depthwise[..., :5, :5], None, 1, 2, 1, 64),
     "depthwise_7": lambda image, depthwise, channel: F.conv2d(image, depthwise, channel, 1, 3, 1, 64),
     "depthwise_1d": lambda image, depthwise: F.conv1d(image.flatten(2), depthwise[:, :, 0, :4], None, 1, 3, 1, 64),
     "conv": lambda image, filters: F.conv2d(image, filters, None, 1, 1),
