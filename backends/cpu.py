@@ -37,6 +37,8 @@ class Cpu(Device):
         cross_row_reductions=True,
         parallel_rows=os.cpu_count() or 1,
         batches=True,
+        most_depthwise_taps=16,
+        most_depthwise_gradient_taps=49,
     )
     eager = EagerTraits(
         wide_accumulation=True,

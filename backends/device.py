@@ -56,6 +56,9 @@ class Capabilities:
     longest_held_row: int | None = None
     # Independent pointwise kernels share a launch, up to this many tensors.
     most_bundled_tensors: int = 0
+    # Up to how many elements in a filter a depthwise convolution is generated, and the gradient of its filters.
+    most_depthwise_taps: int = 0
+    most_depthwise_gradient_taps: int = 0
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
 from refcompiler.schedule.bundle import bundle_launches
+from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
 from refcompiler.schedule.host_plan import make_plan
@@ -54,6 +55,7 @@ def _schedule(
         program = collapse_one_hot_sums(inline(program, keep_wide=options.numerics == "fast"))
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     program = generate_products(program, targets, options.autotune, frozen_values(program, boundary.weights))
+    program = take_depthwise(program, targets)
     program = hoist_frozen(program, boundary.weights)
     program = split_long_reductions(fold_in_one_pass(program, targets), targets)
     verify_program(program, "schedule")

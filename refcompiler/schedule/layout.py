@@ -14,6 +14,7 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Load, Value
+from refcompiler.schedule.depthwise import suits_any_layout
 from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
 
 # How many of each op's leading arguments are images or filters. Its results of rank 4 follow their layout.
@@ -48,7 +49,7 @@ def choose_layouts(
     Outputs from number `first_saved` on go to our own backward graph, so they may be. `moved_inputs` are such values.
     """
     images = {step: refs for step in program.steps if (refs := _images(step, targets))}
-    if not images and not moved_inputs:
+    if all(suits_any_layout(step, targets, program.hints) for step in images) and not moved_inputs:
         return program, []
     saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))
     flexible = [ref for refs in images.values() for ref in refs] + [program.outputs[k] for k in saved]
