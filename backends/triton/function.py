@@ -177,7 +177,7 @@ class FunctionWriter:
         for statement, (state, inner) in self._accumulated.items():
             columns = frozenset({self._persistent_lanes[inner]})
             totals = self._reduce(statement.combiner, state, [buffer.name for buffer in statement.buffers], 0, columns)
-            writer = self.expressions(self._inner_space(*columns, inner))
+            writer = self.expressions(self._inner_space(self._persistent_lanes[inner], inner))
             for buffer, total in zip(statement.buffers, totals, strict=True):
                 pointer, mask = writer.access(buffer, statement.address, (), columns)
                 offset = f"{share} * {self._size(ix.floordiv(buffer.numel, kernel.shares))}"

@@ -157,7 +157,7 @@ class Tiler:
         return _distinct([{"XBLOCK": size, "num_warps": self._warps(size, each)} for size, each in choices])
 
     def _tile_configs(self, height: int, width: int) -> list[Config]:
-        configs = []
+        configs: list[Config] = []
         for elements, widest in [(self._elements(warps), w) for warps, w in [(4, 32), (8, 64), (4, 128), (4, 16)]]:
             if not configs:  # by default, both sides are a full line wide
                 elements = min(max(elements, self._narrowest**2), self._elements(self._target.max_warps))

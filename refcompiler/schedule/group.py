@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from refcompiler.backends.device import Capabilities
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
@@ -165,7 +167,8 @@ class Group:
             for nest, pieces in self.members.items():
                 if pieces and (pieces[-1].axis != nest.by_speed[-1] or pieces[-1].step != 1):
                     yield "they walk memory in different orders"
-        if looped and ix.estimate(ix.mul(*outer), self.hints) < limits.parallel_rows:
+        tile = max(limits.narrowest_tile // torch.float32.itemsize, 1) if self.columnar else 1
+        if looped and ix.estimate(ix.mul(*outer), self.hints) < limits.parallel_rows * tile:
             sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
             if max(sizes.values()) > max(_SHORTEST_SHARED_TOTAL, *(2 * sizes[nest] for nest in self.folds)):
                 yield "there would be too few rows to keep the device busy"

@@ -111,3 +111,8 @@ def test_siblings_do_not_pile_up_in_memory():
     )
     large = [sum(buffer.numel == 1 << 20 for buffer in kernel.written) for kernel in launches(report)]
     assert max(large) <= 2
+
+
+def test_finishing_a_column_sum_takes_no_large_consumer_down_to_its_few_programs():
+    report = GPU.check(lambda x: x - x.sum(0), whole_numbers(600, 1024), tolerance=0)
+    assert programs(report.kernels[-1]) >= 132
