@@ -300,7 +300,7 @@ class Machine:
         match x:
             case pg.Ref(value, shape, at, strides):
                 base = self.known[value]
-                if strides is None or value not in self.program.strides:
+                if base is None or strides is None or value not in self.program.strides:
                     return base
                 first = [ix.evaluate(index, lambda atom: self.known.get(atom, 0)) for index in at]
                 offset = base.storage_offset() + sum(map(operator.mul, first, base.stride()))

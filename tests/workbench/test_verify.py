@@ -220,3 +220,18 @@ def test_a_fault_of_the_runtime_is_blamed_on_run(monkeypatch):
 def test_with_no_fault_nothing_is_written(tmp_path):
     small = refcompiler.minify(torch.exp, torch.randn(3), path=tmp_path / "r.py")
     assert small.verification.ok and not small.reproduced and not list(tmp_path.iterdir())
+
+
+def test_ops_with_effects_pass():
+    def fn(x):
+        aten._print("checked")
+        return torch.linalg.inv(x.sin()).relu()
+
+    found = refcompiler.verify(fn)(leaf(6, 6))
+    assert found.ok and found.graphs == 2, str(found)
+
+
+def test_rounding_in_a_function_that_then_cancels_is_no_fault():
+    """gelu's tail is 1 + erf(x), of which few digits are left. A tiny operand nearby must not make that count."""
+    found = refcompiler.verify(lambda x, tiny: F.gelu(x - 6) + tiny)(torch.rand(500) * 2, torch.full([500], 1e-20))
+    assert found.ok, str(found)

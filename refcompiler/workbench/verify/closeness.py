@@ -1,6 +1,7 @@
 """Tells a wrong result from one that is only rounded differently.
 
-A difference is rounding if moving the inputs by a few units in the last place changes the reference about as much.
+A difference is rounding if moving the inputs, and the results of inexact functions, by a few units in the last place
+changes the reference about as much.
 So the tolerance follows each computation's own conditioning: it is tight for a product, and wide where terms cancel or
 a comparison is on its edge. No tolerance is absolute, because a gradient may be tiny and still wrong.
 """
@@ -13,8 +14,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from refcompiler.ir.ops import HALVES, compute_dtype
+from refcompiler.ir.ops import HALVES, OPS, compute_dtype
 from refcompiler.ir.program import flat, map_tree
 from refcompiler.workbench.verify.replay import copied, floats_in, storage_of
 
@@ -22,6 +24,21 @@ _RELATIVE, _FLOOR = 64, 8  # in epsilons of float32 or float64: of a result's si
 _NUDGE, _MARGIN = 4, 16
 _HALF_NUDGE, _HALF_MARGIN = 1, 4
 _DIRECTIONS = 3
+_INEXACT = {name for name, op in OPS.items() if op.cost >= OPS["exp"].cost} - {"fmod", "nextafter"}
+
+
+class _OtherLibrary(TorchFunctionMode):
+    """Errs the other way in functions such as erf, which no two math libraries round alike."""
+
+    def __init__(self, units: int) -> None:
+        self._units = units
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        is_inexact = getattr(function, "__name__", "").partition(".")[0] in _INEXACT
+        if is_inexact and floats_in(result) and result.dtype not in HALVES and "out" not in (kwargs or {}):
+            return result * (1 + self._units * torch.finfo(result.dtype).eps)
+        return result
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -76,6 +93,9 @@ class Judge:
                 signs = (torch.randint(2, memory.shape, generator=generator) * 2 - 1).to(memory)
                 memory.add_(memory.nan_to_num(0, 0, 0) * signs * (-step if seed % 2 else step))
             runs.append(self._rerun(inputs))
+        for units in (1, -1):
+            with _OtherLibrary(units):
+                runs.append(self._rerun(copied(self._inputs)))
         return [run for run in runs if run is not None]
 
     def _allowances(self, number: int, want: torch.Tensor, dtype: torch.dtype) -> Iterable[torch.Tensor | float]:

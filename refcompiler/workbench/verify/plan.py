@@ -90,11 +90,12 @@ class _Interception:
     def _intercepted(self, plan: pl.Plan) -> pl.Plan:
         """Every launch and call gets a name of its own. In a body, only emitting is checked."""
         is_top, kernels, instructions = plan is self.graph.plan, {}, []
+        unset: set[str] = set()
         for i in plan.instructions:
             if isinstance(i, pl.Launch):
                 name, kernel = f"kernel{len(self.launchers)}_checked", plan.kernels[i.kernel]
                 right = self._right_after(i, kernel) if is_top else {}
-                launcher = functools.partial(self._launch, i, kernel, right)
+                launcher = functools.partial(self._launch, i, kernel, right, unset.intersection(i.tensors))
                 self.launchers[printer.kernel_name(name, i.device)], kernels[name] = launcher, kernel
                 i = replace(i, kernel=name)
             elif isinstance(i, pl.Call):
@@ -105,6 +106,7 @@ class _Interception:
                 if is_top:
                     self.callees[op] = functools.partial(self._call, i, host.operator(i.op.path))
                 i = replace(i, op=op, args=args, kwargs=kwargs)
+            unset = unset | {i.tensor} if isinstance(i, pl.Allocate) else unset.difference(pl.tensors_of(i))
             instructions.append(i)
         return replace(plan, instructions=tuple(instructions), kernels=kernels)
 
@@ -118,12 +120,12 @@ class _Interception:
                     right[number] = self.right[value]
         return right
 
-    def _launch(self, launch: pl.Launch, kernel: Kernel, right: dict[int, torch.Tensor], *args: Any) -> int:
+    def _launch(
+        self, launch: pl.Launch, kernel: Kernel, right: dict[int, torch.Tensor], unset: set[str], *args: Any
+    ) -> int:
         written = [k for k, buffer in enumerate(kernel.buffers) if buffer in kernel.written]
-        read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
-        read |= {statement.buffer for statement in kernel.statements if isinstance(statement, Update)}
-        # A buffer that is only written holds anything so far, which must not widen the tolerance.
-        for k in (k for k in written if kernel.buffers[k] not in read):
+        # What fresh memory happens to hold must have no part in the tolerance.
+        for k in (k for k in written if launch.tensors[k] in unset):
             args[k].fill_(torch.nan if args[k].is_floating_point() else 1)
         before = [copied(x) if k in written else x for k, x in enumerate(args)]
 
