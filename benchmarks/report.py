@@ -113,7 +113,7 @@ def _floors(results: Results) -> Iterator[Section]:
         *(Column(name, partial(distance, name)) for name in CONTENDERS),
     ]
     notes = {
-        Task.PROGRAM: "Run time over that of a copy which moves the least bytes that the program needs.",
+        Task.PROGRAM: "Run time over that of the fastest pass over the least bytes that the program needs.",
         Task.INFERENCE: "Run time over the FLOPs of products, convolutions and attention at the best GEMM rate seen. "
         "For generation, the floor is that of reading the weights once for each token.",
         Task.TRAINING: "",

@@ -71,17 +71,22 @@ def explain(
     fullgraph: bool = False,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    measure: bool = False,
 ) -> Callable[..., Report]:
     """Returns a function that compiles and runs `fn_or_module` once, and reports what the compiler made of it.
 
     The device need not be there. Then CPU tensors stand in for its own, and its kernels are emitted but not run.
+
+    measure: first run it many times on copies of all tensors, to time each kernel and library call.
     """
-    parsed = parse(device, emulate, mode, options, may_be_absent=True)
+    parsed = parse(device, emulate, mode, options, may_be_absent=not measure)
+    if measure and emulate:
+        raise UsageError("measure=True needs the device itself: times under emulate=True would say nothing of it.")
     _require_callable(fn_or_module)
 
     @functools.wraps(fn_or_module, updated=())
     def run(*args: Any, **kwargs: Any) -> Report:
-        return explain_call(fn_or_module, args, kwargs, parsed, dynamic, fullgraph)
+        return explain_call(fn_or_module, args, kwargs, parsed, dynamic, fullgraph, measure)
 
     return run
 

@@ -46,7 +46,7 @@ def keep_faster_library_calls(program: pg.Program, options: Options, emit: Calla
             return step
         key = tuple(ours.kernels.values())
         if key not in verdicts:
-            built = (Executable(plan, emit(plan, tuned), tuned) for plan in (ours, theirs))
+            built = (Executable(plan, emit(plan, tuned)[0], tuned) for plan in (ours, theirs))
             verdicts[key] = _verdict(trial, timer, *built)
         return replace(step, reason=reason, stays=True) if (reason := verdicts[key]) else step
 

@@ -10,7 +10,7 @@ import functools
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,10 +30,11 @@ from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
-from refcompiler.ir.program import Boundary, Program
+from refcompiler.ir.program import Boundary, Origin, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.library_trials import keep_faster_library_calls
 from refcompiler.lower import cheap_ops, lower
+from refcompiler.lower.registry import Unsupported
 from refcompiler.options import Options
 from refcompiler.partition import partition, traceable
 from refcompiler.runtime import gate
@@ -157,16 +158,21 @@ def _observe(observe: Observer, captured: fx.GraphModule, tracing_time: float, g
 def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Boundary | None = None) -> CompiledGraph:
     check_size(len(aten.graph.nodes), "lower")
     seconds: dict[str, float] = {}
-    with _stage("lower", seconds):
-        program, nodes = lower(aten, role, options.target, options)
-        verify_program(program)
-    with _stage("schedule", seconds):
-        scheduled = schedule(
-            keep_faster_library_calls(program, options, emit), options.target, options, boundary or Boundary()
-        )
-        plan = scheduled.plan
-    with _stage("emit", seconds):
-        sources = emit(plan, options)
+    declined: dict[Origin, str] = {}
+    while True:  # again whenever a device has no way to write a kernel, with its ops left to the library
+        with _stage("lower", seconds):
+            program, nodes = lower(aten, role, options.target, options, declined)
+            verify_program(program)
+        with _stage("schedule", seconds):
+            scheduled = schedule(
+                keep_faster_library_calls(program, options, emit), options.target, options, boundary or Boundary()
+            )
+            plan = scheduled.plan
+        with _stage("emit", seconds):
+            sources, refused = emit(plan, options, declined)
+        if not refused:
+            break
+        declined |= refused
     with _stage("build", seconds):
         executable = Executable(plan, sources, options).built()
     log.info(
@@ -175,14 +181,20 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Bo
     return CompiledGraph(role, aten, program, nodes, scheduled, plan, executable, seconds)
 
 
-def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]:
-    """A kernel never spans devices: data crosses in library calls, and a 0-d CPU operand as a number."""
+def emit(
+    plan: Plan, options: Options, declined: Container[Origin] = ()
+) -> tuple[dict[torch.device, list[KernelSource]], dict[Origin, str]]:
+    """The sources, and the further ops whose kernels their device has declined, with why.
+
+    A kernel never spans devices: data crosses in library calls, and a 0-d CPU operand as a number.
+    """
     by_device: dict[torch.device, dict[str, Kernel]] = {}
     for part in plan.with_bodies():
         for launch in part.instructions:
             if isinstance(launch, Launch):
                 by_device.setdefault(launch.device, {})[launch.kernel] = part.kernels[launch.kernel]
     sources: dict[torch.device, list[KernelSource]] = {}
+    refused: dict[Origin, str] = {}
     for where, kernels in by_device.items():
         device = options.target(where)
         assert device is not None, "ops on a device with no back end are library calls"
@@ -193,10 +205,14 @@ def emit(plan: Plan, options: Options) -> dict[torch.device, list[KernelSource]]
                 raise
             except Exception as error:
                 launches = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, Launch))
-                origins = next(i for i in launches if i.kernel == name).origins
+                uses = [i.origins for i in launches if i.kernel == name]
+                origins, fresh = uses[0], [origin for each in uses for origin in each if origin not in declined]
+                if isinstance(error, Unsupported) and fresh:
+                    refused |= dict.fromkeys(fresh, f"{device.name} declined its kernel: {error}")
+                    continue
                 cause = f"{type(error).__name__}: {error}" + "".join(f"\n  in {origin}" for origin in origins)
                 raise CompileError(f"stage 'emit' failed on {name}: {cause}", origins=origins) from error
-    return sources
+    return sources, refused
 
 
 @contextlib.contextmanager
@@ -216,4 +232,4 @@ def _stage(name: str, seconds: dict[str, float]) -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-    seconds[name] = time.perf_counter() - start
+    seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start

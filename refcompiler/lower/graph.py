@@ -30,13 +30,19 @@ _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default, aten.sym_constrain_
 _CALLS_ITS_BODY = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph")
 
 
+Declined = Mapping[pg.Origin, str]
+
+
 class Lowered(NamedTuple):
     program: pg.Program
     nodes: Mapping[fx.Node, Any]  # what each of the graph's nodes became
 
 
-def lower(module: fx.GraphModule, name: str, targets: Targets, options: Options) -> Lowered:
-    lowering = _GraphLowering(module, name, targets, options)
+def lower(
+    module: fx.GraphModule, name: str, targets: Targets, options: Options, declined: Declined | None = None
+) -> Lowered:
+    """The nodes that are `declined` become library calls, each with its reason."""
+    lowering = _GraphLowering(module, name, targets, options, declined or {})
     return Lowered(lowering.run(), lowering.env)
 
 
@@ -47,8 +53,10 @@ def _calls_its_body(node: fx.Node) -> bool:
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, name: str, targets: Targets, options: Options) -> None:
-        self.module, self.name, self.targets = module, name, targets
+    def __init__(
+        self, module: fx.GraphModule, name: str, targets: Targets, options: Options, declined: Declined
+    ) -> None:
+        self.module, self.name, self.targets, self.declined = module, name, targets, declined
         self.env: generate.Env = {}
         self.b = Builder(options)
         self.user_kernels = UserKernels(self.b, self.env)
@@ -111,7 +119,7 @@ class _GraphLowering:
     def _attribute(self, node: fx.Node) -> Any:
         b, found = self.b, operator.attrgetter(str(node.target))(self.module)
         if isinstance(found, fx.GraphModule) and all(map(_calls_its_body, node.users)):
-            return lower(found, f"{self.name}_{node.name}", self.targets, b.options).program
+            return lower(found, f"{self.name}_{node.name}", self.targets, b.options, self.declined).program
         if not isinstance(found, torch.Tensor):
             return b.constant(found)
         node.meta.setdefault("val", found)
@@ -139,6 +147,8 @@ class _GraphLowering:
         given = [x for x in pg.flat(as_traced([node.args, node.kwargs])) if isinstance(x, torch.Tensor)]
         mark = len(b.steps)
         try:
+            if b.origin in self.declined:
+                raise Unsupported(self.declined[b.origin])
             if op is aten.copy_.default:
                 return self._write_back(node, given)
             return generate.generate(b, self.targets, env, node, given, traced)

@@ -70,6 +70,7 @@ class Executable:
             where: target for where in used if (target := options.target(where))
         }
         self.launchers: dict[str, Launcher] = {}
+        self.stand_in: Boxed | None = None  # runs in the plan's place, for one who measures it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self.plan, self.sources, replace(self.options, extensions=NONE))
@@ -128,16 +129,16 @@ class Executable:
         run = scope[printer.identifier("run", plan.name)]
         return _naming_lines(run, plan) if printer.operators(plan) else run
 
-    def _linked(self, profiled: bool) -> Boxed:
-        batched, batches = batch_launches(self.plan, self.devices, self.launchers, profiled)
+    def batched(self, plan: Plan, profiled: bool, callees: Mapping[Operator, Any] | None = None) -> Boxed:
+        batched, batches = batch_launches(plan, self.devices, self.launchers, profiled)
         singles = {name: named((name, launcher)) for name, launcher in self.launchers.items()} if profiled else {}
-        return self.link(batched, launchers=singles | batches)
+        return self.link(batched, callees=callees, launchers=singles | batches)
 
     def entry_point(self) -> Boxed:
         plan = self.built().plan
-        run = self.graphed or self._linked(profiled=False)
+        run = self.stand_in or self.graphed or self.batched(plan, profiled=False)
         # A replay has no launches to name, and the profiler gets its kernels' names from the device.
-        profiled = functools.cache(lambda: run if self.graphed else self._linked(profiled=True))
+        profiled = functools.cache(lambda: run if self.stand_in or self.graphed else self.batched(plan, profiled=True))
         contexts = [
             functools.partial(d.context, where.index) for where, d in self.devices.items() if d.context(where.index)
         ]

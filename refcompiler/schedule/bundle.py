@@ -105,7 +105,7 @@ def _joined(
     hints = {symbol: hint for kernel in members for symbol, hint in kernel.hints.items()}
     kernel = kn.Kernel(tuple(buffers.values()), scalars, (), (), tuple(phases), hints, is_bundle=True)
     device, ops = launches[0].device, launches[0].kernel.partition("_")[2]
-    name = names.setdefault((device.type, kernel), f"kernel{len(names)}_many_{ops}")
+    name = names.setdefault((device.type, kernel), f"kernel{len(names)}_{ops}_many")
     kernels[name] = kernel
     origins = tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins))
     return pl.Launch(name, tuple(buffers), scalars, device, origins)

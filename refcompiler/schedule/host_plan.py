@@ -83,7 +83,8 @@ class _Planner:
         if (device.type, kernel) not in self.names:
             verify_kernel(kernel, origins)
             ops = list(dict.fromkeys(map(short_name, origins)))[-_OPS_IN_A_NAME:]
-            self.names[device.type, kernel] = "_".join([f"kernel{len(self.names)}", *ops])
+            half = ["bwd"] * self.program.name.startswith("backward")  # so that no name is the forward's too
+            self.names[device.type, kernel] = "_".join([f"kernel{len(self.names)}", *half, *ops])
         name = self.names[device.type, kernel]
         self.kernels[name] = kernel
         for value in (value for step in steps for value in step.writes if value in roots):

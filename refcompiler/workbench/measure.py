@@ -4,6 +4,7 @@ It imports nothing of ours, because the benchmark loads it alone: there, importi
 """
 
 import contextlib
+import functools
 import gc
 import itertools
 import math
@@ -18,6 +19,7 @@ Step = Callable[[], Any]
 
 # Short steps are timed in batches of about this long, which dwarfs the cost of the clock and of synchronizing.
 SAMPLE_SECONDS = 0.01
+PROBE_SECONDS = 0.05
 MIN_ROUNDS = 6
 MOST_RESETS = 10  # in one batch: a reset may take far longer than its step
 
@@ -42,6 +44,36 @@ def seconds_per_call(step: Step, device: torch.device, calls: int = 1, reset: St
         step()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def _best_seconds(step: Step, device: torch.device) -> float:
+    deadline = time.perf_counter() + PROBE_SECONDS
+    samples: list[float] = []
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        samples.append(seconds_per_call(step, device))
+    return min(samples)
+
+
+def gemm_rate(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
+    """The most FLOPs a second that PyTorch's libraries reach in a matrix product."""
+    rates, on_host = [], _is_host(device)
+    for size in (768, 1536) if on_host else (4096, 8192):
+        a, b, out = torch.rand(3, size, size, generator=torch.Generator(), device="cpu").to(device, dtype)
+        steps: list[Step] = [functools.partial(torch.mm, a, b, out=out)]
+        if on_host and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            steps.append(functools.partial(torch.nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()))
+        rates += [2 * size**3 / _best_seconds(step, device) for step in steps]
+        if 2 * size**3 / max(rates) > PROBE_SECONDS:  # a dtype that the hardware lacks
+            break
+    return max(rates)
+
+
+def bandwidth(size: int, device: torch.device) -> float:
+    """The most bytes a second of a copy, a sum or an update in place that moves `size`, and so fits the same caches."""
+    both = torch.ones(2, max(size // 8, 1), dtype=torch.float32, device=device)
+    source, target = both
+    steps = lambda: target.copy_(source), both.sum, source.neg_
+    return both.nbytes / min(_best_seconds(step, device) for step in steps)
 
 
 def orders(names: Sequence[str]) -> Iterator[list[str]]:
@@ -108,9 +140,11 @@ def _no_stderr() -> Iterator[None]:
         os.close(nowhere)
 
 
-def profiled(step: Step, memory: bool = False) -> Any:
-    """The host's profile of a step. The profiler's C++ announces each start and stop, which is kept from the user."""
-    profile = torch.autograd.profiler.profile(profile_memory=memory)
+def profiled(step: Step, memory: bool = False, accelerator: str | None = None) -> Any:
+    """The profile of a step. The profiler's C++ announces each start and stop, which is kept from the user."""
+    profile = torch.autograd.profiler.profile(
+        profile_memory=memory, use_device=accelerator, use_kineto=bool(accelerator)
+    )
     with _no_stderr():
         profile.__enter__()
     try:

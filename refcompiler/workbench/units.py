@@ -11,6 +11,10 @@ def size(nbytes: float) -> str:
     return _scaled(nbytes, ("B", "kB", "MB", "GB", "TB"))
 
 
+def flop_rate(flops: float) -> str:
+    return _scaled(flops / 1e6, ("MFLOP/s", "GFLOP/s", "TFLOP/s", "PFLOP/s"))
+
+
 def duration(seconds: float) -> str:
     return _scaled(seconds * 1e6, ("us", "ms", "s"))
 

@@ -19,7 +19,7 @@ from refcompiler import extend
 from refcompiler.backends import registry
 from refcompiler.cli import main
 from refcompiler.ir.evaluate import evaluate_kernel
-from tests.harness import IS_TORCH_2_11
+from tests.harness import IS_TORCH_2_11, Target, leaf
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -251,3 +251,33 @@ def test_the_example_uses_only_public_names():
     public = {"ir": extend.__all__, "refcompiler": refcompiler.__all__}
     used = [(ast.unparse(node.value), node.attr) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     assert [(module, name) for module, name in used if name not in public.get(module, [name])] == []
+
+
+def only_pointwise(self, name, kernel):
+    if any(phase.inner for phase in kernel.phases):
+        raise extend.Unsupported("no reductions yet")
+    return Abacus.emit(self, name, kernel)
+
+
+def nothing(self, name, kernel):
+    raise extend.Unsupported("no reductions yet")
+
+
+@pytest.mark.parametrize("emit", [only_pointwise, nothing])
+def test_the_ops_of_a_declined_kernel_go_to_the_library(emit):
+    def fn(x, w, state):
+        state.mul_(2)
+        hidden = F.layer_norm((x @ w).tanh() @ w, (24,))
+        return torch.cond(x[0, 0] > 0, lambda h: h.softmax(1), lambda h: h.cumsum(0), (hidden,)) @ w + 1
+
+    refcompiler.register_device(device := abacus(emit=emit))
+    report = Target("abacus", True).check(fn, leaf(20, 24), leaf(24, 24), torch.ones(3), tolerance=1e-3)
+    declined = {
+        call.op for call in report.library_calls if call.reason == "abacus declined its kernel: no reductions yet"
+    }
+    assert {
+        "aten.native_layer_norm.default",
+        "aten.cumsum.default",
+        "aten.native_layer_norm_backward.default",
+    } <= declined
+    assert ("aten.tanh.default" in declined) == (emit is nothing) == (device.launches == 0)

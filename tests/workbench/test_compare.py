@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import json
 import random
 
 import pytest
@@ -14,7 +15,7 @@ from benchmarks.memory import held_bytes
 from refcompiler.torch_internals import peer
 from refcompiler.workbench import measure
 from refcompiler.workbench.compare import contest
-from refcompiler.workbench.compare.sandbox import Sandbox
+from refcompiler.workbench.sandbox import Sandbox
 
 REAL_INDUCTOR = peer.compile_with_inductor
 STEPS = torch.zeros(())
@@ -218,3 +219,12 @@ def test_the_sandbox_reaches_state_wherever_it_hides_and_keeps_aliasing():
     assert (whole.any(), state.calls, STEPS, state.pair[0].stride()) == (False, 0, 0, (4, 2))
     assert call() == first
     STEPS.zero_()
+
+
+def test_a_comparison_is_saved_as_strict_json():
+    comparison = refcompiler.compare(torch.sin, torch.ones(3))
+    comparison.rows["inductor"].error = float("inf")
+    saved = json.loads(comparison.to_json(), parse_constant=pytest.fail)
+    assert (saved["schema"], saved["version"], saved["reference"]) == ("refcompiler.comparison", 1, "fp64")
+    assert saved["rows"]["refcompiler"] == vars(comparison.rows["refcompiler"])
+    assert saved["rows"]["inductor"]["error"] == "inf"

@@ -1,6 +1,8 @@
 """What `explain` reports, and that the user's text stays text in generated code."""
 
 import ast
+import copy
+import json
 import linecache
 import re
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import refcompiler
+from refcompiler.workbench.explain import stopwatch
 from refcompiler.workbench.explain.dataflow import fused_graph
 
 HOSTILE = "*/ #error out\n''' \"\"\" \\ {0} {} </script> \u2028 \u00e9"
@@ -183,3 +186,53 @@ def test_a_kernel_tells_its_programs_and_what_it_reads_again():
     assert 132 <= held.programs <= 4096
     assert (looped.bytes_reread, looped.programs) == (4 * 600 * 40000, 600)
     assert kernel((8, 64), "cpu").programs is None
+
+
+def training_step(model, x, scale):
+    hidden = torch.nn.functional.dropout(model(x)).sin()
+    torch._dynamo.graph_break()
+    return torch.cond(x.sum() > 1e9, lambda h: h.exp(), lambda h: (h * scale).sort().values.clone(), (hidden,)).sin()
+
+
+def test_measuring_times_all_that_runs_and_leaves_the_effects_of_one_call(monkeypatch):
+    monkeypatch.setattr(stopwatch, "BUDGET_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "_gemm_rate", lambda device, dtype: 1e9)
+    monkeypatch.setattr(stopwatch, "_bandwidth", lambda size, device: 1e9)
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(48, 40), torch.nn.BatchNorm1d(40)).double(),
+        torch.randn(32, 48).double(),
+    )
+    twin = copy.deepcopy(model)
+    torch.manual_seed(1)
+    report = refcompiler.explain(training_step, measure=True)(model, x, scale=2)
+    torch.manual_seed(1)
+    torch.testing.assert_close((report.result, model.state_dict()), (training_step(twin, x, 2), twin.state_dict()))
+    assert model[0].weight.grad is None and [graph.role for graph in report.graphs] == ["forward", "backward"] * 2
+
+    work = [*report.kernels, *report.library_calls]
+    assert {each.graph for each in work if each.seconds} == {"forward", "backward"}
+    assert all("exp" in each.name for each in report.kernels if each.seconds is None) and None in (
+        x.seconds for x in work
+    )
+    for each in filter(lambda each: each.seconds, work):
+        assert each.share == pytest.approx(max(each.flops or 0, each.bytes_moved) / 1e9 / each.seconds)
+    product = next(each for each in work if "addmm" in each.origins[0].op)
+    assert product.bound == "arithmetic" and 0 <= product.flops - 2 * 32 * 48 * 40 <= 32 * 40
+    assert "of the arithmetic rate" in str(report) or "of the bandwidth" in str(report)
+
+    saved = json.loads(report.to_json())
+    assert (saved["schema"], saved["version"], saved["run_seconds"]) == ("refcompiler.report", 1, report.run_seconds)
+    assert [(k["name"], k["seconds"], k["origins"][0]["line"]) for k in saved["kernels"]] == [
+        (k.name, k.seconds, k.origins[0].line) for k in report.kernels
+    ]
+
+
+def test_an_emulated_device_cannot_be_measured():
+    pytest.importorskip("triton")
+    with pytest.raises(refcompiler.RefcompilerError, match="needs the device itself"):
+        refcompiler.explain(layer, device="cuda", emulate=True, measure=True)
+
+
+def test_no_kernel_of_a_backward_has_the_name_of_a_forwards():
+    names = [kernel.name for kernel in refcompiler.explain(lambda x: x * 2)(torch.ones(3, requires_grad=True)).kernels]
+    assert names == ["kernel0_mul", "kernel0_bwd_mul"]

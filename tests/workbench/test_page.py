@@ -208,3 +208,16 @@ def test_a_call_with_no_graph_has_a_page(page, show):
     page.locator("#picture .list").press("ArrowDown")
     assert page.locator("#picture .empty").is_visible()
     assert page.locator("#figures li").first.text_content() == "0 kernels"
+
+
+def test_a_measured_report_has_time_bars_and_a_roofline_that_leads_to_lines(page, show):
+    report = refcompiler.explain(Transformer(), measure=True)(torch.randn(2, 24, 32))
+    show(report)
+    parts = page.eval_on_selector_all("#code [data-time]", "all => all.map(x => +x.style.getPropertyValue('--part'))")
+    assert len(parts) >= 5 and max(parts) == 1 and min(parts) > 0
+    plot = page.locator(".roofline").bounding_box()
+    for dot in (each.bounding_box() for each in page.locator("circle").all()):
+        assert all(0 <= dot[axis] - plot[axis] <= plot[side] for axis, side in (("x", "width"), ("y", "height")))
+    page.locator("circle", has_text="softmax").dispatch_event("click")
+    assert [line.strip() for line in lit(page, "code")] == ["weights = (scores / 4).softmax(-1)"]
+    assert page.locator("circle.lit").count() == 1 and "% of the" in lit(page, "picture")[0]

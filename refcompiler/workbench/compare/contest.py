@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from refcompiler import cache
 from refcompiler import torch_internals as internals
@@ -22,83 +21,17 @@ from refcompiler.pipeline import compile_captured
 from refcompiler.runtime.batches import batch_launches
 from refcompiler.torch_internals import peer
 from refcompiler.workbench.compare.precision import in_double_precision, relative_error
-from refcompiler.workbench.compare.sandbox import Sandbox, Trial, widened
 from refcompiler.workbench.compare.table import Comparison, Row
 from refcompiler.workbench.explain.call import explain_call
 from refcompiler.workbench.explain.report import Report
 from refcompiler.workbench.measure import Step, interleave, knows_memory, peak_bytes, profiled, seconds_per_call
+from refcompiler.workbench.sandbox import Sandbox, widened
+from refcompiler.workbench.task import Function, Results, Task
 
 log = logging.getLogger("refcompiler")
 
 TIMING_SECONDS = 2.0
 _OTHER_DRAWS = 0.1  # rounding does not take eager this far from fp64, and other random numbers do
-
-Function = Callable[..., Any]
-Results = list[list[Tensor]]  # each output by itself, then the gradients together, then the tensors that were changed
-
-
-def _tensors_in(result: Any, seen: tuple[int, ...] = ()) -> list[Tensor]:
-    """Looks into objects too, such as a dataclass or a key-value cache. A number counts as a tensor."""
-    found = []
-    for leaf in peer.leaves_of(result):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, int | float):
-            found.append(torch.tensor(float(leaf), dtype=torch.float64, device=registry.HOST))
-        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in seen:
-            found += _tensors_in([x for _, x in sorted(vars(leaf).items())], (*seen, id(leaf)))
-    return found
-
-
-def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    dense = (x.to_padded_tensor(0.0) if x.is_nested else x.to_dense() for x in map(Tensor.detach, tensors))
-    return [x.to(registry.HOST, copy=True) for x in dense]
-
-
-class _Task:
-    """One step of the user's function: the call, and a backward pass if a result requires grad."""
-
-    def __init__(self, trial: Trial, args: list[Any]) -> None:
-        self.trial, self.args = trial, args
-        self.leaves = [twin.leaf for twin in trial.twins if twin.leaf.requires_grad]
-        self.cotangents: dict[int, Tensor] = {}  # by the position of a tensor in the result
-
-    def prepare(self, fn: Function) -> None:
-        """Runs it once in eager mode, to learn what it changes and what can be differentiated."""
-        outputs = _tensors_in(fn(*self.args))
-        # The gradient of a plain sum is zero after a softmax or a norm, which would leave only rounding to compare.
-        # These values are exact in every dtype.
-        draws = torch.Generator().manual_seed(0)
-        for k, x in enumerate(outputs if self.leaves else ()):
-            if x.requires_grad:
-                drawn = torch.randint(-64, 65, x.shape, generator=draws, device=registry.HOST) / 64 if x.dim() else 1
-                self.cotangents[k] = torch.as_tensor(drawn).to(x.device, x.dtype)
-        try:
-            self._backward(outputs)
-        except RuntimeError as error:
-            if "backward through the graph a second time" not in str(error):
-                raise
-            self.cotangents = {}  # it has run its own backward pass
-        self.trial.notice_changes()
-
-    def _backward(self, outputs: list[Tensor]) -> Sequence[Tensor | None]:
-        if not self.cotangents:
-            return ()
-        differentiable = [outputs[k] for k in self.cotangents]
-        return torch.autograd.grad(differentiable, self.leaves, list(self.cotangents.values()), allow_unused=True)
-
-    def step(self, fn: Function) -> Step:
-        if not self.cotangents:
-            return lambda: fn(*self.args)
-        return lambda: self._backward(_tensors_in(fn(*self.args)))
-
-    def results(self, fn: Function, changing: Sequence[int]) -> Results:
-        outputs = _tensors_in(fn(*self.args))
-        copies = [_on_host([x]) for x in outputs]
-        found = zip(self._backward(outputs), self.leaves, strict=False)
-        gradients = [torch.zeros_like(leaf) if x is None else x for x, leaf in found]
-        gradients += [leaf.grad for leaf in self.leaves if leaf.grad is not None]
-        return [*copies, _on_host(gradients), _on_host([self.trial.twins[k].tensor for k in changing])]
 
 
 def _error(actual: Results, expected: Results) -> float:
@@ -182,7 +115,7 @@ class _Contest:
 
     def run(self) -> Comparison:
         with self.sandbox.entered() as trial:
-            task, unused = _Task(trial, self.args), self.sandbox.random_state()
+            task, unused = Task(trial, self.args), self.sandbox.random_state()
             task.prepare(self.fn)
             drawn = None if self.sandbox.random_state() == unused else self.sandbox.random_state()
             changing = [k for k, twin in enumerate(trial.twins) if twin in trial.changing]
@@ -201,12 +134,12 @@ class _Contest:
         reference = self._judge(task, changing, drawn)
         return Comparison(self.rows, reference, self.notes)
 
-    def _first_call(self, name: str, compiled: Function, task: _Task) -> None:
+    def _first_call(self, name: str, compiled: Function, task: Task) -> None:
         task.trial.reset()
         self.rows[name].compile_seconds = seconds_per_call(task.step(compiled), self.device)
         self.functions[name] = compiled
 
-    def _compile(self, task: _Task) -> None:
+    def _compile(self, task: Task) -> None:
         # Dynamo and AOTAutograd load much at their first use, which would be charged to whichever compiler came first.
         torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2, device=registry.HOST))
         with self._failing_alone("inductor"):
@@ -226,7 +159,7 @@ class _Contest:
             self.rows["refcompiler"].cache = _warmth(used & known, used - known)
             self.used_library = any(path.suffix == ".so" for path in used)
 
-    def _measure(self, task: _Task, reset: Step | None, changing: list[int]) -> None:
+    def _measure(self, task: Task, reset: Step | None, changing: list[int]) -> None:
         task.trial.reset()
         steps = {name: task.step(fn) for name, fn in self.functions.items()}
         samples, errors = interleave(steps, self.device, TIMING_SECONDS, reset)
@@ -257,11 +190,11 @@ class _Contest:
         if report.graph_breaks:
             self.notes.append("The function has graph breaks, so some of it runs in eager mode. `explain` lists them.")
 
-    def _exact(self, task: _Task, changing: list[int], drawn: list[bytes] | None) -> Results | str:
+    def _exact(self, task: Task, changing: list[int], drawn: list[bytes] | None) -> Results | str:
         """The results in double precision, or why there are none."""
         try:
             with self.sandbox.entered(wide=True) as trial, in_double_precision():
-                wide = _Task(trial, self.args)
+                wide = Task(trial, self.args)
                 wide.cotangents = {k: x.to(widened(x.dtype)) for k, x in task.cotangents.items()}
                 exact, state = wide.results(self.fn, changing), self.sandbox.random_state()
         except Exception as error:
@@ -270,7 +203,7 @@ class _Contest:
             return "draws other random numbers in fp64"
         return exact
 
-    def _judge(self, task: _Task, changing: list[int], drawn: list[bytes] | None) -> str:
+    def _judge(self, task: Task, changing: list[int], drawn: list[bytes] | None) -> str:
         """Fills in the errors, and returns what they are measured against."""
         exact = self._exact(task, changing, drawn)
         if isinstance(exact, str):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from refcompiler.workbench.compare.sandbox import widened
+from refcompiler.workbench.sandbox import widened
 
 _NARROWING = (Tensor.float, Tensor.half, Tensor.bfloat16)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 
+from refcompiler.workbench import export
 from refcompiler.workbench.units import duration, size
 
 _HEADINGS = ("run time", "speed-up", "compile time", "kernels", "library calls", "memory")
@@ -30,6 +31,9 @@ class Comparison:
     rows: dict[str, Row]  # "eager", "inductor" and "refcompiler"
     reference: str  # what errors are measured against: "fp64" or "eager"
     notes: list[str]
+
+    def to_json(self) -> str:
+        return export.to_json("refcompiler.comparison", **vars(self))
 
     def _cells(self, row: Row) -> list[str]:
         eager = self.rows["eager"].run_seconds

@@ -13,6 +13,9 @@ from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph, backend
 from refcompiler.workbench.explain.report import GraphBreak, Report
 from refcompiler.workbench.explain.stages import is_pytorchs
+from refcompiler.workbench.explain.stopwatch import Stopwatch
+from refcompiler.workbench.sandbox import Sandbox
+from refcompiler.workbench.task import Function, Task
 
 
 def explain_call(
@@ -22,10 +25,25 @@ def explain_call(
     options: Options,
     dynamic: bool | None,
     fullgraph: bool,
+    measure: bool = False,
 ) -> Report:
     graphs: list[CompiledGraph] = []
+    stopwatch = Stopwatch() if measure else None
+
+    def observe(graph: CompiledGraph) -> None:
+        graphs.append(graph)
+        if stopwatch:
+            stopwatch.attach(graph.executable)
+
     with internals.compiling_everything_now(), internals.watching_dynamo() as dynamo:
-        result = capture(fn, backend(options, graphs.append), dynamic, fullgraph)(*args, **kwargs)
+        compiled = capture(fn, backend(options, observe), dynamic, fullgraph)
+        if stopwatch:
+            _time_on_copies(stopwatch, fn, compiled, list(args), dict(kwargs))
+        timed, capturing = len(graphs), dynamo.seconds
+        result = compiled(*args, **kwargs)
+    if stopwatch:  # what guards on the identity of a tensor has been compiled a second time
+        del graphs[timed:]
+        dynamo.seconds = capturing
     # Dynamo calls the later stages, and what they leave of its time is its own.
     seconds = {"capture": max(dynamo.seconds - sum(sum(graph.seconds.values()) for graph in graphs), 0.0)}
     for graph in graphs:
@@ -33,7 +51,17 @@ def explain_call(
             seconds[stage] = seconds.get(stage, 0.0) + taken
     breaks = _distinct([_graph_break(*entry) for entry in dynamo.breaks])
     name = getattr(fn, "__name__", type(fn).__name__)
-    return Report(graphs, result, str(name), breaks, seconds, _absence(options))
+    return Report(graphs, result, str(name), breaks, seconds, _absence(options), stopwatch)
+
+
+def _time_on_copies(stopwatch: Stopwatch, fn: Function, compiled: Function, args: list[Any], kwargs: Any) -> None:
+    sandbox = Sandbox(fn, args, kwargs)
+    for device in {x.device for x in sandbox.tensors if not x.is_meta}:
+        sandbox.include_generator_of(device)
+    with sandbox.entered() as trial:
+        task = Task(trial, args)
+        task.prepare(lambda *args: fn(*args, **kwargs))
+        stopwatch.time(task.step(lambda *args: compiled(*args, **kwargs)), trial.reset)
 
 
 def _graph_break(message: str, stack: list[traceback.FrameSummary]) -> GraphBreak:

@@ -10,7 +10,7 @@ let graph = report.graphs[0] ?? NO_GRAPH;
 let picked = null; // a row
 
 function make(tag, attributes = {}, ...children) {
-  const isDrawing = tag === "svg" || tag === "path";
+  const isDrawing = ["svg", "path", "circle", "text", "title"].includes(tag);
   const element = isDrawing ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.append(...children);
@@ -19,6 +19,12 @@ function make(tag, attributes = {}, ...children) {
 
 const byId = (id) => document.getElementById(id);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+function scaled(amount, units) {
+  const step = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log10(amount * 1.0005) / 3)));
+  return `${Number((amount / 1000 ** step).toPrecision(3))} ${units[step]}`;
+}
+const duration = (seconds) => scaled(seconds * 1e6, ["us", "ms", "s"]);
 
 // Colouring. One pattern serves Python, C and the IR. It waits until a row is in view, as a model has thousands.
 
@@ -55,14 +61,33 @@ function code(tag, attributes, text) {
 
 // Views. Each gives the rows of one tab.
 
-function sourceRows() {
+// The seconds under each line, over all graphs. A launch is shared equally among the nodes that it computes.
+function secondsByLine() {
+  const seconds = new Map();
+  for (const { boxes, lines } of report.graphs) {
+    for (const { measured, nodes } of boxes.filter((box) => box.measured)) {
+      for (const line of nodes.flatMap((node) => lines[node])) {
+        seconds.set(line, (seconds.get(line) ?? 0) + measured.seconds / nodes.length);
+      }
+    }
+  }
+  return seconds;
+}
+
+function sourceRows(container) {
   const broken = new Set(report.breaks.map((entry) => entry.line));
+  const seconds = secondsByLine(), longest = Math.max(...seconds.values());
+  container.classList.toggle("timed", seconds.size > 0);
   return report.files.flatMap((file) => [
     { element: make("div", { class: "file", title: file.path }, file.name) },
     ...file.lines.map(([number, text, line], k) => {
       const element = code("div", { class: "line", "data-number": number }, text);
       element.classList.toggle("gap", k > 0 && file.lines[k - 1][0] !== number - 1);
       element.classList.toggle("broken", broken.has(line));
+      if (seconds.has(line)) {
+        element.dataset.time = duration(seconds.get(line));
+        element.style.setProperty("--part", seconds.get(line) / longest);
+      }
       return { element, line: line ?? undefined, label: `${file.name}:${number}` };
     }),
   ]);
@@ -147,6 +172,67 @@ function pictureRows(container) {
     }
   });
   return rows.length ? [{ element: drawing }, ...rows] : [];
+}
+
+// The roofline: arithmetic rate against arithmetic for each byte, both on logarithmic scales, above a ranked list.
+
+const PLOT = { width: 360, height: 250, left: 46, right: 352, top: 22, bottom: 216 };
+
+function logarithmicAxis(values, from, to) {
+  const low = Math.floor(Math.log10(Math.min(...values))), high = Math.ceil(Math.log10(Math.max(...values)));
+  const stride = Math.ceil((high - low) / 5);
+  const ticks = Array.from({ length: Math.floor((high - low) / stride) + 1 }, (_, k) => 10 ** (low + k * stride));
+  return { ticks, low: 10 ** low, at: (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from) };
+}
+
+function rooflineRows() {
+  const groups = new Map(); // launches of one kernel are one row, and so are calls that do equal work
+  for (const box of graph.boxes.filter((each) => each.measured)) {
+    const key = [box.name, box.measured.flops, box.measured.bytes].join();
+    groups.set(key, [...(groups.get(key) ?? []), box]);
+  }
+  const entries = [...groups.values()].map((boxes) => ({
+    ...boxes[0],
+    count: boxes.length,
+    nodes: boxes.flatMap((box) => box.nodes),
+    total: boxes.reduce((sum, box) => sum + box.measured.seconds, 0),
+  })).sort((a, b) => b.total - a.total);
+  if (!entries.length) return [];
+
+  const { bandwidth, flops } = report.rates, { left, right, top, bottom } = PLOT, ridge = flops / bandwidth;
+  const pointOf = ({ measured, total, count }) => [measured.flops / measured.bytes, (measured.flops * count) / total];
+  // A kernel on a few numbers is all overhead, and would only stretch the axes.
+  const isPlotted = ({ measured, total }) => measured.flops && (measured.bytes > 4096 || total > entries[0].total / 20);
+  const points = entries.filter(isPlotted).map(pointOf);
+  const x = logarithmicAxis([ridge / 10, ridge * 2, ...points.map(([each]) => each)], left, right);
+  const y = logarithmicAxis([x.low * bandwidth, flops * 1.3, ...points.map(([, each]) => each)], bottom, top);
+  const label = (x, y, anchor, text) => make("text", { x, y, "text-anchor": anchor }, text);
+  const roof = `M${left} ${y.at(x.low * bandwidth)} L${x.at(ridge)} ${y.at(flops)} H${right}`;
+  const plot = make("svg", { class: "roofline", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img" },
+    make("title", {}, "Arithmetic rate against arithmetic for each byte"),
+    ...x.ticks.map((tick) => make("path", { class: "grid", d: `M${x.at(tick)} ${top} V${bottom}` })),
+    ...y.ticks.map((tick) => make("path", { class: "grid", d: `M${left} ${y.at(tick)} H${right}` })),
+    ...x.ticks.map((tick) => label(Math.min(x.at(tick), right - 6), bottom + 13, "middle", Number(tick.toPrecision(1)))),
+    ...y.ticks.map((tick) => label(left - 5, y.at(tick) + 3, "end", Number((tick / 1e9).toPrecision(1)))),
+    label((left + right) / 2, bottom + 28, "middle", "FLOPs for each byte"),
+    label(2, top - 10, "start", "GFLOP/s"),
+    label(right, top - 10, "end",
+      `roof: ${scaled(bandwidth / 1e9, ["GB/s", "TB/s"])}, ${scaled(flops / 1e9, ["GFLOP/s", "TFLOP/s"])}`),
+    make("path", { class: "roof", d: roof }),
+  );
+  const rows = entries.map((entry) => {
+    const { kind, name, nodes, count, total, measured } = entry;
+    const time = make("small", {}, duration(total));
+    const detail = make("p", {}, count > 1 ? `${count} × ${measured.text}` : measured.text);
+    const element = make("div", { class: `note ranked ${kind}` }, make("b", {}, name), time, detail);
+    element.style.setProperty("--part", total / entries[0].total);
+    if (!isPlotted(entry)) return { element, nodes, label: name };
+    const [intensity, rate] = pointOf(entry), r = 3 + 6 * Math.sqrt(total / entries[0].total);
+    const dot = make("circle", { class: kind, cx: x.at(intensity), cy: y.at(rate), r }, make("title", {}, name));
+    plot.appendChild(dot).addEventListener("click", () => element.click());
+    return { element, nodes, label: name, edges: [dot] };
+  });
+  return [{ element: plot }, ...rows];
 }
 
 // Picking
@@ -280,8 +366,9 @@ class Pane {
 
   // scrollIntoView would scroll a notebook around the page too.
   reveal({ element }) {
-    const { scrollTop, clientHeight } = this.list;
-    const top = element.offsetTop, bottom = top + Math.min(element.offsetHeight, clientHeight);
+    const covered = this.list.querySelector(".roofline")?.clientHeight ?? 0;
+    const { scrollTop } = this.list, clientHeight = this.list.clientHeight - covered;
+    const top = element.offsetTop - covered, bottom = top + Math.min(element.offsetHeight, clientHeight);
     if (top < scrollTop || bottom > scrollTop + clientHeight) {
       this.list.scrollTop = top - Math.min(clientHeight / 5, clientHeight - (bottom - top));
     }
@@ -324,7 +411,10 @@ const panes = [
     listing("Lowered", "lowered"),
     listing("Scheduled", "scheduled"),
   ], 1),
-  new Pane("picture", "Fused graph", [{ title: "Fused graph", rows: pictureRows, fitted: true }]),
+  new Pane("picture", "Fused graph", [
+    { title: "Fused graph", rows: pictureRows, fitted: true },
+    ...(report.rates ? [{ title: "Roofline", rows: rooflineRows, fitted: true }] : []),
+  ], report.rates ? 1 : 0),
   new Pane("kernels", "Generated code", [
     { title: "Loops", rows: () => kernelRows("loops") },
     { title: "Kernel source", rows: () => kernelRows("source") },

@@ -26,8 +26,19 @@ from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.assemble import short_name
 from refcompiler.workbench.explain.dataflow import Work, fused_graph
-from refcompiler.workbench.explain.report import KernelReport, Report, kernels_of, library_calls_of, op_of, refusals_of
+from refcompiler.workbench.explain.report import (
+    KernelReport,
+    LibraryCall,
+    Report,
+    kernels_of,
+    library_call,
+    library_calls_of,
+    measured,
+    op_of,
+    refusals_of,
+)
 from refcompiler.workbench.explain.stages import LISTINGS, graph_modules, is_pytorchs
+from refcompiler.workbench.explain.stopwatch import Stopwatch
 from refcompiler.workbench.units import counted, duration, size
 
 _CONTEXT = 2  # lines of source on each side of one that was compiled
@@ -106,14 +117,26 @@ class _Nodes:
         return self.ids[origin]
 
 
-def _box(work: Work, kernels: dict[str, KernelReport], nodes: _Nodes) -> dict[str, Any]:
+def _figures(work: KernelReport | LibraryCall) -> dict[str, Any]:
+    """What the roofline and the bars are drawn from."""
+    if not work.seconds:
+        return {}
+    numbers = {"seconds": work.seconds, "flops": work.flops, "bytes": work.bytes_moved, "share": work.share}
+    return {"measured": numbers | {"text": measured(work)}, "note": duration(work.seconds)}
+
+
+def _box(work: Work, kernels: dict[str, KernelReport], nodes: _Nodes, stopwatch: Stopwatch | None) -> dict[str, Any]:
     i = work.instruction
     box = {"nodes": nodes(i.origins), "after": work.after, "inputs": work.inputs, "outputs": work.outputs}
     if not isinstance(i, Launch):
         note = "runs what is above" if i.bodies else "library"
-        return box | {"kind": "call", "name": op_of(i), "note": note, "detail": i.reason}
+        figures = _figures(library_call(i, "", stopwatch))
+        return box | {"kind": "call", "name": op_of(i), "note": note, "detail": i.reason} | figures
     ops = " · ".join(dict.fromkeys(map(short_name, i.origins)))
-    return box | {"kind": "kernel", "name": i.kernel, "note": size(kernels[i.kernel].bytes_moved), "detail": ops}
+    kernel = kernels[i.kernel]
+    return (
+        box | {"kind": "kernel", "name": i.kernel, "note": size(kernel.bytes_moved), "detail": ops} | _figures(kernel)
+    )
 
 
 def _notes(entries: Iterable[tuple[str, str, Iterable[Origin]]], nodes: _Nodes) -> list[dict[str, Any]]:
@@ -126,13 +149,13 @@ def _notes(entries: Iterable[tuple[str, str, Iterable[Origin]]], nodes: _Nodes) 
     ]
 
 
-def _graph(graph: CompiledGraph, source: _Source) -> dict[str, Any]:
-    nodes, kernels = _Nodes(source, [graph.captured, graph.aten]), {k.name: k for k in kernels_of(graph)}
+def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -> dict[str, Any]:
+    nodes, kernels = _Nodes(source, [graph.captured, graph.aten]), {k.name: k for k in kernels_of(graph, stopwatch)}
     refusals = ((f"{r.first.op} and {r.second.op}", r.reason, (r.first, r.second)) for r in refusals_of(graph))
     return {
         "role": graph.role,
         "listings": {name: [[x.text, nodes(x.origins)] for x in lines(graph)] for name, lines in LISTINGS.items()},
-        "boxes": [_box(work, kernels, nodes) for work in fused_graph(graph.plan)],
+        "boxes": [_box(work, kernels, nodes, stopwatch) for work in fused_graph(graph.plan)],
         "kernels": [
             {
                 "name": k.name,
@@ -151,7 +174,7 @@ def _graph(graph: CompiledGraph, source: _Source) -> dict[str, Any]:
 
 def _data(report: Report) -> dict[str, Any]:
     source = _Source()
-    graphs = [_graph(graph, source) for graph in report.graphs]
+    graphs = [_graph(graph, source, report.stopwatch) for graph in report.graphs]
     breaks = [
         {"title": f"{os.path.basename(at.file)}:{at.line}", "reason": at.reason}
         | {"line": source.line(at.file, at.line, at.code)}
@@ -160,8 +183,10 @@ def _data(report: Report) -> dict[str, Any]:
     counts = {"kernel": report.kernels, "library call": report.library_calls, "graph break": report.graph_breaks}
     figures = [counted(len(items), noun).split(" ", 1) for noun, items in counts.items()]  # type: ignore[arg-type]
     figures += [[size(report.bytes_moved), "moved by kernels"], [duration(sum(report.seconds.values())), "to compile"]]
+    figures += [[duration(report.run_seconds), "to run"]] if report.run_seconds else []
     return {
         "name": report.name,
+        "rates": max(map(vars, report.rates), key=lambda rates: rates["flops"], default=None),
         "absent": report.absent,
         "figures": figures,
         "times": [[stage, taken, duration(taken)] for stage, taken in report.seconds.items()],

@@ -11,14 +11,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from refcompiler.ir.errors import UsageError
+from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.ir.plan import Call, Launch
 from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
+from refcompiler.workbench import export
 from refcompiler.workbench.explain.stages import STAGES, Stage, work_of
-from refcompiler.workbench.explain.traffic import kernel_bytes
-from refcompiler.workbench.units import counted, duration, size
+from refcompiler.workbench.explain.stopwatch import Cost, Rates, Stopwatch, Timing, rates_of
+from refcompiler.workbench.explain.traffic import kernel_bytes, kernel_flops
+from refcompiler.workbench.units import counted, duration, flop_rate, size
+
+_RATES: dict[str | None, str] = {"bandwidth": "bandwidth", "arithmetic": "arithmetic rate"}
+_SLOWEST = 12
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,11 @@ class KernelReport:
     bytes_written: int  # of those
     bytes_reread: int  # beyond those, by the later sweeps over rows that are too long to hold
     programs: int | None  # the size of its grid, on a GPU
+    flops: int  # of one launch
+    # With `measure=True`: the time of one launch, and the share that it reaches of the rate that binds it.
+    seconds: float | None = None
+    share: float | None = None
+    bound: str | None = None  # "bandwidth" or "arithmetic"
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,12 @@ class LibraryCall:
     reason: str
     graph: str
     origins: tuple[Origin, ...] = field(repr=False)
+    # With `measure=True`, as for a kernel. Arithmetic is known for products, convolutions and attention.
+    flops: int | None = None
+    bytes_moved: int | None = None
+    seconds: float | None = None
+    share: float | None = None
+    bound: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,7 @@ class GraphBreak:
     code: str
 
 
-def kernels_of(graph: CompiledGraph) -> list[KernelReport]:
+def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list[KernelReport]:
     launches = defaultdict(list)
     for work in work_of(graph.plan):
         if isinstance(work, Launch):
@@ -76,17 +96,39 @@ def kernels_of(graph: CompiledGraph) -> list[KernelReport]:
             read, reread, written = kernel_bytes(kernel, held)
             about = source.name, device.name, source.text, graph.role, len(own), origins
             loops = format_kernel(kernel, source.name)
-            found.append(KernelReport(*about, loops, read + written, written, reread, programs))
+            cost = Cost(flops := kernel_flops(kernel), read + written, _arithmetic_dtype(kernel), where)
+            timing = stopwatch.of_kernel(graph.executable, source.name, cost) if stopwatch else Timing()
+            found.append(KernelReport(*about, loops, read + written, written, reread, programs, flops, *timing))
     return found
+
+
+def _arithmetic_dtype(kernel: Kernel) -> torch.dtype:
+    """Only a matrix product computes in halves."""
+    dtypes = {buffer.dtype for buffer in kernel.buffers} & (FLOATS | HALVES if kernel.is_product else FLOATS)
+    return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
 def op_of(call: Call) -> str:
     return re.sub(r"\.out$", ".default", call.op.path)
 
 
-def library_calls_of(graph: CompiledGraph) -> list[LibraryCall]:
+def library_call(call: Call, role: str, stopwatch: Stopwatch | None) -> LibraryCall:
+    cost, timing = stopwatch.of_call(call) if stopwatch else (None, Timing())
+    flops, moved = (cost.flops, cost.bytes_moved) if cost else (None, None)
+    return LibraryCall(op_of(call), call.reason, role, call.origins, flops, moved, *timing)
+
+
+def library_calls_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list[LibraryCall]:
     calls = (work for work in work_of(graph.plan) if isinstance(work, Call) and not work.bodies)
-    return [LibraryCall(op_of(call), call.reason, graph.role, call.origins) for call in calls]
+    return [library_call(call, graph.role, stopwatch) for call in calls]
+
+
+def total_seconds(work: KernelReport | LibraryCall) -> float:
+    return (work.seconds or 0.0) * getattr(work, "launches", 1)
+
+
+def measured(work: KernelReport | LibraryCall) -> str:
+    return f"{duration(work.seconds)}, {work.share:.0%} of the {_RATES[work.bound]}" if work.seconds else ""
 
 
 def refusals_of(graph: CompiledGraph) -> list[RefusedFusion]:
@@ -151,14 +193,15 @@ class Report:
     graph_breaks: list[GraphBreak]
     seconds: dict[str, float]  # by stage, over all graphs
     absent: str | None  # if the device is not there, a sentence on what was done in its place
+    stopwatch: Stopwatch | None = None
 
     @cached_property
     def kernels(self) -> list[KernelReport]:
-        return [kernel for graph in self.graphs for kernel in kernels_of(graph)]
+        return [kernel for graph in self.graphs for kernel in kernels_of(graph, self.stopwatch)]
 
     @cached_property
     def library_calls(self) -> list[LibraryCall]:
-        return [call for graph in self.graphs for call in library_calls_of(graph)]
+        return [call for graph in self.graphs for call in library_calls_of(graph, self.stopwatch)]
 
     @cached_property
     def refusals(self) -> list[RefusedFusion]:
@@ -168,6 +211,37 @@ class Report:
     def bytes_moved(self) -> int:
         """By every launch of a generated kernel. What the library moves is not known."""
         return sum(kernel.bytes_moved * kernel.launches for kernel in self.kernels)
+
+    @cached_property
+    def rates(self) -> list[Rates]:
+        """With `measure=True`, what each device that it uses was seen to do at best."""
+        devices = dict.fromkeys(where for graph in self.graphs for where in graph.executable.devices)
+        return list(map(rates_of, devices)) if self.stopwatch else []
+
+    @property
+    def _work(self) -> list[KernelReport | LibraryCall]:
+        return [*self.kernels, *self.library_calls]
+
+    @property
+    def run_seconds(self) -> float | None:
+        """With `measure=True`, the sum over all launches and library calls, with none of the host's time between."""
+        return sum(map(total_seconds, self._work)) if self.stopwatch else None
+
+    def to_json(self) -> str:
+        names = ["name", "absent", "seconds", "run_seconds", "bytes_moved", "rates"]
+        names += ["kernels", "library_calls", "refusals", "graph_breaks"]
+        fields = {name: getattr(self, name) for name in names}
+        return export.to_json("refcompiler.report", graphs=[graph.role for graph in self.graphs], **fields)
+
+    def _measured_lines(self) -> Iterator[str]:
+        yield f"\nlaunches and calls take {duration(self.run_seconds or 0)}"
+        for rates in self.rates:
+            yield f"  {rates.device} reaches {size(rates.bandwidth)}/s in main memory, and {flop_rate(rates.flops)}"
+        for work in sorted(self._work, key=total_seconds, reverse=True)[:_SLOWEST]:
+            if work.seconds:
+                name = work.op if isinstance(work, LibraryCall) else work.name
+                repeats = f"{work.launches} x " if isinstance(work, KernelReport) and work.launches > 1 else ""
+                yield f"  {name} ({work.graph}): {repeats}{measured(work)}"
 
     def stage(self, name: str, graph: int = 0) -> Stage:
         """What a stage made of one of `graphs`, as `.value` and as `.text`."""
@@ -197,6 +271,7 @@ class Report:
         lines = [repr(self), *([self.absent] if self.absent else [])]
         lines.append(f"kernels move {size(self.bytes_moved)}")
         lines.append(f"compiled in {duration(sum(self.seconds.values()))} ({_times(self.seconds)})")
+        lines += self._measured_lines() if self.stopwatch else []
         if self.graph_breaks:
             lines += ["", "graph breaks"]
             lines += [line for at in self.graph_breaks for line in (f"  {at.reason}", *_places([at]))]

@@ -1,4 +1,4 @@
-"""Counts the bytes that a kernel moves to and from memory."""
+"""Counts the bytes that a kernel moves to and from memory, and its arithmetic."""
 
 from __future__ import annotations
 
@@ -7,15 +7,28 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.expr import Load, Value, loads
+from refcompiler.ir.expr import Load, Op, Value, loads, walk
 from refcompiler.ir.index import Shape
-from refcompiler.ir.kernel import Accumulate, Kernel, Store, Update
+from refcompiler.ir.kernel import Accumulate, Kernel, Let, Store, Update
 
 
 class Bytes(NamedTuple):
     read: int  # each element once
     reread: int  # what later sweeps over a row read again; the cache may or may not still have it
     written: int
+
+
+def kernel_flops(kernel: Kernel) -> int:
+    """Each operation on floats counts as one, whatever it costs, and a fused multiply-add as two."""
+    total = 0
+    for phase in kernel.phases:
+        nodes = walk(expr for statement in phase.statements for expr in statement.exprs)
+        ops = [node.name for node in nodes if isinstance(node, Op) and node.args[-1].dtype.is_floating_point]
+        combining = (statement for statement in phase.statements if not isinstance(statement, Let | Store))
+        terms = sum(expr.dtype.is_floating_point for statement in combining for expr in statement.exprs)
+        count = len(ops) + ops.count("fma") - ops.count("where") + terms
+        total += count * ix.estimate(ix.mul(*kernel.outer, *phase.inner), kernel.hints)
+    return total
 
 
 def kernel_bytes(kernel: Kernel, held: int = 0) -> Bytes:
