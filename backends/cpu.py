@@ -81,6 +81,14 @@ class Cpu(Device):
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)
 
+    def export(self, launchers: Sequence[Launcher]) -> list[library.Binary]:
+        return [launcher.library.binary for launcher in launchers]  # type: ignore[attr-defined]
+
+    def restore(
+        self, sources: Sequence[KernelSource], exported: list[library.Binary], options: BuildOptions
+    ) -> list[Launcher]:
+        return library.restore(sources, exported, options.cache)
+
     def batch(
         self,
         entries: Sequence[BatchEntry],

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from refcompiler.ir import index as ix
+from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.expr import Expr
 from refcompiler.ir.index import Index, Symbol
 from refcompiler.ir.kernel import Kernel
@@ -174,6 +175,18 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]: ...
+
+    def export(self, launchers: Sequence[Launcher]) -> Any:
+        """What a saved function holds of these kernels beside their source. It must pickle."""
+        return self.fingerprint()
+
+    def restore(self, sources: Sequence[KernelSource], exported: Any, options: BuildOptions) -> list[Launcher]:
+        """`build`, in a process that has loaded a function. Raises DeviceError if the kernels do not suit it."""
+        if reason := self.unavailable():
+            raise DeviceError(reason)
+        if exported != self.fingerprint():
+            raise DeviceError(f"its kernels were made for another kind of {self.name} device, or another toolchain")
+        return self.build(sources, options)
 
     def batch(
         self,

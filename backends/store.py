@@ -16,7 +16,7 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ _ABANDONED_AFTER = 3600  # seconds; no build or write that is still going has be
 
 # How many more bytes this process may write to each cache before it lists the directory again.
 _allowance: dict[Path, int] = {}
+# Each is told the name of every entry that this process reads or writes.
+listeners: list[Callable[[str], None]] = []
 
 
 class Entry(NamedTuple):
@@ -40,6 +42,10 @@ class Entry(NamedTuple):
 
 def is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def is_name(name: str) -> bool:
+    return bool(_OURS.fullmatch(_PREFIX + name))
 
 
 def _digest(name: str, contents: bytes) -> bytes:
@@ -66,6 +72,8 @@ def read(cache: Path | None, name: str) -> bytes | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # eviction goes by last use
+    for listener in listeners:
+        listener(name)
     return contents
 
 
@@ -80,6 +88,8 @@ def add(cache: Path | None, name: str, contents: bytes) -> None:
         with partial(cache) as path:
             write_private(path, data)
             os.replace(path, cache / (_PREFIX + name))
+        for listener in listeners:
+            listener(name)
     except FileNotFoundError:
         log.debug("the compile cache was cleared while %s was being written", name)
     except OSError as error:

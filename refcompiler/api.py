@@ -12,11 +12,11 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.capture.backend import capture
+from refcompiler.capture.backend import Backend, capture
 from refcompiler.capture.module import CompiledModule
 from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.options import parse
-from refcompiler.pipeline import backend
+from refcompiler.saved import compile_captured
 from refcompiler.workbench.compare.contest import compare_call
 from refcompiler.workbench.compare.table import Comparison
 from refcompiler.workbench.explain.call import explain_call
@@ -52,12 +52,12 @@ def compile(
 
     def decorate(fn: Callable[..., Any]) -> Any:
         _require_callable(fn)
-        compiled = capture(fn, backend(parsed), dynamic, fullgraph)
+        compiled = capture(fn, Backend(parsed, compile_captured), dynamic, fullgraph)
         if not isinstance(fn, torch.nn.Module):
             return compiled
         keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
         again = functools.partial(compile, **keywords, mode=mode, options=dict(options or {}))
-        return CompiledModule(internals.original_of(fn), internals.bare_call(compiled), again)
+        return CompiledModule(internals.original_of(fn), compiled, again)
 
     return decorate if fn_or_module is None else decorate(fn_or_module)
 
@@ -156,9 +156,9 @@ def dynamo_backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="refcompiler")` calls."""
     try:
-        ours = backend(parse(mode=mode, options=options))
+        backend = Backend(parse(mode=mode, options=options), compile_captured)
     except RefcompilerError as error:
         raise internals.as_backend_failure(error, dynamo_backend) from None
-    compiled = ours(captured, inputs)
-    ours.warn_if_device_unused()
+    compiled = backend(captured, inputs)
+    backend.warn_if_device_unused()
     return compiled

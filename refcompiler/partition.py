@@ -46,8 +46,9 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) 
     """`fusible` and `views` are the ops that cost little to recompute."""
     joint, convention = traced
     first = convention.first_saved
+    live, idle = _live_inputs(joint), _return_unused_draws(joint, first)
     while True:
-        forward, backward = internals.min_cut_partition(joint, first, convention, fusible, views)
+        forward, backward = internals.min_cut_partition(joint, first + idle, convention, fusible, views)
         # A tight memory budget recomputes even a draw. Marked as in a checkpoint, it starts from the same state.
         repeated = {node.name for node in _draws(forward)} & {node.name for node in _draws(backward)}
         marked = [node for node in _draws(joint) if node.name in repeated and "recompute" not in node.meta]
@@ -57,9 +58,11 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) 
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
     results: list[Any] = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
-    saves = _paired(results[first:], backward)
+    saves = _paired(results[first + idle :], backward)
     overwritten = _written(forward) + internals.inputs_updated_afterwards(forward.graph)
-    saves = _protected(saves, overwritten, forward, backward)
+    saves = _protected(saves, overwritten, forward)
+    inputs = {node.name: node for half in (backward, forward) for node in half.graph.find_nodes(op="placeholder")}
+    saves += [(inputs[name], inputs[now]) for name, now in live.items()]
     rewritten = _written(backward)
     checked = [save for save in saves if internals.is_checked_save(save[0]) and save[1] not in rewritten]
     saves = list(dict.fromkeys(checked + saves))
@@ -120,29 +123,43 @@ def _paired(saved: list[fx.Node], backward: fx.GraphModule) -> list[tuple[fx.Nod
     return list(zip(saved, placeholders[numbers : len(saved)] + placeholders[:numbers], strict=True))
 
 
-def _protected(
-    saves: list[tuple[fx.Node, fx.Node]], overwritten: list[fx.Node], forward: fx.GraphModule, backward: fx.GraphModule
-) -> list[tuple[fx.Node, fx.Node]]:
-    """The cut may save an input to recompute from, though the forward goes on to overwrite it. That takes a copy.
+def _live_inputs(joint: fx.GraphModule) -> dict[str, str]:
+    """An input that the backward updates may change before then. So the backward gets it anew, as if it were a tangent.
 
-    If the backward updates that input too, it starts from what the input holds by then, and writes to the input itself.
+    Returns the names of those inputs, each with that of its second placeholder.
     """
-    graph, memories, protected = forward.graph, set(map(_memory, overwritten)) - {None}, []
+    graph, names = joint.graph, {}
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    new_values, updated_again = {write.args[0]: write.args[1] for write in writes}, _written(backward)
+    left_by_forward = {write.args[0]: write.args[1] for write in writes if not internals.is_backward(write)}
+    for given in dict.fromkeys(write.args[0] for write in writes if internals.is_backward(write)):
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            now = graph.placeholder(f"tangents_{given.name}")
+        now.meta.update(given.meta)
+        left_by_forward.get(given, given).replace_all_uses_with(now, internals.is_backward)
+        given.replace_all_uses_with(now, lambda user: user in writes and internals.is_backward(user))
+        names[given.name] = now.name
+    return names
+
+
+def _return_unused_draws(joint: fx.GraphModule, first: int) -> int:
+    """They move the generator, and the cut would drop them. They follow the forward's outputs; returns how many."""
+    unused = [node for node in _draws(joint) if not node.users and not internals.is_backward(node)]
+    output: Any = joint.graph.output_node()
+    output.args = ([*output.args[0][:first], *unused, *output.args[0][first:]],)
+    if described := output.meta.get("desc"):
+        output.meta["desc"] = [*described[:first], *[None] * len(unused), *described[first:]]
+    return len(unused)
+
+
+def _protected(
+    saves: list[tuple[fx.Node, fx.Node]], overwritten: list[fx.Node], forward: fx.GraphModule
+) -> list[tuple[fx.Node, fx.Node]]:
+    """The cut may save an input to recompute from, though the forward goes on to overwrite it. That takes a copy."""
+    graph, memories, protected = forward.graph, set(map(_memory, overwritten)) - {None}, []
+    end = min([*graph.find_nodes(op="call_function", target=aten.copy_.default), graph.output_node()])
     for value, placeholder in saves:
-        if value in new_values and placeholder in updated_again:
-            with backward.graph.inserting_before(placeholder):
-                live = backward.graph.placeholder(f"{placeholder.name}_now")
-            live.meta.update(placeholder.meta)
-            placeholder.replace_all_uses_with(live, lambda user: user.target is aten.copy_.default)
-            for stale in (taker for saved, taker in saves if saved is new_values[value]):
-                stale.replace_all_uses_with(live)
-            protected.append((value, live))
         if _memory(value) in memories:
-            with graph.inserting_before(
-                min([*writes, graph.output_node()]) if value.op == "placeholder" else value.next
-            ):
+            with graph.inserting_before(end if value.op == "placeholder" else value.next):
                 old, value = value, graph.call_function(aten.clone.default, (value,))
             value.meta["val"] = internals.retrace(aten.clone.default, (old.meta["val"],), {})
         protected.append((value, placeholder))

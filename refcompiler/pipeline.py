@@ -77,29 +77,30 @@ def compile_captured(
     observe: Observer | None = None,
     build: Build | None = None,
 ) -> Callable[..., Any]:
-    check_size(len(captured.graph.nodes), "functionalize")
+    """`build` stands in for all stages after the partition."""
     captured, inputs, adapted = flatten_inputs(captured, inputs)
     ambient = internals.ambient_state()
 
     def run_stages() -> Compiled:
         start = time.perf_counter()
-        recognize_attention(captured, any_float=options.numerics == "fast")
-        traced = functionalize(captured, inputs, options.extensions)
-        operands = gate.describe(inputs, traced.convention.written(len(inputs)))
+        traced, operands = trace(captured, inputs, options)
         watch = observe and functools.partial(_observe, observe, captured, time.perf_counter() - start)
         return compile_traced(traced, operands, options, build or functools.partial(build_graph, options, watch))
 
     key = None if observe or build or options.absent else keys.of_captured(captured, inputs, options)
     compiled = graph_cache.whole_graph(key, run_stages, Compiled.when_complete)
-
-    def compile_derivative(fn: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-        return capture(fn, backend(options, observe), dynamic, fullgraph=True)
-
-    derivative = Derivative(lambda: captured, ambient, compiled.convention, compile_derivative, key)
-    return adapted(link(compiled, captured, derivative))
+    return adapted(linked(compiled, lambda: captured, ambient, options, observe, key))
 
 
-def compile_traced(traced: Traced, operands: gate.Operands, options: Options, build: Build) -> Compiled:
+def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Traced, gate.Operands]:
+    check_size(len(captured.graph.nodes), "functionalize")
+    recognize_attention(captured, any_float=options.numerics == "fast")
+    traced = functionalize(captured, inputs, options.extensions)
+    return traced, gate.describe(inputs, traced.convention.written(len(inputs)))
+
+
+def compile_traced(traced: Traced, operands: gate.Operands, options: Options, build: Build | None = None) -> Compiled:
+    build = build or functools.partial(build_graph, options, None)
     graph, convention = traced
     with internals.compiling_alone():
         if not convention.trains:
@@ -115,6 +116,23 @@ def compile_traced(traced: Traced, operands: gate.Operands, options: Options, bu
     if internals.backward_is_wanted_now():
         later.get()
     return Compiled(convention, operands, built, (), cut, later, inline)
+
+
+def linked(
+    compiled: Compiled,
+    captured: Callable[[], fx.GraphModule],
+    ambient: Mapping[str, Any],
+    options: Options,
+    observe: Observer | None = None,
+    key: str | None = None,
+) -> internals.Boxed:
+    """The function to call. Its second derivative comes back through this pipeline, on first need."""
+
+    def compile_derivative(fn: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+        return capture(fn, backend(options, observe), dynamic, fullgraph=True)
+
+    derivative = Derivative(captured, ambient, compiled.convention, compile_derivative, key)
+    return link(compiled, lambda *args: captured()(*args), derivative)
 
 
 def _weights(graph: fx.GraphModule, operands: gate.Operands) -> tuple[int, ...]:

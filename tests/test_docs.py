@@ -10,7 +10,14 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
-RUNNABLE = ["README.md", "docs/tour.md", "docs/extending.md", "docs/debugging.md"]
+RUNNABLE = [
+    "README.md",
+    "docs/tour.md",
+    "docs/extending.md",
+    "docs/debugging.md",
+    "docs/saving.md",
+    "docs/derivatives.md",
+]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 

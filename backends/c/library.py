@@ -11,12 +11,13 @@ import re
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from refcompiler.backends import store
 from refcompiler.backends.c import launch, scratch, vector_math
-from refcompiler.backends.c.toolchain import Toolchain
+from refcompiler.backends.c.toolchain import Toolchain, instruction_sets
 from refcompiler.backends.device import KernelSource, Launcher
-from refcompiler.ir.errors import BuildError
+from refcompiler.ir.errors import BuildError, DeviceError
 
 log = logging.getLogger("refcompiler")
 
@@ -69,12 +70,22 @@ def _openmp() -> list[int] | None:
 _loaded: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 
 
-def _open(key: str, contents: bytes, toolchain: Toolchain, cache: Path | None) -> ctypes.CDLL:
-    library = scratch.open_library(contents, cache)
+class Binary(NamedTuple):
+    """A library as it was built."""
+
+    key: str
+    contents: bytes
+    vector_bytes: int
+    instruction_sets: frozenset[str]
+
+
+def _open(binary: Binary, cache: Path | None) -> ctypes.CDLL:
+    library: Any = scratch.open_library(binary.contents, cache)
+    library.binary = binary
     if entry_points := _openmp():
         (ctypes.c_void_p * 3).in_dll(library, "refcompiler_openmp")[:] = [*entry_points]
-    vector_math.bind(library, toolchain.vector_bytes)
-    _loaded[key] = library  # only now may another thread see it
+    vector_math.bind(library, binary.vector_bytes)
+    _loaded[binary.key] = library  # only now may another thread see it
     return library
 
 
@@ -82,7 +93,7 @@ def _recall(key: str, toolchain: Toolchain, cache: Path | None) -> ctypes.CDLL |
     if (library := _loaded.get(key)) or (contents := store.read(cache, f"{key}.so")) is None:
         return library
     try:
-        return _open(key, contents, toolchain, cache)
+        return _open(Binary(key, contents, toolchain.vector_bytes, toolchain.instruction_sets), cache)
     except OSError as error:  # as when machines with different C libraries share a cache
         log.warning("a library in the compile cache does not load here, and will be rebuilt: %s", error)
         return None
@@ -101,7 +112,7 @@ def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -
     libraries = {}
     for key, contents in zip(units, scratch.in_directory(build_in, cache), strict=True):
         try:
-            libraries[key] = _open(key, contents, toolchain, cache)
+            libraries[key] = _open(Binary(key, contents, toolchain.vector_bytes, toolchain.instruction_sets), cache)
         except OSError as error:
             raise BuildError(
                 f"what {toolchain.command[0]} built cannot be loaded: {error}\n"
@@ -122,6 +133,19 @@ def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | No
     libraries = {key: library for key in units if (library := _recall(key, toolchain, cache))}
     if missing := {key: text for key, text in units.items() if key not in libraries}:
         libraries |= _build(missing, toolchain, cache)
-    return [
-        launch.single(libraries[key_of[s.name]], s.name, s.settings["tensors"], s.settings["scalars"]) for s in sources
-    ]
+    return [_launcher(libraries[key_of[source.name]], source) for source in sources]
+
+
+def _launcher(library: ctypes.CDLL, source: KernelSource) -> Launcher:
+    return launch.single(library, source.name, source.settings["tensors"], source.settings["scalars"])
+
+
+def restore(sources: Sequence[KernelSource], binaries: Sequence[Binary], cache: Path | None) -> list[Launcher]:
+    """Loads the binary of each kernel, which another machine may have built. It takes no compiler."""
+    if lacking := frozenset().union(*(binary.instruction_sets for binary in binaries)) - instruction_sets():
+        raise DeviceError(f"its code uses instructions that this processor lacks ({', '.join(sorted(lacking))})")
+    try:
+        libraries = [_loaded.get(binary.key) or _open(binary, cache) for binary in binaries]
+    except OSError as error:
+        raise DeviceError(f"its code does not load here ({error})") from None
+    return list(map(_launcher, libraries, sources))

@@ -14,9 +14,11 @@ import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from refcompiler.ir.errors import BuildError, DeviceError
 
@@ -36,6 +38,7 @@ class Toolchain:
     version: str
     vector_bytes: int
     fingerprint: str
+    instruction_sets: frozenset[str]  # those that what it builds may use
 
     def build(self, jobs: Sequence[tuple[Path, Path]]) -> None:
         """Builds each (source, library) pair, side by side. Raises OSError if their disk is at fault."""
@@ -103,6 +106,19 @@ def _interrupt_put_off() -> Iterator[None]:
             handler(*arrived[0])
 
 
+def instruction_sets() -> frozenset[str]:
+    """Those of this processor, and its architecture."""
+    return frozenset([platform.machine(), *(name for name, has in torch.cpu.get_capabilities().items() if has is True)])
+
+
+def _targeted(macros: Iterable[str]) -> frozenset[str]:
+    """On x86 a macro has the name of each set that is switched on. Elsewhere, any that this processor has may be."""
+    if platform.machine() != "x86_64":
+        return instruction_sets()
+    named = {macro.replace("_", "").lower() for macro in macros}
+    return frozenset(name for name in instruction_sets() if name.replace("_", "").replace("fma3", "fma") in named)
+
+
 def find() -> Toolchain:
     """The compiler that CC names, with any flags given there, or else the first on the path."""
     return _probe(os.environ.get("CC", ""), os.environ.get("PATH", ""))
@@ -136,7 +152,8 @@ def _probe(cc: str, path: str) -> Toolchain:
                 64 if has_avx512 else 32 if all(f"__{x}__" in macros for x in ("AVX2", "FMA", "F16C")) else 16
             )
             digest = hashlib.sha256(repr([command, sorted(macros.items())]).encode()).hexdigest()
-            return Toolchain(command, f"{programs[-1]} {macros['__VERSION__'].strip(chr(34))}", vector_bytes, digest)
+            version = f"{programs[-1]} {macros['__VERSION__'].strip(chr(34))}"
+            return Toolchain(command, version, vector_bytes, digest, _targeted(macros))
     raise DeviceError(
         f"{program!r} does not work as a GCC-compatible C compiler. {_HOW_TO_INSTALL}\n{output.strip()[:1000]}"
     )

@@ -11,6 +11,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from refcompiler import torch_internals as internals
 from refcompiler.backends import store
 
 log = logging.getLogger("refcompiler")
@@ -41,3 +42,12 @@ def _do_without(path: Path, reason: str) -> None:
     log.warning(
         "not using %s as the compile cache (%s); set REFCOMPILER_CACHE_DIR to a private directory", path, reason
     )
+
+
+def _add_artifact(name: str, contents: bytes) -> None:
+    if store.is_name(name):
+        store.add(directory(), name, contents)
+
+
+# `torch.compiler.save_cache_artifacts` carries each entry that this process has used.
+store.listeners.append(internals.artifact_recorder(lambda name: store.read(directory(), name), _add_artifact))

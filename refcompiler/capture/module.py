@@ -25,11 +25,12 @@ _EXPECT_PYTORCHS_WRAPPER = ("accelerate.", "lightning.pytorch.", "pytorch_lightn
 class CompiledModule(nn.Module):
     _orig_mod: Any  # under the name that libraries look for in what torch.compile returns
 
-    def __init__(self, original: nn.Module, call: Callable[..., Any], compile_again: Callable[..., Any]) -> None:
+    def __init__(self, original: nn.Module, compiled: nn.Module, compile_again: Callable[..., Any]) -> None:
+        call = internals.bare_call(compiled)
         if inspect.isfunction(call):
             call.__wrapped__ = original.forward  # type: ignore[attr-defined]  # where `inspect.signature` looks
         # Lightning compiles a module's steps by calling `dynamo_ctx` on each.
-        vars(self).update(_orig_mod=original, forward=call, dynamo_ctx=compile_again)
+        vars(self).update(_orig_mod=original, forward=call, dynamo_ctx=compile_again, _wrapper=compiled)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -44,6 +45,8 @@ class CompiledModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if _is_own(name):
             raise AttributeError(f"a compiled module has no attribute {name!r}")
+        if name in internals.SAVING_METHODS:
+            return functools.partial(_saving, self, name)
         return getattr(self._orig_mod, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -80,6 +83,13 @@ def _as_pytorchs_wrapper(original: Any) -> type:
     """A class with no instances. transformers finds a model's labels by its class's name and `forward`."""
     bases = CompiledModule, internals.OptimizedModule
     return type(f"Compiled{original.__name__}", bases, {"forward": original.forward})
+
+
+def _saving(module: CompiledModule, name: str, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's wrapper compiles ahead of time, saves and loads by replacing its own `forward`."""
+    result = getattr(module._wrapper, name)(*args, **kwargs)
+    module.forward = internals.bare_call(module._wrapper)
+    return result
 
 
 def _is_own(name: str) -> bool:

@@ -78,10 +78,26 @@ class Executable:
     def built(self) -> Executable:
         """Itself, with its launchers."""
         for where, kernels in () if self.options.absent else self.sources.items():
-            names = [printer.kernel_name(kernel.name, where) for kernel in kernels]
-            if names[0] not in self.launchers:
+            if (names := self._names(where))[0] not in self.launchers:
                 self.launchers.update(zip(names, host.build(self.options, str(where), kernels), strict=True))
         return self
+
+    def export(self) -> dict[torch.device, Any]:
+        """What was built, for `restore` in another process."""
+        launchers = self.built().launchers
+        return {
+            where: self.devices[where].export([launchers[name] for name in self._names(where)])
+            for where in self.sources
+        }
+
+    def restore(self, exported: Mapping[torch.device, Any]) -> None:
+        """In place of `built`. Raises DeviceError if this machine cannot run what the other built."""
+        for where, kernels in self.sources.items():
+            launchers = self.devices[where].restore(kernels, exported[where], host.build_options(self.options, where))
+            self.launchers.update(zip(self._names(where), launchers, strict=True))
+
+    def _names(self, where: torch.device) -> list[str]:
+        return [printer.kernel_name(kernel.name, where) for kernel in self.sources[where]]
 
     @property
     def python(self) -> str:

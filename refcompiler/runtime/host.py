@@ -32,7 +32,11 @@ def build(options: Options, device: str, sources: Sequence[KernelSource]) -> lis
     where = torch.device(device)
     target = options.target(where)
     assert target is not None
-    return target.build(sources, BuildOptions(cache.directory(), where.index, options.autotune))
+    return target.build(sources, build_options(options, where))
+
+
+def build_options(options: Options, where: torch.device) -> BuildOptions:
+    return BuildOptions(cache.directory(), where.index, options.autotune)
 
 
 def tracked_view(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

@@ -59,6 +59,11 @@ class Compiled:
         else:
             then()
 
+    def executables(self) -> list[Executable]:
+        """This compiles the backward, if that is still to do."""
+        runnables = [self.forward, self.backward and self.backward.get()]
+        return [each for each in runnables if isinstance(each, Executable)]
+
 
 def _entry_point(runnable: Runnable) -> Boxed:
     return runnable.entry_point() if isinstance(runnable, Executable) else runnable

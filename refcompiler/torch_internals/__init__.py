@@ -7,7 +7,9 @@ from refcompiler.torch_internals.derivatives import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
+from refcompiler.torch_internals.pickling import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
+from refcompiler.torch_internals.saving import *  # noqa: F403
 from refcompiler.torch_internals.state import *  # noqa: F403
 from refcompiler.torch_internals.user_kernels import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403

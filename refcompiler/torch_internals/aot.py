@@ -42,6 +42,14 @@ _SETTINGS = {
 }
 
 
+class _WithDraws(set[Any]):
+    """The ops that stay though their results are unused. A draw moves the generator."""
+
+    def __contains__(self, op: Any) -> bool:
+        draws = isinstance(op, torch._ops.OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
+        return (draws and "attention" not in op.name()) or super().__contains__(op)
+
+
 def trace_to_aten(
     module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> tuple[fx.GraphModule, Convention]:
@@ -49,7 +57,8 @@ def trace_to_aten(
     grad_enabled = torch.is_grad_enabled()
     # PyTorch 2.11 leaves this unset, and a compiled function in another thread then thinks that FX is tracing it.
     compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-    with torch._functorch.config.patch(_SETTINGS), compiling, contextlib.ExitStack() as stack:
+    effects = mock.patch.object(fx.node, "_side_effectful_functions", _WithDraws(fx.node._side_effectful_functions))
+    with torch._functorch.config.patch(_SETTINGS), compiling, effects, contextlib.ExitStack() as stack:
         traced = aot_export_joint_with_descriptors(
             stack, module, tuple(inputs), decompositions=dict(decompositions), keep_inference_input_mutations=True
         )
@@ -113,6 +122,11 @@ def inputs_updated_afterwards(forward: fx.Graph) -> list[fx.Node]:
     """The inputs whose new values a forward graph returns, to be copied in where autograd can see it."""
     updated = [getattr(result, "mutated_input", None) for result in forward.output_node().meta.get("desc") or ()]
     return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in updated]
+
+
+def is_backward(node: fx.Node) -> bool:
+    """Whether a node of a joint graph ran in the backward. Those of a custom backward have no tag."""
+    return node.op != "output" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
 
 
 def is_checked_save(node: fx.Node) -> bool:

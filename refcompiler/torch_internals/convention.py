@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,6 +49,8 @@ class Convention:
         updated = subclass_utils.compute_inner_mutated_inp_indices_from_subclass_meta(metadata, inner) if trains else ()
         first_saved = len(metadata.tokens) + len(updated) + inner.num_outputs + inner.num_intermediate_bases
         aot.make_runtime_safe(metadata, subclasses)  # drops the fake tensors
+        if any(merger.needs_post_compile for merger in mergers):  # these start at an input, and not at its merged base
+            metadata.output_info = [replace(info, view_meta_sequence=None) for info in metadata.output_info]
         return cls(metadata, mergers, subclasses, trains, grad_enabled, first_saved)
 
     @property

@@ -35,6 +35,11 @@ ExplainFailure = Callable[[fx.Node | None, Exception], Exception]
 # From PyTorch 2.13, code that another back end's limit has sent to eager mode still compiles under an id of its own.
 _OUR_COMPILES = 1 << 30
 
+_TRACING = {
+    "skip_nnmodule_hook_guards": False,  # or a hook added later would never run
+    "invalidate_compile_context_weakrefs": True,  # or `load_state_dict` could not swap weights; from PyTorch 2.13
+}
+
 _this_thread = threading.local()
 
 
@@ -89,7 +94,7 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
             _regions_as_plain_calls(),
             _no_fast_path_under_autocast(),
             _reporting_growth(self.check_growth),
-            torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),  # or a hook added later would never run
+            torch._dynamo.config.patch({k: x for k, x in _TRACING.items() if hasattr(torch._dynamo.config, k)}),
         ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
             try:

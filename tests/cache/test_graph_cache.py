@@ -137,3 +137,56 @@ def test_damaged_entries_are_rebuilt(stages, tmp_path, caplog):
     assert entries
     assert stages == ["functionalize", "lower"]
     assert "damaged" in caplog.text
+
+
+def test_the_default_dtype_is_in_the_key(stages):
+    x = torch.tensor([16777216, 16777217, 16777218])
+    for dtype in torch.float32, torch.float64:
+        restart(stages)
+        torch.set_default_dtype(dtype)
+        try:
+            assert torch.equal(refcompiler.compile(lambda x: x > 16777216.5)(x), x > 16777216.5)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+def test_a_warm_graph_keeps_the_guards_that_tracing_added(stages):
+    def fn(x, y):
+        return torch.ops.aten.broadcast_tensors([x[:, :4], y])[0].contiguous().view(-1) + F.pad(x, (0, -3)).sum()
+
+    for expected in (["functionalize", "lower"], []):
+        restart(stages)
+        compiled = refcompiler.compile(fn, dynamic=True)
+        compiled(torch.randn(5, 9), torch.randn(5, 1))
+        assert stages == expected
+        for columns in 7, 4, 3:
+            args = torch.randn(6, columns), torch.randn(6, 1)
+            torch.testing.assert_close(compiled(*args), fn(*args))
+
+
+def test_aliased_inputs_and_views_of_them_skip_tracing(stages):
+    def fn(a, b):
+        a.mul_(2)
+        return a[1:], b + 1
+
+    def run(call, second):
+        x = torch.arange(8.0)
+        view, total = call(x[:4], x[second : second + 4])
+        return x, view, total, view._base is x
+
+    for cold in True, False:
+        for second in 2, 3:
+            restart(stages)
+            torch.testing.assert_close(run(refcompiler.compile(fn, dynamic=False), second), run(fn, second))
+            assert bool(stages) == cold
+
+
+def test_a_tensor_subclass_skips_tracing(stages):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    for expected in (["functionalize", "lower", "lower"], []):
+        restart(stages)
+        x = TwoTensor(torch.randn(3), torch.randn(3)).requires_grad_()
+        refcompiler.compile(lambda x: x.sin())(x).sum().backward()
+        torch.testing.assert_close((x.grad.a, x.grad.b), (x.a.cos(), x.b.cos()))
+        assert stages == expected

@@ -2,6 +2,7 @@ import copy
 import gc
 import weakref
 
+import pytest
 import torch
 from torch import nn
 
@@ -54,3 +55,36 @@ def test_it_does_not_keep_a_model_alive():
 
 def test_training_is_not_frozen():
     CPU.check(nn.Linear(8, 8), torch.randn(3, 8), options=FREEZE)
+
+
+def fused_step(model):
+    for p in model.parameters():
+        p.grad = torch.ones_like(p)
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+
+
+def swap_in(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict(nn.Linear(256, 256).state_dict())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+UNCOUNTED_UPDATES = {
+    "fused optimizer": fused_step,
+    "through data": lambda model: model.weight.data[3, 5].add_(100),
+    "data replaced": lambda model: setattr(model.weight, "data", torch.randn(256, 256)),
+    "through NumPy": lambda model: model.weight.detach().numpy().fill(0.5),
+    "swapped": swap_in,
+}
+
+
+@pytest.mark.parametrize("update", UNCOUNTED_UPDATES)
+@torch.no_grad()
+def test_an_update_that_bumps_no_version_is_noticed(update):
+    model, x = nn.Linear(256, 256), torch.randn(128, 256)
+    run = CPU.compile(model, options=FREEZE)
+    for _ in range(3):
+        torch.testing.assert_close(run(x), model(x), rtol=1e-3, atol=1e-3)
+        UNCOUNTED_UPDATES[update](model)
