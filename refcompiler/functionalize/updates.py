@@ -2,10 +2,12 @@
 
 x.expand(3, 4).fill_(1)      would add up the three rows, and is refused
 x.t().bernoulli_(0.5)        would draw in the order of the rows, and is made to draw in the order of memory
+y.t().tril_()                would change the strides of y, and is made to write through a copy
 """
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from refcompiler.ir.errors import CompileError
 
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _HARMLESS = ("requires_grad_", "zero_")
+# The forms of these that return a new tensor do not keep the strides of the old one.
+_RELAYING = re.compile(r"masked_|index_(add|copy|fill|reduce)|scatter|cum|tri[lu]|put_|renorm|\w*mm_")
 
 
 def example(x: Any) -> Any:
@@ -39,6 +43,7 @@ def _destination(node: fx.Node) -> Any:
 
 
 def mend(module: fx.GraphModule) -> None:
+    inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
     for node in module.graph.nodes:
         destination = example(_destination(node)) if node.op in ("call_function", "call_method") else None
         if not isinstance(destination, torch.Tensor) or internals.is_row_major(destination):
@@ -55,6 +60,22 @@ def mend(module: fx.GraphModule) -> None:
         if _name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
             _in_order_of_memory(node, layout.order)
             module.recompile()
+        elif _RELAYING.match(_name(node)) and not any(_shares(destination, x) for x in inputs):
+            _through_a_copy(node)  # an input keeps its strides in any case, and must not be copied
+            module.recompile()
+
+
+def _shares(x: torch.Tensor, other: Any) -> bool:
+    return isinstance(other, torch.Tensor) and internals.is_strided(other) and internals.share_storage(x, other)
+
+
+def _through_a_copy(node: Any) -> None:
+    destination, graph = node.args[0], node.graph
+    with graph.inserting_after(node):
+        node.replace_all_uses_with(written := graph.call_method("copy_"))
+        written.args, written.meta = (destination, node), dict(node.meta)
+    with graph.inserting_before(node):
+        node.update_arg(0, graph.call_method("clone", (destination,)))
 
 
 def _in_order_of_memory(node: Any, order: list[int]) -> None:

@@ -21,6 +21,7 @@ from refcompiler.lower import (  # noqa: F401
     losses,
     norms,
     pointwise,
+    polynomials,
     pooling,
     products,
     random,

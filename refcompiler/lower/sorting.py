@@ -1,4 +1,4 @@
-"""Lowerings for sort and top-k of short rows. Both compare integer keys, and neither branches on data."""
+"""Lowerings for sort, median and top-k of short rows. They compare integer keys, and none branches on data."""
 
 from __future__ import annotations
 
@@ -43,18 +43,44 @@ def _length(x: Array, dim: int, longest: int) -> int:
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> list[Array]:
     """An element's rank is how many come before it. Each place then takes the element that has its rank."""
-    length, dim = _length(x, dim, _LONGEST_SORTED), x.dim(dim)
+    _length(x, dim := x.dim(dim), _LONGEST_SORTED)
     if 1 in b.used and not (stable or b.target.eager.sorts_on_host or b.options.numerics == "fast"):
         raise Unsupported("the order of equal elements is up to the library")
-    keys, own = _keys(x, descending), pg.own_indices(x.shape)[dim]
+    place = index_array(x.shape, pg.own_indices(x.shape)[dim], torch.int32)
+    return _with_rank(b, x, dim, place, descending)
+
+
+def _with_rank(b: Builder, x: Array, dim: int, place: Array, descending: bool = False) -> list[Array]:
+    """The element that a stable sort puts in that place, and its position."""
+    keys, own, length = _keys(x, descending), pg.own_indices(x.shape)[dim], _length(x, dim, _LONGEST_SORTED)
     before = (
         where(non_negative(x.shape, ix.sub(own, k + 1)), other <= keys, other < keys).to(torch.int32)
         for k, other in enumerate(narrow(keys, dim, k, 1) for k in range(length))
     )
-    ranks, place = b.store(_total(list(before))), index_array(x.shape, own, torch.int32)
+    ranks = b.store(_total(list(before)))
     picks = [narrow(ranks, dim, k, 1).eq(place) for k in range(length)]
     values = _chosen(picks, [narrow(x, dim, k, 1) for k in range(length)])[1]
     return [values, _chosen(picks, [as_array(k, torch.int32) for k in range(length)])[1]]
+
+
+def _median(
+    skips_nan: bool, b: Builder, x: Array, dim: int | None = None, keepdim: bool = False
+) -> Array | list[Array]:
+    """The lower of the middle two. NaNs are sorted last, and the first is the median unless they are skipped."""
+    if dim is None or not x.rank:
+        found = _median(skips_nan, b, x.reshape([x.numel]), 0)
+        return found[0] if dim is None else found
+    length, dim = _length(x, dim, _LONGEST_SORTED), x.dim(dim)
+    # On the host, eager orders equal numbers by position, but not NaNs.
+    if 1 in b.used and b.options.numerics == "eager" and (skips_nan or not b.target.eager.sorts_on_host):
+        raise Unsupported("the order of equal elements is up to the library")
+    numbers = b.reduce("sum", (x.widen() == x.widen()).to(torch.int32), dim)
+    place = (numbers - 1).max(0) >> 1 if skips_nan else where(numbers < length, numbers, (length - 1) // 2)
+    return [y.reshape(b.shape) for y in _with_rank(b, x, dim, place)]
+
+
+lowers(aten.median.default, aten.median.dim)(functools.partial(_median, False))
+lowers(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, True))
 
 
 def _total(terms: list[Array]) -> Array:

@@ -18,6 +18,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import counters
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -25,6 +26,7 @@ from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
 
 from refcompiler.torch_internals.convention import Convention
+from refcompiler.torch_internals.miniature import is_row_major, layout_of
 
 stock_decompositions = get_decompositions
 
@@ -50,6 +52,19 @@ class _WithDraws(set[Any]):
         return (draws and "attention" not in op.name()) or super().__contains__(op)
 
 
+def _distinct_tangents() -> contextlib.AbstractContextManager[Any]:
+    """A gradient is traced with its output's strides. Those of `unfold` would give several elements one address."""
+    guess = MemoryFormatMeta.from_tensor
+
+    def from_tensor(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if is_row_major(x) or not layout_of(x).overlaps:
+            return guess(x, *args, **kwargs)
+        with torch._functorch.config.patch(guess_tangent_strides_as_outputs=False):
+            return guess(x, *args, **kwargs)
+
+    return mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor))
+
+
 def trace_to_aten(
     module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> tuple[fx.GraphModule, Convention]:
@@ -58,7 +73,13 @@ def trace_to_aten(
     # PyTorch 2.11 leaves this unset, and a compiled function in another thread then thinks that FX is tracing it.
     compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
     effects = mock.patch.object(fx.node, "_side_effectful_functions", _WithDraws(fx.node._side_effectful_functions))
-    with torch._functorch.config.patch(_SETTINGS), compiling, effects, contextlib.ExitStack() as stack:
+    with (
+        torch._functorch.config.patch(_SETTINGS),
+        compiling,
+        effects,
+        _distinct_tangents(),
+        contextlib.ExitStack() as stack,
+    ):
         traced = aot_export_joint_with_descriptors(
             stack, module, tuple(inputs), decompositions=dict(decompositions), keep_inference_input_mutations=True
         )

@@ -91,7 +91,7 @@ def resolved(x: Any) -> Any:
     if type(x) is not torch.Tensor:
         return x
     if x._is_zerotensor():
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).zero_()
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)  # keeps its gradient
     return (x if x.layout == torch.strided else x.to_dense()).resolve_conj().resolve_neg()
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import refcompiler
-from tests.harness import CPU, Counted
+from tests.harness import CPU, Counted, leaf
 
 
 def channels_last(*shape):
@@ -26,6 +26,20 @@ def test_results_have_eagers_strides(dynamic):
 
 def test_a_result_too_large_to_ask_about_has_its_miniatures_strides():
     CPU.check(lambda a, b: a.copysign(b), torch.randn(1500, 1100).t(), torch.randn(1100, 1500))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_an_output_that_overlaps_itself(dynamic):
+    CPU.check(lambda x: ((x * 2).unfold(1, 2, 1), x.sin().expand(2, -1, -1)), leaf(7, 3), dynamic=dynamic)
+
+
+def test_an_update_leaves_an_intermediate_its_strides():
+    def f(x, i):
+        y, z = x.t() * 2, x + 1
+        z.t().masked_fill_(y > 1, 0)
+        return y.index_add_(0, i, x.t()).tril_() + 1, y, z
+
+    CPU.check(f, leaf(4, 3), torch.tensor([2, 2, 0]))
 
 
 def test_weight_norm_in_float16():

@@ -15,6 +15,7 @@ import refcompiler
 from tests.fuzz.generator import AGREES, UPSTREAM, Generator, layout_of
 
 REFUSED = "refused as in eager"
+_OVERWRITTEN = "modified by an inplace operation"
 
 
 def _spread(x):
@@ -103,7 +104,8 @@ class Scenario:
         leaves = [x.requires_grad_() for x in leaves]
         outputs = fn(*inputs)
         yield "values", _copies([*outputs, *inputs])
-        yield "layout", layout_of([*outputs, *inputs])
+        if not any(x._is_zerotensor() for x in inputs):  # those have no memory to share
+            yield "layout", layout_of([*outputs, *inputs])
         for x in outputs if overwrites else ():
             if self.draw.random() < 0.5 and layout_of([x, *inputs])[0].count(0) == 1:
                 with contextlib.suppress(RuntimeError):  # its elements overlap
@@ -113,7 +115,7 @@ class Scenario:
             try:
                 found = torch.autograd.grad(live, leaves, incoming, materialize_grads=True)
             except RuntimeError as error:
-                if "modified by an inplace operation" not in str(error):
+                if _OVERWRITTEN not in str(error):
                     raise
                 found = None
             yield "gradients", found and _copies(found)
@@ -129,7 +131,10 @@ def _compare(scenario, got, want):
         if isinstance(eagers, Exception):
             return _compare_refusals(ours, eagers)
         if isinstance(ours, Exception):
+            if _OVERWRITTEN in str(ours) and any(x[1] is None for x in want if type(x) is tuple):
+                return REFUSED  # we trace the backward, and so refuse it, at the forward call
             raise ours
+        assert ours[0] == eagers[0], f"we give {ours[0]} where eager gives {eagers[0]}"
         (what, ours), (_, eagers) = ours, eagers
         if what == "layout":
             assert ours == eagers, f"storage sharing and strides are {ours}, and in eager {eagers}"

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import refcompiler
-from tests.harness import leaf
+from tests.harness import CPU, leaf
 
 bf16, inf, nan = torch.bfloat16, math.inf, math.nan
 
@@ -166,3 +166,15 @@ def test_draws_follow_eagers_generator(target):
         return x + torch.rand_like(x), torch.normal(mean, std), F.dropout(x, 0.3), torch.randn(3, device=x.device)
 
     target.check(fn, torch.ones(7, 4).T, torch.randn(5).to(bf16), torch.rand(5))
+
+
+def test_orthogonal_polynomials_at_their_ends_and_beyond():
+    chebyshev = [f"{shifted}chebyshev_polynomial_{kind}" for shifted in ("", "shifted_") for kind in "tuvw"]
+    others = ["hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"]
+
+    def f(x, n):
+        of_any_degree = [getattr(torch.special, name)(x[:, None], n) for name in chebyshev]
+        return of_any_degree, [getattr(torch.special, name)(x, k) for name in chebyshev + others for k in (0, 1, 9)]
+
+    x = torch.tensor([-3, -1, -0.99, -0.3, 0, 0.5, 1, 1.01, 2], dtype=torch.float64)
+    assert not CPU.check(f, x, torch.tensor([-2, -0.5, 0, 1, 2, 3.7, 8, 21])).library_calls

@@ -63,3 +63,9 @@ def test_long_rows_and_few_rows_are_the_librarys():
 
 def test_verify_finds_nothing():
     assert refcompiler.verify(lambda x: (x.topk(2), x.sort()))(with_ties(130, 5)).ok
+
+
+def test_medians_take_eagers_element_among_ties_and_nans():
+    x = torch.randint(3, (40, 9)).float()
+    x[::3, 2], x[::6, 5], x[1] = torch.nan, torch.nan, torch.nan
+    assert not calls(CPU.check(lambda x: (x.median(1), x[:, 1:].nanmedian(1, True)[0], x[4].median()), x, tolerance=0))

@@ -23,6 +23,12 @@ def test_arguments_named_like_temporaries():
     CPU.check(f, *images[:3], *filters, images[3], tolerance=1e-4)
 
 
+def test_a_zero_tensor_as_an_input_gets_its_gradient():
+    x = torch._efficientzerotensor(4).requires_grad_()
+    CPU.compile(lambda x: x.exp() * 3)(x).sum().backward()
+    assert x.grad.tolist() == [3] * 4
+
+
 def branch_writes(x, total):
     def raised(part):
         return part.add_(2).sin()
