@@ -65,6 +65,20 @@ def mend(module: fx.GraphModule) -> None:
             module.recompile()
 
 
+def keep_outputs_in_order(captured: fx.GraphModule) -> None:
+    """AOTAutograd puts a returned input in the wrong slot if a differentiable one has changed too. A view is safe."""
+    inputs = map(example, captured.graph.find_nodes(op="placeholder"))
+    changed = [x for x in inputs if isinstance(x, torch.Tensor) and internals.version_of(x)]
+    if len(changed) < 2 or not any(x.requires_grad and not x.is_leaf for x in changed):
+        return
+    output = captured.graph.output_node()
+    for node in output.all_input_nodes:
+        if any(example(node) is x for x in changed):
+            with captured.graph.inserting_before(output):
+                output.replace_input_with(node, captured.graph.call_function(torch.ops.aten.alias.default, (node,)))
+    captured.recompile()
+
+
 def _shares(x: torch.Tensor, other: Any) -> bool:
     return isinstance(other, torch.Tensor) and internals.is_strided(other) and internals.share_storage(x, other)
 

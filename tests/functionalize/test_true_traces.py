@@ -42,6 +42,14 @@ def test_an_update_leaves_an_intermediate_its_strides():
     CPU.check(f, leaf(4, 3), torch.tensor([2, 2, 0]))
 
 
+def test_a_returned_input_does_not_take_the_place_of_another_output():
+    def run(wrap):
+        x, count = leaf(3), torch.zeros(3)
+        return wrap(lambda h, count: (h.add_(1) * 2, count.fill_(7)))(x * 0, count)
+
+    torch.testing.assert_close(run(refcompiler.compile), run(lambda f: f))
+
+
 def test_weight_norm_in_float16():
     net = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)).half()
     CPU.check(net, torch.rand(1, 2, 4).half(), tolerance=1e-2)
