@@ -10,12 +10,13 @@ from benchmarks.contenders import Task
 from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.models import MODELS, Loader
 from benchmarks.programs import PROGRAMS
+from benchmarks.second_order import SECOND_ORDER
 from benchmarks.workload import Workload
 
 
 @dataclass(frozen=True)
 class Case:
-    """A row of the report. `source` is a key of PROGRAMS, GPU_WORKLOADS, APPLICATIONS or MODELS."""
+    """A row of the report. `source` is a key of PROGRAMS, GPU_WORKLOADS, APPLICATIONS, SECOND_ORDER or MODELS."""
 
     name: str
     task: Task
@@ -26,8 +27,9 @@ class Case:
         return {Task.PROGRAM: "programs", Task.TINY: "programs", Task.GPU: "gpu"}.get(self.task, "models")
 
     def build(self, device: torch.device, loader: Loader) -> Workload:
-        if self.suite != "models" or self.task == Task.APPLICATION:
-            return {"programs": PROGRAMS, "gpu": GPU_WORKLOADS, "models": APPLICATIONS}[self.suite][self.source](device)
+        if self.suite != "models" or self.task in (Task.APPLICATION, Task.SECOND_ORDER):
+            builders = {"programs": PROGRAMS, "gpu": GPU_WORKLOADS, "models": APPLICATIONS | SECOND_ORDER}
+            return builders[self.suite][self.source](device)
         loaded = loader.workload(MODELS[self.source], device, self.task != Task.INFERENCE, self.task == Task.DROPOUT)
         # Loaded weights are a mapping of the checkpoint file. A copy cannot be paged out in the middle of a sample.
         return copy.deepcopy(loaded)
@@ -41,6 +43,7 @@ CASES: dict[str, Case] = {
         *(Case(f"{name}_train", Task.TRAINING, name) for name, model in MODELS.items() if model.trains),
         *(Case(f"{name}_dropout", Task.DROPOUT, name) for name, model in MODELS.items() if model.dropouts),
         *(Case(name, Task.APPLICATION, name) for name in APPLICATIONS),
+        *(Case(name, Task.SECOND_ORDER, name) for name in SECOND_ORDER),
         *(Case(name, Task.GPU, name) for name in GPU_WORKLOADS),
     )
 }

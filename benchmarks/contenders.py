@@ -23,6 +23,7 @@ class Task(StrEnum):
     TRAINING = "Models, training"
     DROPOUT = "Models, training with dropout"
     APPLICATION = "Other kinds of model"
+    SECOND_ORDER = "Training on a gradient"
     GPU = "Programs and training steps at a GPU's sizes"
 
 
@@ -65,11 +66,13 @@ def _refcompiler(function: Function, **settings: Any) -> Function:
     return refcompiler.compile(function, fullgraph=True, **settings)
 
 
+_FIRST_ORDER = tuple(task for task in Task if task != Task.SECOND_ORDER)  # Inductor has no second derivative
+
 CONTENDERS: dict[str, Contender] = {
     contender.name: contender
     for contender in (
         Contender("eager", lambda function: function),
-        Contender("inductor", _inductor, rivals=("eager",), draws_like_eager=False),
+        Contender("inductor", _inductor, rivals=("eager",), tasks=_FIRST_ORDER, draws_like_eager=False),
         Contender("inductor-freezing", _inductor_freezing, tasks=(Task.INFERENCE,)),
         Contender(
             "onnxruntime",
@@ -98,6 +101,7 @@ CONTENDERS: dict[str, Contender] = {
             "inductor-graphs",
             partial(_inductor, mode="reduce-overhead"),
             rivals=("eager",),
+            tasks=_FIRST_ORDER,
             devices=("cuda", "xpu"),
             draws_like_eager=False,
         ),

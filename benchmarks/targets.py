@@ -33,6 +33,7 @@ TARGETS: dict[str, tuple[Sequence[Task], Callable[[Row], float | None], float, f
     "Model inference vs Inductor": ([Task.INFERENCE], _speed, 1.15, 1.0),
     "Model training vs Inductor": ([Task.TRAINING], _speed, 1.15, 1.0),
     "Other kinds of model vs the better peer": ([Task.APPLICATION], _over_the_better, 1.5, 1.0),
+    "Training on a gradient vs eager": ([Task.SECOND_ORDER], lambda row: row.speedup("refcompiler", "eager"), 1.3, 1.3),
     "A GPU's sizes vs Inductor": ([Task.GPU], _speed, 1.1, None),
     "Frozen inference vs ONNX Runtime": ([Task.INFERENCE], _frozen_speed, 1.0, None),
     "Cold first result vs Inductor, programs": (_PROGRAMS, lambda row: row.head_start(COLD), 4.0, None),

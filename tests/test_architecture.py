@@ -12,6 +12,9 @@ SOURCES = {
     for folder in ("ir", "backends", "refcompiler")
     for path in sorted((ROOT / folder).rglob("*.py"))
 }
+STAGES = ["capture", "functionalize", "partition", "lower", "schedule", "cache", "runtime"]
+ORDER = ["progress", "torch_internals", "options", *STAGES, "library_trials", "pipeline", "saved", "extend"]
+ORDER += ["workbench", "api", "__init__", "conformance", "cli", "__main__"]
 PRIVATE_NAMES_ALLOWED = ("refcompiler/torch_internals", "refcompiler/conformance/torch_testing.py")
 # Private members of tensors, storages, operators and nodes, whose owner's type the source does not show.
 PRIVATE_MEMBERS = {"_schema", "_cdata", "_base", "_version", "_op", "_overloadname", "_expr", "_boxed_call"}
@@ -60,6 +63,17 @@ def upward_imports(path, tree):
             yield line, name
 
 
+def imports_against_the_order(path, tree):
+    """Each part of `refcompiler/` imports only those before it, so there is no cycle."""
+    folder, part = (*path.removesuffix(".py").split("/"), "")[:2]
+    if folder == "refcompiler" and part not in ORDER:
+        yield 1, "a new part needs a place in ORDER"
+    elif folder == "refcompiler":
+        for line, name in dotted_names(tree):
+            if (ours := re.match(r"refcompiler\.(\w+)", name)) and ours[1] in ORDER[ORDER.index(part) + 1 :]:
+                yield line, name
+
+
 def uses_of_inductor(path, tree):
     if path != "refcompiler/torch_internals/peer.py":
         yield from ((line, name) for line, name in dotted_names(tree) if "._inductor" in name)
@@ -77,7 +91,9 @@ def private_torch_names(path, tree):
             yield node.lineno, ast.unparse(node)
 
 
-@pytest.mark.parametrize("rule", [device_names, upward_imports, uses_of_inductor, private_torch_names])
+@pytest.mark.parametrize(
+    "rule", [device_names, upward_imports, imports_against_the_order, uses_of_inductor, private_torch_names]
+)
 def test_the_source_keeps_the_rule(rule):
     assert {path.split("/")[0] for path in SOURCES} == {"ir", "backends", "refcompiler"}
     assert [f"{path}:{line}: {what}" for path, tree in SOURCES.items() for line, what in rule(path, tree)] == []
@@ -93,6 +109,9 @@ def test_the_source_keeps_the_rule(rule):
         (upward_imports, "ir/a.py", "from refcompiler.backends.device import Device"),
         (upward_imports, "backends/a.py", "def f():\n    from refcompiler import options"),
         (upward_imports, "backends/a.py", "from .. import options"),
+        (imports_against_the_order, "refcompiler/lower/a.py", "from refcompiler.runtime import host"),
+        (imports_against_the_order, "refcompiler/capture/a.py", "def f():\n    from refcompiler import pipeline"),
+        (imports_against_the_order, "refcompiler/loose.py", ""),
         (uses_of_inductor, "refcompiler/torch_internals/a.py", "from torch import _inductor"),
         (uses_of_inductor, "refcompiler/a.py", "import torch\ntorch._inductor.config.debug = True"),
         (private_torch_names, "backends/a.py", "from torch.utils._pytree import tree_map"),
@@ -102,3 +121,8 @@ def test_the_source_keeps_the_rule(rule):
 )
 def test_the_rule_catches_a_breach(rule, path, code):
     assert list(rule(path, ast.parse(code)))
+
+
+def test_each_folder_of_tests_mirrors_one_of_the_source():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert folders <= {"ir", "backends", *(path.name for path in (ROOT / "refcompiler").iterdir())}

@@ -156,7 +156,7 @@ def _code(module: fx.GraphModule) -> Iterator[object]:
         if node.op != "get_attr":
             yield _function(node)
         elif isinstance(found := operator.attrgetter(str(node.target))(module), fx.GraphModule):
-            if "_checkpoint_context_fn" in found.meta:
+            if internals.has_checkpoint_policy(found):
                 raise _NoKey
             yield list(_code(found))
         else:

@@ -17,7 +17,6 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
-from refcompiler.capture.limits import check_size
 from refcompiler.capture.origins import failure, origin_of
 from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
@@ -83,15 +82,7 @@ class Backend:
 
 
 def capture(fn: Any, backend: Callable[..., Any], dynamic: bool | None, fullgraph: bool) -> Any:
-    def check_growth(nodes: int) -> None:
-        try:
-            check_size(nodes, "capture")
-        except RefcompilerError as error:
-            raise internals.as_backend_failure(error, backend) from None
-
-    return internals.optimize(
-        backend, fn, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward, check_growth=check_growth
-    )
+    return internals.optimize(backend, fn, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward)
 
 
 def _untraceable_backward(node: fx.Node | None, error: Exception) -> Exception:

@@ -13,14 +13,15 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, as_array, index_array, non_negative, replaced, where
 from refcompiler.ir.ops import highest, lowest
+from refcompiler.ir.program import Operator
 from refcompiler.lower.builder import Builder, trusted
 from refcompiler.lower.joining import concatenate
 from refcompiler.lower.registry import Unsupported, aten, lowers
 from refcompiler.lower.views import narrow
-from refcompiler.runtime.ties import BREAK_TIES
 
 _LONGEST_SORTED = 32  # each element is compared with every other
 _MOST_PASSES, _MOST_PASSED_OVER = 8, 8192  # top-k passes over a row once for each of its k
+_BREAK_TIES = Operator("refcompiler.break_ties.default")  # runtime/ties.py defines it
 _FEWEST_ROWS_WITH_TIES = 128  # for fewer, looking for ties costs what the library's top-k does
 
 
@@ -131,5 +132,5 @@ def _as_in_eager(b: Builder, x: Array, indices: Array, tied: Array, dim: int, la
     """Which of equal elements the library takes follows from its algorithm, so it gets the rows that have any."""
     refs = b.ref(x, b.sizes.shape(b.given[0].stride())), b.ref(indices), b.ref(tied)
     result = b.new_value(torch.int64, indices.shape, refs[1].strides)
-    b.emit(pg.Extern(BREAK_TIES, (*refs, dim, largest), {}, result, "rows with equal elements go to the library"))
+    b.emit(pg.Extern(_BREAK_TIES, (*refs, dim, largest), {}, result, "rows with equal elements go to the library"))
     return Array.of(result)

@@ -2,10 +2,6 @@
 
 import torch
 
-from refcompiler.ir.program import Operator
-
-BREAK_TIES = Operator("refcompiler.break_ties.default")
-
 
 def _break_ties(x: torch.Tensor, indices: torch.Tensor, tied: torch.Tensor, dim: int, largest: bool) -> torch.Tensor:
     indices = indices.clone()

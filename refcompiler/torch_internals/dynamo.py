@@ -15,7 +15,6 @@ import torch._dynamo
 import torch._functorch.config
 from torch import fx
 from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, trace_rules
-from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
@@ -44,20 +43,12 @@ _this_thread = threading.local()
 
 
 def optimize(
-    backend: Callable[..., Any],
-    fn: Any,
-    *,
-    dynamic: bool | None,
-    fullgraph: bool,
-    explain: ExplainFailure,
-    check_growth: Callable[[int], None],
+    backend: Callable[..., Any], fn: Any, *, dynamic: bool | None, fullgraph: bool, explain: ExplainFailure
 ) -> Any:
-    """`check_growth` gets the size of a graph whenever a node is added to it, and may raise."""
-
     def context(whole: bool) -> Any:
         made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
         if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
-            made.callback.__class__, made.callback.explain, made.callback.check_growth = _Tracer, explain, check_growth
+            made.callback.__class__, made.callback.explain = _Tracer, explain
             made._isolate_recompiles_id = _OUR_COMPILES
         return made
 
@@ -86,14 +77,12 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
     """
 
     explain: ExplainFailure
-    check_growth: Callable[[int], None]
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         with (
             convert_frame.compile_lock,
             _regions_as_plain_calls(),
             _no_fast_path_under_autocast(),
-            _reporting_growth(self.check_growth),
             torch._dynamo.config.patch({k: x for k, x in _TRACING.items() if hasattr(torch._dynamo.config, k)}),
         ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
@@ -129,17 +118,6 @@ def _regions_as_plain_calls() -> contextlib.AbstractContextManager[Any]:
     """Dynamo would reuse the trace of a `nested_compile_region`, dtypes and all, whatever autocast has become since."""
     region = higher_order_ops._hop_name_to_variable_class["invoke_subgraph"]
     return mock.patch.object(region, "call_function", lambda _, tx, args, kw: args[0].call_function(tx, args[1:], kw))
-
-
-def _reporting_growth(check: Callable[[int], None]) -> contextlib.AbstractContextManager[Any]:
-    """A back end sees a graph only when it is finished, which for a loop of a million steps is hours later."""
-    create_node = SubgraphTracer.create_node
-
-    def checked(tracer: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        check(len(tracer.graph.nodes) + 1)
-        return create_node(tracer, *args, **kwargs)
-
-    return mock.patch.object(SubgraphTracer, "create_node", checked)
 
 
 class _FastPathQuery(UserFunctionVariable):

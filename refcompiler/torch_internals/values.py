@@ -203,3 +203,8 @@ def name_if_pytorchs(function: Any) -> str | None:
         return None
     is_known = module.partition(".")[0] in ("torch", "_operator", "math", "builtins")
     return f"{module}.{function.__qualname__}" if is_known else None
+
+
+def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
+    """Whether a user's function says what to recompute in it."""
+    return "_checkpoint_context_fn" in body.meta

@@ -23,12 +23,16 @@ from torch._dynamo import config, convert_frame, decorators, eval_frame
 from torch._dynamo.types import ConvertFrameReturn
 
 from refcompiler import progress
+from refcompiler.torch_internals.dynamo import as_backend_failure
+from refcompiler.torch_internals.growth import reporting_growth
 
-__all__ = ["note_graph"]
+__all__ = ["note_graph", "size_checks"]
 
 log = logging.getLogger("refcompiler")
 
 PATIENCE = 16  # compiles before a warning, and then compiles in a row with no new graph before the function is given up
+
+size_checks: list[Callable[[int], None]] = []  # each hears of a graph's size as it is traced for us, and may raise
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _tracing = threading.local()
@@ -79,6 +83,13 @@ def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, An
         with config.patch(settings):
             return _usual_callback(self, frame, cache_entry, frame_state)
 
+    def check_growth(nodes: int) -> None:
+        try:
+            for check in size_checks:
+                check(nodes)
+        except Exception as error:
+            raise as_backend_failure(error, eval_frame.innermost_backend(self)) from None
+
     if _caller().f_code is decorators._nonrecursive_disable_wrapper_code:
         return ConvertFrameReturn(apply_to_code=False)  # Dynamo's own check cannot see past our frames
     if not _is_ours(self):
@@ -86,7 +97,7 @@ def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, An
         entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
         ours = sum(_is_ours(getattr(entry, "backend", None)) for entry in entries)
         return trace(**{limit: getattr(config, limit) + ours for limit in _LIMITS if ours})
-    with progress.showing(f"compiling {_name_of(frame)}"):
+    with progress.showing(f"compiling {_name_of(frame)}"), reporting_growth(check_growth):
         if config.fail_on_recompile_limit_hit:  # the user wants the limits, and they are not quiet
             return trace()
         # Dynamo keeps this state for the code, until `torch.compiler.reset()`.

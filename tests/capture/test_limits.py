@@ -1,5 +1,6 @@
 """Extreme tensors and graphs: very large, oddly laid out, very deep and very wide. And memory in a long job."""
 
+import functools
 import gc
 import linecache
 import mmap
@@ -14,6 +15,7 @@ import refcompiler
 from refcompiler import pipeline
 from refcompiler.capture import limits
 from refcompiler.options import Options
+from refcompiler.torch_internals import growth, variants
 from tests.harness import CPU, Target, leaf
 from tools import soak
 
@@ -155,7 +157,7 @@ def test_a_graph_past_the_limit_is_refused_as_it_is_traced(monkeypatch):
     monkeypatch.setattr(limits, "MOST_NODES", 50)
     with pytest.raises(refcompiler.RefcompilerError, match=r"'capture'.*more than 50 nodes.*body of a long loop"):
         refcompiler.compile(chain(LINKS["arithmetic"], 10**6))(torch.ones(3))
-    with pytest.raises(refcompiler.RefcompilerError, match=r"'functionalize'.*more than 50 nodes"):
+    with pytest.raises(refcompiler.RefcompilerError, match=r"'capture'.*more than 50 nodes"):
         torch.compile(chain(LINKS["arithmetic"], 60), backend="refcompiler")(torch.ones(3))
     one_node = torch.compiler.allow_in_graph(chain(LINKS["arithmetic"], 60))
     with pytest.raises(refcompiler.RefcompilerError, match=r"'lower'.*more than 50 nodes"):
@@ -197,3 +199,27 @@ def test_the_source_of_a_discarded_triton_kernel_is_let_go():
     assert listed() - before
     torch.compiler.reset()
     assert listed() <= before
+
+
+@pytest.mark.parametrize("compile", [refcompiler.compile, functools.partial(torch.compile, backend="refcompiler")])
+def test_a_steady_loop_that_must_pass_the_limit_is_refused_early(compile, monkeypatch):
+    def nested(x):
+        for _ in range(40_000):
+            for _ in range(3):
+                x = x.sin() + 1
+        return x
+
+    def leaves_early(x):
+        for k in range(10**9):
+            x = x + 1
+            if k == 99:
+                break
+        return x
+
+    sizes = []
+    monkeypatch.setattr(growth, "_LEAST_EVIDENCE", 10)
+    monkeypatch.setattr(variants, "size_checks", [sizes.append, *variants.size_checks])
+    with pytest.raises(refcompiler.RefcompilerError, match="more than 200,000 nodes"):
+        compile(nested)(torch.ones(3))
+    assert len(sizes) < 200
+    assert compile(leaves_early)(torch.zeros(1)) == 100

@@ -171,3 +171,14 @@ def test_a_first_order_backward_lets_the_inputs_go():
     del x
     gc.collect()
     assert memory() is None
+
+
+SAMPLE = "cumprod index_select linalg.solve logsumexp nn.functional.conv1d nn.functional.group_norm std take_along_dim"
+
+
+@pytest.mark.parametrize("name", SAMPLE.split())
+def test_gradgradcheck_over_a_sample_of_opinfo(name):
+    pytest.importorskip("expecttest")
+    from tools import gradgradcheck
+
+    assert gradgradcheck.check(name)

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import torch
 
-from refcompiler import inductor_options
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.backends.device import Device
 from refcompiler.ir.errors import DeviceError, UsageError
+from refcompiler.options import inductor
 
 Function = Callable[..., Any]
 _EXTENSION_KEYS = ("decompositions", "passes", "lowerings", "fusion_policy")
@@ -117,7 +117,7 @@ def parse(
         if key in _EXTENSION_KEYS:
             continue
         if key != "device" and key not in _CHOICES:
-            if advice := inductor_options.advice(options or {}):
+            if advice := inductor.advice(options or {}):
                 raise UsageError("\n".join(advice))
             raise _unknown("option", key, ["device", *_CHOICES, *_EXTENSION_KEYS])
         if given.get(key) and str(given[key]) != str(value):

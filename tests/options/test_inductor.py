@@ -7,7 +7,7 @@ import torch
 import torch._inductor
 
 import refcompiler
-from refcompiler import inductor_options
+from refcompiler.options import inductor
 
 
 @pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
@@ -47,5 +47,5 @@ def test_one_error_covers_every_key():
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="Inductor's keys change with each release")
 def test_each_pattern_names_a_real_key():
-    keys = [*torch._inductor.list_options(), *inductor_options._UNLISTED]
-    assert [x for x in " ".join(inductor_options._ADVICE).split() if not matching(keys, x)] == []
+    keys = [*torch._inductor.list_options(), *inductor._UNLISTED]
+    assert [x for x in " ".join(inductor._ADVICE).split() if not matching(keys, x)] == []
