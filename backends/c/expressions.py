@@ -58,6 +58,7 @@ class ExpressionWriter:
         self.scalar, self.vector = Spelling(0, width), Spelling(width, width)
         self.extents: Shape = kernel.outer  # of the phase being written
         self.widest = 4  # the bytes in the widest lane so far
+        self.ahead: dict[tuple[ex.Value, Index], Index] = {}  # what to prefetch along with an access
         self._numbers = itertools.count()
 
     def fresh(self, stem: str = "t") -> str:
@@ -188,12 +189,17 @@ class ExpressionWriter:
             return (1 if stride == 0 else None), f"{self.width}*({first})", f"{self.width}*({each}) + l"
         return stride, first, each
 
+    def _prefetch(self, buffer: ex.Value, address: Index, block: Block, for_writing: bool) -> None:
+        if (further := self.ahead.get((buffer, address))) is not None:
+            block.lines.append(f"__builtin_prefetch(&{buffer.name}[{self.index(further, block)}], {int(for_writing)});")
+
     def _load(self, node: ex.Load, block: Block) -> tuple[bool, str]:
         name, dtype = node.value.name, node.dtype
         stride, first, each = self.locate(node.value, node.at[0], block)
         if stride == 0:
             return False, spelling.from_memory(dtype, f"{name}[{first}]")
         if stride == 1:
+            self._prefetch(node.value, node.at[0], block, False)
             return True, f"load_{self.vector.in_memory(dtype)}(&{name}[{first}], {block.on})"
         if stride == 2 and dtype == torch.float32 and block.on == f"ALL_x{self.width}":
             return True, f"load_even_f32x{self.width}(&{name}[{first}])"
@@ -221,6 +227,7 @@ class ExpressionWriter:
         name, dtype = buffer.name, buffer.dtype
         stride, first, each = self.locate(buffer, address, block)
         if stride == 1:
+            self._prefetch(buffer, address, block, True)
             line = f"store_{self.vector.in_memory(dtype)}(&{name}[{first}], {self.as_vector(code, dtype)}, {block.on});"
         elif block.lane is None:
             line = f"{name}[{first}] = {spelling.to_memory(dtype, code.text)};"
@@ -234,6 +241,7 @@ class ExpressionWriter:
             return False
         stride, first, _ = self.locate(buffer, address, block)
         if stride == 1:
+            self._prefetch(buffer, address, block, True)
             wide = self.as_vector(self.write(value.operand, block), torch.float32)
             block.lines.append(f"round_and_store_bf16x{self.width}(&{buffer.name}[{first}], {wide}, {block.on});")
         return stride == 1

@@ -47,6 +47,8 @@ class KernelWriter:
         if self.lanes_are_rows and not self.transposed and not kernel.is_product:
             self.kernel, self.windows = turning.turned(kernel, width)
             self.w.kernel = self.kernel
+        if not self.transposed and not kernel.is_product:
+            self.w.ahead = prefetch.ahead(self.kernel, self.lanes_are_rows)
         self.partials = {s: Partials(self.w, s) for s in self.kernel.statements if isinstance(s, kn.Accumulate)}
         self.accumulators: dict[kn.Statement, Accumulator] = {}
         self.stretch = _TILED_STRETCH if self.transposed else _STRETCH
@@ -314,7 +316,13 @@ class KernelWriter:
 
     def _turn(self, way: str, windows: Sequence[turning.Window], block: Block) -> None:
         w = self.w
-        for buffer, copy, start, stride, span, is_read, _ in windows:
+        for window in windows:
+            buffer, copy, start, stride, span, is_read, _ = window
+            if distance := prefetch.for_window(window, self.kernel, w.width):
+                ahead = f"&{buffer.name}[{w.index(ix.add(start, distance), block)} + {w.width} * j]"
+                block.lines.append(
+                    f"for (i64 j = 0; j < {self.size(span)}; j++) __builtin_prefetch({ahead}, {int(way == 'OUT')});"
+                )
             w.widest = max(w.widest, buffer.dtype.itemsize)
             room = self.size(buffer.shape[0]) if way == "IN" else 0 if is_read else f"stop - {block.lane}"
             names = f"{w.vector.type(buffer.dtype)}, {w.vector.in_memory(buffer.dtype)}, {copy.name}, {buffer.name}"

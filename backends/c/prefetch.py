@@ -1,13 +1,15 @@
-"""Chooses what to prefetch, in the two kinds of kernel whose traffic the processor cannot foresee.
+"""Chooses what to prefetch.
 
-A row of several phases reads in one burst and writes in another, and leaves memory idle in between. So its heaviest
-phase fetches the next row's inputs, and the lines that this row will write. A tiled kernel fetches its next tile.
+A processor's own prefetcher stops at each page, so every stream through a large buffer is fetched a little ahead. A row
+of several phases reads in one burst and writes in another, and leaves memory idle in between. So its heaviest phase
+fetches the next row's inputs, and the lines that this row will write. A tiled kernel fetches its next tile.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from refcompiler.backends.c.turning import Window
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
@@ -15,6 +17,8 @@ from refcompiler.ir.index import Index, Symbol
 
 _SMALLEST_BUFFER = 1 << 20  # bytes; smaller ones are in cache already
 _LONGEST_ROW = 1 << 16  # elements; the next row of a longer one would push this one out of cache
+_DISTANCE, _LONG_RUN = 2048, 16384  # bytes
+_COLUMN_STEPS = 8
 
 
 class Prefetch(NamedTuple):
@@ -39,6 +43,57 @@ def _streams(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch
 
 def _ahead(access: Prefetch, axis: Symbol, steps: int) -> Prefetch:
     return access._replace(address=ix.substitute(access.address, {axis: ix.add(axis, steps)}))
+
+
+def _further(access: Prefetch, kernel: kn.Kernel, extents: ix.Shape, lanes: int) -> Index | None:
+    """Where a stream will be soon: further along its run if that is long, or else in a later run."""
+    itemsize, strides = (
+        access.buffer.dtype.itemsize,
+        [ix.stride_of(access.address, axis) for axis in ix.axes(len(extents))],
+    )
+    if lanes < len(extents) - 1:
+        return ix.add(access.address, ix.mul(strides[-1], _COLUMN_STEPS)) if strides[-1] else None
+    run = max(ix.estimate(extents[lanes], kernel.hints), 1) * itemsize
+    if run >= _LONG_RUN or not lanes:
+        return ix.add(access.address, _DISTANCE // itemsize)
+    step = strides[lanes - 1]
+    if step is not None and ix.sub(step, extents[lanes]) == 0:
+        return ix.add(access.address, _DISTANCE // itemsize)
+    return ix.add(access.address, ix.mul(step, -(-_DISTANCE // run))) if step else None
+
+
+def ahead(kernel: kn.Kernel, lanes_are_rows: bool) -> dict[tuple[ex.Value, Index], Index]:
+    """For accesses that are the first to touch their lines, by buffer and address, what to fetch along with each."""
+    found: dict[tuple[ex.Value, Index], Index] = {}
+    seen: set[ex.Value] = set()
+    for phase in kernel.phases:
+        extents, foremost = kernel.outer + phase.inner, dict[tuple[ex.Value, Index], tuple[int, Prefetch]]()
+        lanes = len(kernel.outer if lanes_are_rows else extents) - 1
+        for access in _streams(kernel, phase, ix.axis(lanes)) if lanes_are_rows or phase.inner else ():
+            # Of a stencil's loads, only the one in front meets new lines.
+            offset = ix.linear(access.address)[1]
+            key = access.buffer, ix.sub(access.address, offset)
+            place = ix.estimate(offset, kernel.hints)
+            is_apart = key in foremost and 4 * abs(place - foremost[key][0]) > ix.estimate(
+                access.buffer.shape[0], kernel.hints
+            )
+            key = (access.buffer, access.address) if is_apart else key
+            if access.buffer not in seen and place >= foremost.get(key, (place,))[0]:
+                foremost[key] = place, access
+        for _, access in foremost.values():
+            seen.add(access.buffer)
+            if (further := _further(access, kernel, extents, lanes)) is not None:
+                found[access.buffer, access.address] = further
+    return found
+
+
+def for_window(window: Window, kernel: kn.Kernel, width: int) -> Index | None:
+    """How far ahead to fetch, if a window's rows are short and follow one another."""
+    itemsize, span = window.buffer.dtype.itemsize, ix.estimate(window.span, kernel.hints)
+    is_large = ix.estimate(window.buffer.shape[0], kernel.hints) * itemsize >= _SMALLEST_BUFFER
+    if not is_large or window.stride != window.span or width * span * itemsize > _LONG_RUN:
+        return None
+    return max(_DISTANCE // itemsize, width * span)
 
 
 def between_rows(kernel: kn.Kernel, busiest: kn.Phase) -> list[Prefetch]:

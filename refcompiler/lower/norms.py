@@ -66,7 +66,8 @@ def _statistics(b: Builder, x: Array, dims: Sequence[int], eps: Operand) -> tupl
 
 def _standardize_backward(b: Builder, g: Array, unit: Array, scale: Array, dims: Sequence[int]) -> Array:
     """The gradient of unit = (x - mean) * scale."""
-    return (g - b.store(mean_over(b, g, dims)) - unit * b.store(mean_over(b, g * unit, dims))) * scale
+    shift, slope = mean_over(b, g, dims), mean_over(b, g * unit, dims)
+    return (g - b.store(shift) - unit * b.store(slope)) * scale
 
 
 def _last(x: Array, shape: Shape) -> tuple[list[int], list[int]]:

@@ -28,6 +28,7 @@ from refcompiler.schedule.layout import choose_layouts
 from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.products import generate_products
 from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
+from refcompiler.schedule.short_runs import lengthen_short_runs
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 from refcompiler.schedule.splitting import split_long_reductions
 
@@ -56,6 +57,7 @@ def _schedule(
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     program = generate_products(program, targets, options.autotune, frozen_values(program, boundary.weights))
     program = take_depthwise(program, targets)
+    program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)
     program = split_long_reductions(fold_in_one_pass(program, targets), targets)
     verify_program(program, "schedule")

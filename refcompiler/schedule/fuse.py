@@ -22,6 +22,7 @@ from refcompiler.schedule.group import Dependency, Group, Refused
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.policy import consult
+from refcompiler.schedule.short_runs import cuts_a_run_short
 
 _SIBLINGS_TRIED = 3
 _NEGLIGIBLE_BYTES = 1 << 22
@@ -196,6 +197,8 @@ class _Fuser:
                 group = late.work.joined(early.work, here, there, between)
             except Refused as second_reason:
                 raise (second_reason if late.work.folds and not early.work.folds else first_reason) from None
+        if cuts_a_run_short(group):
+            raise Refused("each row would take only a few neighbours from each run of memory")
         if self.policy:
             consult(self.policy, early.work, late.work)
         for unit in late.needs:
