@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from benchmarks.timing import load_alone
 from benchmarks.workload import GRADIENT, Function, Results, Workload
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -20,27 +21,7 @@ FLOAT64_MARGIN = 3.0
 # A result in which eager's error is this many times the exact value is zero but for rounding.
 ALL_NOISE = 1e6
 
-# Widening all of a model's gradients at once would take longer than computing them.
-_CHUNK = 1 << 17
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """|actual - expected| / |expected| in the 2-norm. Infinite if they differ in a NaN or an infinity."""
-    distances, scales = [], []
-    actual, expected = torch.broadcast_tensors(actual.cpu(), expected.cpu())
-    for own, other in zip(actual.flatten().split(_CHUNK), expected.flatten().split(_CHUNK), strict=True):
-        own, other = own.double(), other.double()
-        distance, scale = (own - other).norm().item(), other.norm().item()
-        if not math.isfinite(distance):
-            same = (own == other) | (own.isnan() & other.isnan())
-            distance = (own - other).masked_fill_(same, 0.0).norm().item()
-            scale = other.nan_to_num(0.0, 0.0, 0.0).norm().item()
-        distances.append(distance)
-        scales.append(scale)
-    distance, scale = math.hypot(*distances), math.hypot(*scales)
-    if distance == 0.0:
-        return 0.0
-    return distance / scale if scale > 0.0 and math.isfinite(distance) else math.inf
+relative_error = load_alone("differences").relative_error
 
 
 @dataclass(frozen=True)

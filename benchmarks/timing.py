@@ -11,16 +11,16 @@ from benchmarks.workload import Step
 PROFILED_STEPS = 5
 
 
-def _load_measure() -> ModuleType:
-    """An import would bring the whole compiler and Dynamo with it, which must count towards a first result."""
+def load_alone(name: str) -> ModuleType:
+    """A module of the workbench. An import would bring the compiler, which must count towards a first result."""
     package = Path(importlib.util.find_spec("refcompiler").origin).parent
-    spec = importlib.util.spec_from_file_location("measure", package / "workbench" / "measure.py")
+    spec = importlib.util.spec_from_file_location(name, package / "workbench" / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-measure = _load_measure()
+measure = load_alone("measure")
 interleave, orders, seconds_per_call = measure.interleave, measure.orders, measure.seconds_per_call
 
 

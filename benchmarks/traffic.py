@@ -99,13 +99,28 @@ def _tell_plans(tell: Callable[[str, Plan], None], compiler: str, names: Sequenc
         tell(name, _ours(name) if compiler == "refcompiler" else _inductors(name))
 
 
-def plans(compiler: str, names: Sequence[str]) -> dict[str, Plan]:
-    """They are made in a process of their own. If that fails, the names that it did not reach are left out."""
+def _tell_sources(tell: Callable[[str, Any], None], names: Sequence[str]) -> None:
+    for name in names:
+        tell(name, [(kernel.name, kernel.source) for kernel in our_report(name)[0].kernels])
+
+
+def _on_a_fake_gpu(job: str, *args: Any) -> dict[str, Any]:
     from benchmarks import traffic, worker
 
     environment = fake_gpu.environment("cuda") | {"CUDA_VISIBLE_DEVICES": ""}
-    told = worker.launch(traffic._tell_plans, compiler, names, environment=environment)
+    return worker.launch(getattr(traffic, job), *args, environment=environment)
+
+
+def plans(compiler: str, names: Sequence[str]) -> dict[str, Plan]:
+    """They are made in a process of their own. If that fails, the names that it did not reach are left out."""
+    told = _on_a_fake_gpu("_tell_plans", compiler, names)
     return {name: told[name] for name in names if name in told}
+
+
+def sources(names: Sequence[str]) -> dict[str, list[tuple[str, str]]]:
+    """The name and text of each of our kernels."""
+    told = _on_a_fake_gpu("_tell_sources", names)
+    return {name: told[name] for name in names}
 
 
 def _listing(name: str, compiler: str, plan: Plan) -> Iterator[str]:

@@ -11,6 +11,7 @@ from refcompiler import pipeline
 from refcompiler.capture.backend import capture
 from refcompiler.ir.plan import Call
 from refcompiler.options import parse
+from refcompiler.torch_internals import Copier
 
 IS_TORCH_2_11 = torch.__version__.startswith("2.11.")
 
@@ -33,11 +34,7 @@ class Target:
 
     def copy(self, x):
         """A fresh leaf on this target, with the same strides and offset."""
-        if x.layout != torch.strided:
-            return x.detach().to(self.tensors, copy=True).requires_grad_(x.requires_grad)
-        storage = x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
-        fresh = storage.to(self.tensors, copy=True).as_strided(x.shape, x.stride(), x.storage_offset())
-        return fresh.detach().requires_grad_(x.requires_grad)
+        return Copier()(x, self.tensors).requires_grad_(x.requires_grad)
 
     def check(self, fn, *args, tolerance=None, **keywords):
         """Compares outputs, their layout, inputs afterwards and gradients with eager's. Returns the report."""

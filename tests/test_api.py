@@ -26,7 +26,7 @@ def double(x):
 KEYWORDS = "device=None, emulate=False, dynamic=None, fullgraph=False, mode=None, options=None"
 SIGNATURES = {
     "compile": f"(fn_or_module=None, *, {KEYWORDS})",
-    "explain": f"(fn_or_module, *, {KEYWORDS})",
+    "explain": f"(fn_or_module, *, {KEYWORDS}, measure=False)",
     "verify": f"(fn_or_module, *, {KEYWORDS})",
     "minify": f"(fn_or_module, *args, path='repro.py', {KEYWORDS})",
     "compare": f"(fn_or_module, *args, {KEYWORDS})",
@@ -39,22 +39,23 @@ EXTEND = """
 """
 ATTRIBUTES = {
     report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
-    "save_html",
+    "save_html to_json run_seconds rates",
     report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
-    "origins graph",
-    report.LibraryCall: "op reason origins graph",
+    "origins graph flops seconds share bound",
+    report.LibraryCall: "op reason origins graph flops bytes_moved seconds share bound",
     report.RefusedFusion: "first second reason graph",
     report.GraphBreak: "reason file line code",
     Origin: "op file line code",
     Verification: "ok graphs kernels stage graph op kernel origins problem error",
     Minified: "reproduced path nodes original_nodes verification output",
-    table.Comparison: "rows reference notes",
+    table.Comparison: "rows reference notes to_json",
     table.Row: "error run_seconds compile_seconds cache kernels library_calls peak_bytes failure",
     extend.Array: "shape rank dtype dim eq ne min max to widen expand permute reshape",
     Builder: "reduce scan gather scatter arange store shape dtype",
     extend.FusionCandidate: "ops reductions reads writes",
     extend.Device: "name emit build fingerprint capabilities eager unavailable context emulator",
-    extend.Capabilities: "dtypes parallel_rows",
+    extend.Capabilities: "dtypes parallel_rows narrowest_tile shortest_split shortest_piece fewest_pieces "
+    "splits_scans longest_held_row most_loops most_tensors",
     extend.BuildOptions: "index cache autotune",
     extend.Kernel: "buffers scalars outer phases",
 }

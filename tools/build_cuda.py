@@ -1,10 +1,12 @@
 """Builds kernels to sm_80 and sm_90 cubins with no GPU, and fails on a spill, a narrow load or an inexact instruction.
 
 python -m tools.build_cuda                  the kernels of small models and of the benchmark programs
+python -m tools.build_cuda --plans          those of the traffic suite, at a GPU's sizes
 python -m tools.build_cuda --folder DIR     the kernel files in a folder
 """
 
 import argparse
+import fnmatch
 import os
 import re
 import sys
@@ -12,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks import traffic
 from refcompiler.backends.cuda import CUDA
 from refcompiler.backends.triton.spec import ALIGNMENT, LaunchSpec, evaluate
 from tools import cubins, workloads
@@ -51,6 +54,11 @@ def _groups(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Ite
             parser.error(f"there is no .py file under {options.folder}")
         yield str(options.folder), {str(file): file.read_text() for file in files}
         return
+    if options.plans:
+        names = [name for name in traffic.WORKLOADS if any(fnmatch.fnmatch(name, each) for each in options.only)]
+        for name, texts in traffic.sources(names).items():
+            yield name, {f"{name}_{k}_{kernel}": text for k, (kernel, text) in enumerate(texts)}
+        return
     for name in workloads.matching(parser, options.only):
         sources = workloads.kernels_of(name, CUDA, options.small)
         yield name, {f"{name}_{k}_{source.name}": source.text for k, source in enumerate(sources)}
@@ -60,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tools.build_cuda", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
     workloads.add_filter(parser)
     parser.add_argument("--small", action="store_true", help="on the inputs that tests use")
+    parser.add_argument("--plans", action="store_true", help="the traffic suite's plans for an H100")
     parser.add_argument("--folder", type=Path, help="build the kernel files under this folder instead")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="also write each kernel's file there")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1)

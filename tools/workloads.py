@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import refcompiler
+from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.models import Positional
 from benchmarks.programs import PROGRAMS
 from benchmarks.workload import Workload
@@ -69,7 +70,7 @@ def add_filter(parser: argparse.ArgumentParser) -> None:
 
 def matching(parser: argparse.ArgumentParser, patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
-        if not fnmatch.filter(WORKLOADS, pattern):
+        if not fnmatch.filter([*WORKLOADS, *GPU_WORKLOADS], pattern):
             parser.error(f"no workload matches {pattern!r}")
     return [name for name in WORKLOADS if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
 

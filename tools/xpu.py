@@ -1,10 +1,11 @@
 """Builds kernels to SPIR-V with Intel's Triton, runs them on Intel's CPU OpenCL runtime, and compares with eager.
 
-It needs no GPU, only Linux on x86-64. The first run installs Intel's packages in `.venv-xpu`. There are three stages:
+It needs no GPU, only Linux on x86-64. The first run installs Intel's packages in `.venv-xpu`. There are four stages:
 
     cases    runs the hand-built kernels of tests/backends/triton
     build    builds the kernels of small models and of the benchmark programs, as tools.build_cuda does
     run      runs those workloads on small inputs, forward and backward
+    forced   runs the GPU workloads of tools.forced, with the schedules of large sizes forced on
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 from benchmarks.accuracy import Reference
 from refcompiler.backends.device import BuildOptions
 from refcompiler.backends.xpu import XPU
-from tools import environments, spirv, workloads
+from tools import environments, forced, spirv, workloads
 
 # The newest Intel Triton on PyPI. Later ones come only with PyTorch's XPU build.
 REQUIREMENTS = [
@@ -25,7 +26,7 @@ REQUIREMENTS = [
     "intel-cmplr-lib-rt==2026.2.0",
     "pyopencl==2026.1.4",
 ]
-STAGES = ("cases", "build", "run")
+STAGES = ("cases", "build", "run", "forced")
 
 # The workloads are compiled for a GPU with no float64, so that any that Intel's library brings in will show. That also
 # leaves out its square root by way of float64, on which the CPU runtime's vectorizer crashes in cosine_similarity.
@@ -85,6 +86,7 @@ def main(argv: Sequence[str]) -> int:
 
     opencl.allow_builds_without_sycl()
     stages, failures = {"cases": _cases(), "build": _builds(names), "run": _runs(names)}, 0
+    stages["forced"] = forced.runs(opencl.OpenCLDevice(_WITHOUT_FP64), options.only)
     for stage in options.stages:
         for name, passed, remark in stages[stage]:
             failures += not passed

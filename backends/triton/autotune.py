@@ -26,10 +26,10 @@ def remember(cache: Path | None, name: str, config: Config) -> None:
     store.add(cache, name, json.dumps(config).encode())
 
 
-def stand_in(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+def stand_in(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int]:
     """A copy of the memory behind a tensor, and the tensor's address in it. Trial runs write there."""
     storage = tensor.untyped_storage()
-    copy = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage.clone())
+    copy = storage.clone()
     return copy, copy.data_ptr() + tensor.data_ptr() - storage.data_ptr()
 
 

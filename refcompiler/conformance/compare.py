@@ -1,13 +1,14 @@
 """Find where two observations differ, with a float64 run as the judge of rounding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from refcompiler.conformance.observe import Observation
-from refcompiler.conformance.records import HOST, Program
+from refcompiler.conformance.records import Program
+from refcompiler.workbench.differences import mismatch, numbers
 
 Differences = dict[str, str]  # "output 0 strides": "(1, 3), eager (4, 1)"
 Judge = Callable[[], Observation]  # gives the float64 run, which is needed only where values differ
@@ -63,23 +64,20 @@ def _metadata(seen: Observation, program: Program) -> dict[str, dict[str, Any]]:
 
 def _value_difference(program: Program, place: str, got: Any, want: Any, judge: Judge) -> str | None:
     dtype = torch.as_tensor(want).dtype.to_real()
-    got, want = _flat(got), _flat(want)
-    if got.shape != want.shape:  # one is complex
+    if torch.as_tensor(got).is_complex() != torch.as_tensor(want).is_complex():
         return "not comparable"
-    if not dtype.is_floating_point:
-        wrong = got != want
-    else:
-        relative, absolute = TOLERANCES.get(dtype, (0.0, 0.0))
-        got = got.double()
-        wrong = ~torch.isclose(got, want, relative, absolute, equal_nan=True)
-        if wrong.any() and place in judge() and (exact := _flat(judge()[place])).shape == want.shape:
+    relative, absolute = TOLERANCES.get(dtype, (0.0, 0.0))
+
+    def excuses(ours: torch.Tensor, eager: torch.Tensor) -> Iterator[torch.Tensor]:
+        if not dtype.is_floating_point:
+            return
+        yield torch.isclose(ours.double(), eager, relative, absolute)
+        if place in judge() and (exact := numbers(judge()[place])).shape == eager.shape:
             epsilon = max(torch.finfo(each).eps for each in (dtype, program.autocast or dtype))
-            slack = absolute + relative * exact.abs() + ROUNDING_MARGIN * _eager_error(want, exact, absolute, epsilon)
-            wrong &= ~(((got - exact).abs() <= slack) & exact.isfinite() & want.isfinite())
-    if not wrong.any():
-        return None
-    worst = int(((got.double() - want.double()).abs().nan_to_num(math.inf) + 1).where(wrong, 0).argmax())
-    return f"{int(wrong.sum())} of {len(want)} differ; at {worst}: {got[worst].item()}, eager {want[worst].item()}"
+            slack = absolute + relative * exact.abs() + ROUNDING_MARGIN * _eager_error(eager, exact, absolute, epsilon)
+            yield ((ours - exact).abs() <= slack) & exact.isfinite() & eager.isfinite()
+
+    return mismatch(got, want, excuses)
 
 
 def _eager_error(eager: torch.Tensor, exact: torch.Tensor, zero: float, epsilon: float) -> torch.Tensor:
@@ -95,13 +93,3 @@ def _eager_error(eager: torch.Tensor, exact: torch.Tensor, zero: float, epsilon:
         worst = error.where(group & (error <= math.sqrt(epsilon)), 0).max()
         bound = torch.where(group, worst * size, bound)
     return bound
-
-
-def _flat(value: Any) -> torch.Tensor:
-    """A real vector on the host, in the widest dtype of its kind."""
-    if not isinstance(value, torch.Tensor):
-        value = torch.tensor(value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64)
-    tensor = value.detach().to(HOST).to_dense()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
-    return tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64).flatten()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from refcompiler import torch_internals as internals
 from refcompiler.conformance.records import HOST, Program
 from refcompiler.conformance.torch_testing import tree_leaves, tree_map
 
@@ -57,36 +58,15 @@ def _gradients(outputs: list[Any], inputs: list[torch.Tensor]) -> list[torch.Ten
 
 def copy_arguments(tree: Any, device: torch.device, widen: bool = False) -> Any:
     """Copy each tensor with its strides, offset and `requires_grad`. Tensors that share storage still do."""
-    storages: dict[tuple[int, torch.dtype], torch.UntypedStorage] = {}
-    copies: dict[int, torch.Tensor] = {}
-
-    def widened(dtype: torch.dtype) -> torch.dtype:
-        inexact = dtype.is_floating_point or dtype.is_complex
-        return torch.promote_types(dtype, torch.float64) if widen and inexact else dtype
-
-    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = widened(tensor.dtype)
-        # On an accelerator, host tensors among OpInfo's arguments are there on purpose.
-        home = tensor.device if tensor.device == HOST and already_placed else device
-        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
-            return tensor.to(home, dtype, copy=True)
-        storage = tensor.untyped_storage()
-        key = (id(storage), dtype)
-        if key not in storages:
-            storages[key] = tensor.new_empty(0).set_(storage).to(home, dtype, copy=True).untyped_storage()
-        blank = torch.empty(0, dtype=dtype, device=home)
-        return blank.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+    copier, copies = internals.Copier(widen), dict[int, torch.Tensor]()
 
     def copy(leaf: Any) -> Any:
-        if isinstance(leaf, torch.dtype):
-            return widened(leaf)
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if id(leaf) not in copies:
-            tensor = copy_tensor(leaf.detach())
-            tensor = torch.nn.Parameter(tensor) if isinstance(leaf, torch.nn.Parameter) else tensor
-            copies[id(leaf)] = tensor.requires_grad_(leaf.requires_grad)
-        return copies[id(leaf)]
+        if isinstance(leaf, torch.dtype) and widen:
+            return internals.widened(leaf)
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
+            # On an accelerator, host tensors among OpInfo's arguments are there on purpose.
+            copies[id(leaf)] = copier.leaf(leaf, HOST if leaf.device == HOST and already_placed else device)
+        return copies.get(id(leaf), leaf)
 
     already_placed = any(isinstance(leaf, torch.Tensor) and leaf.device != HOST for leaf in tree_leaves(tree))
     return tree_map(copy, tree, is_leaf=lambda node: isinstance(node, torch.Size))

@@ -3,6 +3,7 @@
 from refcompiler.torch_internals import release  # noqa: F401
 from refcompiler.torch_internals.aot import *  # noqa: F403
 from refcompiler.torch_internals.convention import *  # noqa: F403
+from refcompiler.torch_internals.copies import *  # noqa: F403
 from refcompiler.torch_internals.derivatives import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403

@@ -12,6 +12,8 @@ from torch import fx
 from torch._higher_order_ops import triton_kernel_wrap as wrap
 from torch.overrides import handle_torch_function, has_torch_function
 
+from refcompiler.torch_internals.copies import Copier
+
 USER_KERNEL_ON_COPIES = wrap.triton_kernel_wrapper_functional
 USER_KERNEL = wrap.triton_kernel_wrapper_mutation
 
@@ -62,7 +64,8 @@ def launch_user_kernel(
         )
         # Trials would repeat an update in place, and tracing can lose the `restore_value` that guards against it.
         if key not in (seen := _tuned.setdefault(tuner, set())):
-            launch(grid=grid, kwargs={**kwargs, **{name: _stand_in(x) for name, x in tensors.items()}}, **call)
+            copy = Copier()
+            launch(grid=grid, kwargs={**kwargs, **{name: copy(x) for name, x in tensors.items()}}, **call)
             seen.add(key)
     return launch(grid=grid, kwargs=kwargs, **call)
 
@@ -70,7 +73,3 @@ def launch_user_kernel(
 def _grid_of(configs: Sequence[Any], grids: Sequence[Any], chosen: Mapping[str, Any]) -> Any:
     matches = (k for k, config in enumerate(configs) if config.kwargs.items() <= chosen.items())
     return grids[max(matches, key=lambda k: len(configs[k].kwargs))]
-
-
-def _stand_in(x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())

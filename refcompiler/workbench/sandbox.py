@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import UsageError
+from refcompiler.workbench.draws import Draws
 
 _UNSET = object()
 _LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
@@ -128,46 +129,21 @@ def _parts(x: Any) -> tuple[list[_Holder], list[Any]]:
     return holders, [kind, *([vars(x)] if kind.__dictoffset__ else [])]
 
 
-def _is_plain(x: Tensor) -> bool:
-    is_special = x.is_nested or x.is_quantized or x.is_meta or x.is_conj() or x.is_neg()
-    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not is_special
-
-
-def _memory(x: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """All of a tensor's storage."""
-    storage = x.untyped_storage()
-    return x.new_empty(0, dtype=dtype).set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
-
-
 class _Twin:
     """A tensor's stand-in. Stand-ins share memory as their originals do."""
 
-    def __init__(self, original: Tensor, storages: dict[tuple[Any, ...], Any], wide: bool) -> None:
-        self.original = original
-        dtype = widened(original.dtype) if wide else original.dtype
-        if _is_plain(original):
-            key = original.device, original.untyped_storage().data_ptr(), wide and original.dtype
-            if key not in storages:
-                memory = _memory(original, original.dtype).to(dtype, copy=True) if wide else _memory(original).clone()
-                storages[key] = memory.untyped_storage()
-            layout = original.storage_offset(), original.shape, original.stride()
-            self.first = original.new_empty(0, dtype=dtype).set_(storages[key], *layout)
-        else:
-            self.first = original.detach().to(dtype, copy=True)
+    def __init__(self, original: Tensor, copier: internals.Copier) -> None:
+        self.original, self.first = original, copier(original)
         self.tensor = self.leaf = self.first.detach()
         if isinstance(original, nn.Parameter):
             self.tensor = self.leaf = nn.Parameter(self.first, original.requires_grad)
-        elif original.is_leaf or not _is_plain(original) or 0 in original.stride():
+        elif original.is_leaf or not internals.is_plain(original) or 0 in original.stride():
             self.tensor.requires_grad_(original.requires_grad)
         else:  # It may be changed in place, which a leaf may not, and no gradient may go on into the user's graph.
             self.leaf = self.first.clone().requires_grad_()
             with torch.enable_grad():
                 self.tensor.copy_(self.leaf)
-        if _is_plain(original):
+        if internals.is_plain(original):
             vars(self.tensor).update(vars(original))  # such as the marks of `mark_dynamic`
         self.history, self.version = self.tensor.grad_fn, internals.version_of(self.tensor)
 
@@ -176,12 +152,14 @@ class _Twin:
         if self.tensor.grad_fn is not self.history or internals.version_of(self.tensor) != self.version:
             return True
         # Batch norm changes its statistics with no new version, and so does any change through `.data`.
-        return _is_plain(then) and not (now.shape == then.shape and ((now == then) | now.isnan() & then.isnan()).all())
+        return internals.is_plain(then) and not (
+            now.shape == then.shape and ((now == then) | now.isnan() & then.isnan()).all()
+        )
 
     def reset(self) -> None:
-        if _is_plain(self.original):
-            self.tensor.data, source = self.first, _memory(self.original)
-            _memory(self.first)[: len(source)].copy_(source)  # it may have grown
+        if internals.is_plain(self.original):
+            self.tensor.data, source = self.first, internals.memory_of(self.original)
+            internals.memory_of(self.first)[: len(source)].copy_(source)  # it may have grown
         else:
             self.tensor.detach().copy_(self.original.detach())
         if self.tensor.grad_fn is not self.history:
@@ -212,42 +190,39 @@ class Sandbox:
                     self.tensors.append(x)
                 elif type(x) is torch.Generator:
                     generators.append(x)
-        self._generators: list[tuple[Any, Any]] = [(each.get_state, each.set_state) for each in generators]
-        self._generators.append((torch.get_rng_state, torch.set_rng_state))
-        self._others: list[tuple[Any, Any]] = [(random.getstate, random.setstate)]
-        self._others.append((np.random.get_state, np.random.set_state))
+        self._generators = generators
 
-    def include_generator_of(self, device: torch.device) -> None:
-        if hasattr(module := torch.get_device_module(device), "get_rng_state"):
-            self._generators.append((lambda: module.get_rng_state(device), lambda x: module.set_rng_state(x, device)))
-
-    def random_state(self) -> list[bytes]:
-        """That of PyTorch's generators."""
-        return [get().numpy().tobytes() for get, _ in self._generators]
+    def draws(self) -> Draws:
+        return Draws(self._generators)
 
     @contextlib.contextmanager
     def entered(self, wide: bool = False) -> Iterator[Trial]:
         """With `wide`, the stand-ins are in double precision."""
-        states = [(put, get()) for get, put in (*self._generators, *self._others)]
+        draws, pythons, numpys = self.draws(), random.getstate(), np.random.get_state()
+
+        def rewind() -> None:
+            draws.rewind()
+            random.setstate(pythons)
+            np.random.set_state(numpys)
+
         try:
-            yield Trial(self, wide, states)
+            yield Trial(self, wide, rewind)
         finally:
             for holder in self.holders:
                 holder.put(holder.original)
-            for put, state in states:
-                put(state)
+            rewind()
 
 
 class Trial:
     """A time during which stand-ins are in place."""
 
-    def __init__(self, sandbox: Sandbox, wide: bool, random_states: list[tuple[Any, Any]]) -> None:
-        storages: dict[tuple[Any, ...], Any] = {}
-        self._twins = {id(x): _Twin(x, storages, wide) for x in sandbox.tensors}
+    def __init__(self, sandbox: Sandbox, wide: bool, rewind: Callable[[], None]) -> None:
+        copier = internals.Copier(wide)
+        self._twins = {id(x): _Twin(x, copier) for x in sandbox.tensors}
         self.twins = list(self._twins.values())
         self._contents = [(holder, list(map(self._swap, holder.original))) for holder in sandbox.holders]
         self._gradients = [(t.leaf, self._swap(t.original.grad) if t.original.is_leaf else None) for t in self.twins]
-        self._random_states = random_states
+        self._rewind = rewind
         self.changing: list[_Twin] = []
         self.reset()
 
@@ -274,6 +249,5 @@ class Trial:
         for tensor, gradient in self._gradients:
             if tensor.grad is not gradient:
                 tensor.grad, differed = gradient, True
-        for put, state in self._random_states:
-            put(state)
+        self._rewind()
         return differed

@@ -20,12 +20,14 @@ from refcompiler.options import Options
 from refcompiler.pipeline import compile_captured
 from refcompiler.runtime.batches import batch_launches
 from refcompiler.torch_internals import peer
-from refcompiler.workbench.compare.precision import in_double_precision, relative_error
+from refcompiler.workbench.compare.precision import in_double_precision
 from refcompiler.workbench.compare.table import Comparison, Row
+from refcompiler.workbench.differences import relative_error
+from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.explain.call import explain_call
 from refcompiler.workbench.explain.report import Report
 from refcompiler.workbench.measure import Step, interleave, knows_memory, peak_bytes, profiled, seconds_per_call
-from refcompiler.workbench.sandbox import Sandbox, widened
+from refcompiler.workbench.sandbox import Sandbox
 from refcompiler.workbench.task import Function, Results, Task
 
 log = logging.getLogger("refcompiler")
@@ -83,7 +85,7 @@ class _Contest:
     def __post_init__(self) -> None:
         self.sandbox = Sandbox(self.fn, self.args)
         self.device = self._device()
-        self.sandbox.include_generator_of(self.device)
+        torch.empty(0, device=self.device)  # so that it is in use, and its generator is kept with the others
         self.rows = {name: Row(name) for name in ("eager", "inductor", "refcompiler")}
         self.functions = {"eager": self.fn}
         self.results: dict[str, Results] = {}
@@ -115,9 +117,9 @@ class _Contest:
 
     def run(self) -> Comparison:
         with self.sandbox.entered() as trial:
-            task, unused = Task(trial, self.args), self.sandbox.random_state()
+            task, unused = Task(trial, self.args), self.sandbox.draws()
             task.prepare(self.fn)
-            drawn = None if self.sandbox.random_state() == unused else self.sandbox.random_state()
+            drawn = None if self.sandbox.draws().is_at(unused) else self.sandbox.draws()
             changing = [k for k, twin in enumerate(trial.twins) if twin in trial.changing]
             reset = trial.reset if trial.reset() else None
             with internals.compiling_everything_now(), internals.watching_dynamo():
@@ -190,20 +192,20 @@ class _Contest:
         if report.graph_breaks:
             self.notes.append("The function has graph breaks, so some of it runs in eager mode. `explain` lists them.")
 
-    def _exact(self, task: Task, changing: list[int], drawn: list[bytes] | None) -> Results | str:
+    def _exact(self, task: Task, changing: list[int], drawn: Draws | None) -> Results | str:
         """The results in double precision, or why there are none."""
         try:
             with self.sandbox.entered(wide=True) as trial, in_double_precision():
                 wide = Task(trial, self.args)
-                wide.cotangents = {k: x.to(widened(x.dtype)) for k, x in task.cotangents.items()}
-                exact, state = wide.results(self.fn, changing), self.sandbox.random_state()
+                wide.cotangents = {k: x.to(internals.widened(x.dtype)) for k, x in task.cotangents.items()}
+                exact, state = wide.results(self.fn, changing), self.sandbox.draws()
         except Exception as error:
             return f"does not run in fp64 ({_first_line(error)})"
-        if drawn and (state != drawn or _error(self.results["eager"], exact) > _OTHER_DRAWS):
+        if drawn and (not state.is_at(drawn) or _error(self.results["eager"], exact) > _OTHER_DRAWS):
             return "draws other random numbers in fp64"
         return exact
 
-    def _judge(self, task: Task, changing: list[int], drawn: list[bytes] | None) -> str:
+    def _judge(self, task: Task, changing: list[int], drawn: Draws | None) -> str:
         """Fills in the errors, and returns what they are measured against."""
         exact = self._exact(task, changing, drawn)
         if isinstance(exact, str):

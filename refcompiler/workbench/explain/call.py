@@ -55,10 +55,7 @@ def explain_call(
 
 
 def _time_on_copies(stopwatch: Stopwatch, fn: Function, compiled: Function, args: list[Any], kwargs: Any) -> None:
-    sandbox = Sandbox(fn, args, kwargs)
-    for device in {x.device for x in sandbox.tensors if not x.is_meta}:
-        sandbox.include_generator_of(device)
-    with sandbox.entered() as trial:
+    with Sandbox(fn, args, kwargs).entered() as trial:
         task = Task(trial, args)
         task.prepare(lambda *args: fn(*args, **kwargs))
         stopwatch.time(task.step(lambda *args: compiled(*args, **kwargs)), trial.reset)

@@ -24,10 +24,11 @@ from refcompiler.ir.program import Boundary, Origin
 from refcompiler.options import Options, name_of
 from refcompiler.pipeline import CompiledGraph, compile_aten, compile_captured
 from refcompiler.torch_internals import Boxed
+from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.verify.findings import STAGES, Finding
 from refcompiler.workbench.verify.lowering import check_lowering
 from refcompiler.workbench.verify.plan import check_plan
-from refcompiler.workbench.verify.replay import Draws, as_traced, copied, copy_of_graph, run_aten
+from refcompiler.workbench.verify.replay import as_traced, copied, copy_of_graph, run_aten
 from refcompiler.workbench.verify.trace import DecompositionCheck, check_pass, check_trace, observe, precision_of
 
 _MOST_LINES = 8

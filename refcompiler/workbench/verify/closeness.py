@@ -9,16 +9,18 @@ a comparison is on its edge. No tolerance is absolute, because a gradient may be
 from __future__ import annotations
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from refcompiler import torch_internals as internals
 from refcompiler.ir.ops import HALVES, OPS, compute_dtype
 from refcompiler.ir.program import flat, map_tree
-from refcompiler.workbench.verify.replay import copied, floats_in, storage_of
+from refcompiler.workbench.differences import distance, mismatch, numbers
+from refcompiler.workbench.verify.replay import copied, floats_in
 
 _RELATIVE, _FLOOR = 64, 8  # in epsilons of float32 or float64: of a result's size, and of the smallest input's
 _NUDGE, _MARGIN = 4, 16
@@ -44,17 +46,6 @@ class _OtherLibrary(TorchFunctionMode):
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     floats = (dtype for dtype in dtypes if dtype in (*HALVES, torch.float32, torch.float64))
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-
-
-def _numbers(x: Any) -> torch.Tensor:
-    x = torch.as_tensor(x).detach().cpu().to_dense()
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    return x.flatten().to(torch.float64 if x.is_floating_point() else torch.int64)
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    same = (a == b) | (a.isnan() & b.isnan())
-    return (a - b).double().abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
 class Judge:
@@ -89,7 +80,9 @@ class Judge:
         runs = [self._rerun(copied(self._inputs))]
         for seed in range(2 * _DIRECTIONS):
             inputs, generator = copied(self._inputs), torch.Generator().manual_seed(seed // 2)
-            for memory in {x.untyped_storage().data_ptr(): storage_of(x) for x in floats_in(inputs)}.values():
+            for memory in {
+                x.untyped_storage().data_ptr(): internals.memory_of(x, x.dtype) for x in floats_in(inputs)
+            }.values():
                 signs = (torch.randint(2, memory.shape, generator=generator) * 2 - 1).to(memory)
                 memory.add_(memory.nan_to_num(0, 0, 0) * signs * (-step if seed % 2 else step))
             runs.append(self._rerun(inputs))
@@ -105,14 +98,14 @@ class Judge:
             fine = torch.finfo(compute_dtype(coarsest([dtype, self._precision]))).eps
             own = torch.finfo(dtype)
             yield _RELATIVE * fine * (size + size.mean()) + own.eps * (size + own.tiny)
-            largest = (_numbers(x).abs().nan_to_num(0, 0).max().item() for x in floats_in(self._inputs) if x.numel())
+            largest = (numbers(x).abs().nan_to_num(0, 0).max().item() for x in floats_in(self._inputs) if x.numel())
             yield _FLOOR * fine * min(filter(None, largest), default=0)
-            if self._exact and (exact := _numbers(self._exact[number])).shape == want.shape:
-                error = (_distance(want, exact) - own.eps * size / 2).nan_to_num(0, 0, 0).clamp_min(0)
+            if self._exact and (exact := numbers(self._exact[number])).shape == want.shape:
+                error = (distance(want, exact) - own.eps * size / 2).nan_to_num(0, 0, 0).clamp_min(0)
                 yield 3 * error.max()
-        others = [x for run in self._neighbours if (x := _numbers(run[number])).shape == want.shape]
+        others = [x for run in self._neighbours if (x := numbers(run[number])).shape == want.shape]
         if others:
-            spread = torch.stack([_distance(other, others[0]) for other in others]).amax(0)
+            spread = torch.stack([distance(other, others[0]) for other in others]).amax(0)
             typical = spread.median().nan_to_num(0, 0) if want.is_floating_point() else 0
             yield (_HALF_MARGIN if self._precision in HALVES else _MARGIN) * (spread + typical)
 
@@ -124,21 +117,12 @@ class Judge:
             return f"its shape is {list(got.shape)}, and should be {list(want.shape)}"
         if want.is_meta or want.is_nested or want.is_quantized:
             return None
-        ours, right = _numbers(got), _numbers(want)
-        distance = _distance(ours, right)
-        wrong, allowed = distance > 0, torch.zeros(())
-        for allowance in self._allowances(number, right, want.dtype.to_real()) if wrong.any() else ():
-            allowed = allowed + allowance
-            if not (wrong := distance > allowed).any():
-                break
-        if not wrong.any():
-            return None
-        worst = int(distance.where(wrong, -1).argmax())
-        place = [
-            int(k) for k in torch.unravel_index(torch.tensor(worst // (1 + want.is_complex())), want.shape or (1,))
-        ]
-        count = f"{int(wrong.sum())} of {len(right)} elements differ"
-        return f"{count}: at {place} it is {ours[worst].item():.9g}, and should be {right[worst].item():.9g}"
+
+        def excuses(ours: torch.Tensor, right: torch.Tensor) -> Iterable[torch.Tensor]:
+            apart = distance(ours, right)
+            return (apart <= x for x in itertools.accumulate(self._allowances(number, right, want.dtype.to_real())))
+
+        return mismatch(got, want, excuses)
 
     def first_difference(self, got: Sequence[Any], want: Sequence[Any], names: Sequence[str] = ()) -> str | None:
         for number, pair in enumerate(zip(flat(got), flat(want), strict=True)):

@@ -20,9 +20,9 @@ from refcompiler.ir.evaluate import Machine
 from refcompiler.lower.library import is_plain
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host
+from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
-from refcompiler.workbench.verify.replay import Draws
 
 
 def check_lowering(graph: CompiledGraph, inputs: Sequence[Any]) -> Machine:

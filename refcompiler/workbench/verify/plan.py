@@ -22,10 +22,11 @@ from refcompiler.ir.evaluate import Machine, evaluate_kernel
 from refcompiler.ir.kernel import Kernel, Update
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host, printer
+from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.lowering import is_unset
-from refcompiler.workbench.verify.replay import Draws, copied
+from refcompiler.workbench.verify.replay import copied
 from refcompiler.workbench.verify.trace import precision_of
 
 _GRAPH_TREE_CALLS = 3  # a warm-up, a recording and a replay

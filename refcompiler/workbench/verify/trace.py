@@ -12,9 +12,10 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture.origins import origin_of
 from refcompiler.ir.program import flat
+from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
-from refcompiler.workbench.verify.replay import Draws, as_traced, copied, run_aten
+from refcompiler.workbench.verify.replay import as_traced, copied, run_aten
 
 
 def precision_of(graphs: Sequence[fx.GraphModule]) -> torch.dtype:
