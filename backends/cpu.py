@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, launch, library, product, toolchain
+from refcompiler.backends.c import emit, launch, library, product, thin, toolchain
 from refcompiler.backends.device import (
     BatchEntry,
     BuildOptions,
@@ -25,8 +25,9 @@ from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, FLOAT8S
 
 _SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
-_SMALLEST_ROW_PRODUCT = 1 << 16  # a single row is no more than a reduction
-_FEWEST_ROWS = 16
+_SMALLEST_THIN_PRODUCT = 1 << 16  # with few rows it is no more than a reduction
+_LONGEST_TASK = 1 << 13
+_BF16_SPEEDUPS = {"avx512_bf16": 2, "amx_bf16": 8}  # over float32, roughly
 
 
 class Cpu(Device):
@@ -69,14 +70,23 @@ class Cpu(Device):
         return torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
-        panel = product.panel_width(toolchain.find().vector_bytes)
-        if shape.rows == 1 and dtype == torch.float32 and math.prod(shape) >= _SMALLEST_ROW_PRODUCT:
-            return 0
-        if not panel or dtype != torch.float32 or math.prod(shape) < _SMALLEST_PRODUCT:
+        tools = toolchain.find()
+        panel = product.panel_width(tools.vector_bytes)
+        if shape.rows <= thin.MOST_ROWS:
+            is_one_long_task = shape.batch * shape.columns <= thin.STRETCH and shape.depth > _LONGEST_TASK
+            pays = shape.multiplications >= _SMALLEST_THIN_PRODUCT and not is_one_long_task
+            return 0 if shape.by_rows or pays else None
+        if not panel or not dtype.is_floating_point:
             return None
-        # With few rows the time goes to reading the other operand, and a part-filled panel wastes its lanes.
-        filled = shape.columns / (math.ceil(shape.columns / panel) * panel)
-        return panel if shape.rows >= _FEWEST_ROWS and shape.depth >= 16 and filled >= 0.75 else None
+        # The library multiplies bf16 without widening it, where the processor can.
+        speedups = (speedup for name, speedup in _BF16_SPEEDUPS.items() if name in tools.instruction_sets)
+        handicap = max(speedups, default=1) if dtype == torch.bfloat16 else 1
+        if (shape.by_rows or shape.expanded) and handicap <= 2:
+            return panel
+        if shape.multiplications < _SMALLEST_PRODUCT or handicap > 1:
+            return None
+        filled = shape.columns / (math.ceil(shape.columns / panel) * panel)  # a part-filled panel wastes its lanes
+        return panel if shape.depth >= 16 and filled >= 0.75 else None
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)

@@ -107,6 +107,12 @@ class ProductShape(NamedTuple):
     rows: int
     columns: int
     depth: int
+    expanded: bool = False  # whether the library would need the right operand dequantized or gathered into memory
+    by_rows: bool = False  # whether it is one of a chain, whose wide matrices a kernel would keep to itself
+
+    @property
+    def multiplications(self) -> int:
+        return self.batch * self.rows * self.columns * self.depth
 
 
 class Occupancy(NamedTuple):
@@ -211,9 +217,10 @@ class Device(abc.ABC):
         return False
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
-        """None leaves a matrix product to the library. Otherwise `emit` gets it, as a kernel that `is_product`.
+        """None leaves a matrix product to the library. Otherwise `emit` gets it, as a `Dot`.
 
-        A positive number says that the kernel is fastest with its right operand stored in panels of so many columns.
+        A positive number says that the kernel reads the left operand as float32 straight from memory, and is fastest
+        with the right one stored in panels of so many columns.
         """
         return None
 

@@ -23,7 +23,6 @@ from refcompiler.ir.errors import RefcompilerError, raise_fault
 
 Tensor = torch.Tensor
 
-_MOST_TERMS = 1 << 16
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
@@ -152,13 +151,6 @@ def _reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tens
     return [x[..., 0] for x in state]
 
 
-def _is_product(combiner: Combiner, term: ex.Expr, grid: _Grid) -> bool:
-    """Whether a fold sums products of loads, with too many terms to hold at once."""
-    is_sum = combiner.name == "sum" and term.dtype.is_floating_point and isinstance(term, ex.Op) and term.name == "mul"
-    is_large = math.prod(grid.shape) > _MOST_TERMS
-    return is_sum and is_large and all(isinstance(part, ex.Load | ex.Cast) for part in ex.walk(term.operands))
-
-
 def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: int) -> Tensor:
     """Each factor is evaluated along its own axes alone."""
     operands: list[Any] = []
@@ -208,8 +200,8 @@ def _execute(statement: kn.Statement, grid: _Grid, outer: int, shares: int) -> N
             grid.known[var] = grid(value)
         case kn.Store(buffer, address, value):
             grid.store(buffer, (address,), grid(value))
-        case kn.Fold((result,), combiner, (term,), False) if _is_product(combiner, term, grid):
-            grid.known[result] = _contract(grid, term.operands, outer)
+        case kn.Dot(result):
+            grid.known[result] = _contract(grid, statement.exprs, outer + isinstance(result, ex.Value))
         case kn.Fold(variables, combiner, state, running):
             grid.known.update(
                 zip(variables, (_scan if running else _reduce)(combiner, list(map(grid, state)), outer), strict=True)
@@ -350,6 +342,8 @@ class Machine:
             chosen = grid.where(grid(step.condition))
             chosen.store(step.output, step.at, chosen(step.update), step.combiner)
             results = [known[step.output]]
+        elif isinstance(step, pg.Product):
+            results = [_contract(grid, step.exprs, len(step.output.shape))]
         else:
             results = list(map(grid, step.exprs))
         if isinstance(step, pg.Reduce):

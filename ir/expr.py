@@ -320,9 +320,21 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
         return const(x.value, dtype)
     if isinstance(x, Cast) and x.operand.dtype == dtype and _widens(dtype, x.dtype):
         return x.operand
+    if (
+        x.dtype in halves
+        and isinstance(x, Cast)
+        and isinstance(x.operand, Cast)
+        and x.operand.operand.dtype.itemsize == 1
+    ):
+        return cast(x.operand, dtype)  # a half holds any byte exactly
     if (x.dtype in halves or dtype in halves) and torch.float32 not in (x.dtype, dtype):
         return cast(cast(x, torch.float32), dtype)
     return Cast(x, dtype)
+
+
+def unwidened(x: Expr) -> Expr:
+    """What it is a cast of, if that is a narrower type."""
+    return x.operand if isinstance(x, Cast) and x.operand.dtype.itemsize < x.dtype.itemsize else x
 
 
 def _widens(narrow: torch.dtype, wide: torch.dtype) -> bool:

@@ -23,10 +23,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Checked, Expr, Load, Value, Var, indirect_exprs, loads, walk
+from refcompiler.ir.expr import Checked, Expr, Value, Var, indirect_exprs, walk
 from refcompiler.ir.index import Index, Shape, Symbol, axes
 
 
@@ -109,23 +108,31 @@ class Update:
         return self.value, self.condition, *indirect_exprs([self.address])
 
 
-Statement = Let | Store | Fold | Accumulate | Update
+@dataclass(frozen=True)
+class Dot:
+    """Sums left * right. Rows that share `right` do it together, as a matrix product. It is alone in its phase.
+
+    If `result` is a variable, all inner axes are summed, and the columns are the last outer axis. If it is a scratch
+    array, the phase has two axes: the columns, by which the array is filled, and the one that is summed. `left` does
+    not depend on the columns. Only devices with a `product_panel` get this statement.
+    """
+
+    result: Var | Value
+    left: Expr
+    right: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.left, self.right
+
+
+Statement = Let | Store | Fold | Accumulate | Update | Dot
 
 
 @dataclass(frozen=True)
 class Phase:
     inner: Shape
     statements: tuple[Statement, ...]
-
-
-class Operands(NamedTuple):
-    """A product's parts. The last outer axis runs over the columns, and only `right` depends on it."""
-
-    fold: Fold
-    left: Load
-    right: Load
-    batch_axes: tuple[int, ...]  # the other outer axes that `right` depends on
-    row_axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -143,8 +150,6 @@ class Kernel:
     phases: tuple[Phase, ...]
     hints: Mapping[Symbol, int] = field(compare=False, default_factory=dict)
     columnar: bool = False  # whether it is rows, and not the iterations of a phase, that are neighbours in memory
-    # Whether the first phase is a matrix product, and the second its epilogue: see `product_operands`.
-    is_product: bool = False
     # If not 0, the rows are cut into this many runs of ceil(rows / shares). An Accumulate combines each run on its own,
     # into that run's equal part of its buffers.
     shares: int = 0
@@ -172,13 +177,24 @@ class Kernel:
     def can_fault(self) -> bool:
         return any(isinstance(node, Checked) for node in self.nodes)
 
-    def product_operands(self) -> Operands:
-        (fold,) = self.phases[0].statements
-        assert isinstance(fold, Fold)
-        *others, column = axes(len(self.outer))
-        left, right = sorted(loads(fold.state), key=lambda load: column in load.symbols)
-        batch = tuple(k for k, axis in enumerate(others) if axis in right.symbols)
-        return Operands(fold, left, right, batch, tuple(k for k in range(len(others)) if k not in batch))
+    @cached_property
+    def dots(self) -> list[Dot]:
+        return [statement for statement in self.statements if isinstance(statement, Dot)]
+
+    @property
+    def is_product(self) -> bool:
+        """Whether the first phase is a Dot whose columns are an outer axis. The rest is then its epilogue."""
+        return any(isinstance(dot.result, Var) for dot in self.dots)
+
+    @cached_property
+    def batch_axes(self) -> tuple[int, ...]:
+        """The outer axes, columns aside, on which the right operand of some Dot depends."""
+        numbered = enumerate(axes(len(self.outer) - self.is_product))
+        return tuple(k for k, axis in numbered if any(axis in dot.right.symbols for dot in self.dots))
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        return tuple(k for k in range(len(self.outer) - self.is_product) if k not in self.batch_axes)
 
     def __str__(self) -> str:
         from refcompiler.ir.printer import format_kernel

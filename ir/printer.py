@@ -108,6 +108,9 @@ def format_step(step: pg.Step) -> str:
             loops = _loops(step.reduced, len(step.extents) - len(step.reduced))
             how = "shares of " * isinstance(step, pg.Shares) + step.combiner.name
             return f"{targets} = {how} over {loops} of {w.exprs(step.body)}"
+        case pg.Product():
+            loops = _loops(step.reduced, len(step.output.shape))
+            return f"{targets} = dot{' by rows' * step.by_rows} over {loops} of {w.exprs(step.exprs)}"
         case pg.Scan():
             return f"{targets} = running {step.combiner.name} along i{step.dim} of {w.exprs(step.body)}"
         case pg.Scatter():
@@ -147,6 +150,8 @@ def _statement(statement: kn.Statement) -> str:
             return f"{w.element(buffer, (address,))} = {w.expr(value)}"
         case kn.Fold(names, combiner, state, running):
             return f"{w.exprs(names)} = {'scan' if running else 'fold'} {combiner.name}({w.exprs(state)})"
+        case kn.Dot(result):
+            return f"{result.name}{'[:]' * isinstance(result, ex.Value)} = dot({w.exprs(statement.exprs)})"
         case kn.Accumulate(buffers, address, combiner, state):
             targets = ", ".join(w.element(buffer, (address,)) for buffer in buffers)
             return f"{targets} = across rows {combiner.name}({w.exprs(state)})"

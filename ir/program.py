@@ -74,6 +74,8 @@ class Operator:
     path: str
 
 
+NARROW = 256  # in a chain of products by rows, the most depth of the first and the most columns of the second
+LOPSIDED = 8  # without a batch, the rows and columns of the first must be this many times its depth
 ONCE = Operator("refcompiler.once")  # calls a body only when its operands have changed
 
 
@@ -231,8 +233,34 @@ class Shares(Reduce):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Reduce):
-    """A matrix product: the sum of one load times another. It means what any Reduce means, and is tiled differently."""
+class Product(Loop):
+    """A matrix product: the sum of left * right over the `reduced` extents, whose axes follow those of the output.
+
+    Its columns are the output's fastest dimension in memory, and `left` does not depend on them. Results are finished
+    a tile at a time or, `by_rows`, a block of whole rows at a time, so that they can be reduced and multiplied again.
+    """
+
+    output: Value
+    left: Expr
+    right: Expr
+    reduced: Shape
+    by_rows: bool = False
+    panel: int = 0  # what the device's `product_panel` said
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+    @property
+    def extents(self) -> Shape:
+        return self.output.shape + self.reduced
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.left, self.right
+
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        return replace(self, left=rewrite(self.left), right=rewrite(self.right))
 
 
 @dataclass(frozen=True, eq=False)

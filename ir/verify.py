@@ -120,6 +120,11 @@ def _kernel_problems(kernel: kn.Kernel) -> Iterator[str]:
                 row.update(() if phase.inner else [statement.var])
             elif isinstance(statement, kn.Fold):
                 (known if statement.running else row).update(statement.vars)
+            elif isinstance(statement, kn.Dot):
+                row.add(statement.result)
+                column = ix.axis(len(kernel.outer) - isinstance(statement.result, ex.Var))
+                if len(phase.statements) > 1 or column in statement.left.symbols:
+                    yield "a Dot must be alone in its phase, with a left operand that all columns share"
 
 
 def verify_kernel(kernel: kn.Kernel, origins: Iterable[pg.Origin] = ()) -> None:

@@ -25,7 +25,6 @@ from refcompiler.capture.derivative import Derivative
 from refcompiler.capture.inputs import flatten_inputs
 from refcompiler.capture.limits import check_size
 from refcompiler.functionalize import Traced, functionalize
-from refcompiler.functionalize.attention import recognize_attention
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.kernel import Kernel
@@ -37,6 +36,7 @@ from refcompiler.lower import cheap_ops, lower
 from refcompiler.lower.registry import Unsupported
 from refcompiler.options import Options
 from refcompiler.partition import partition, traceable
+from refcompiler.partition.recompute import recompute_wide_chains
 from refcompiler.runtime import gate
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.link import Compiled, Later, Runnable, link
@@ -94,7 +94,6 @@ def compile_captured(
 
 def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Traced, gate.Operands]:
     check_size(len(captured.graph.nodes), "functionalize")
-    recognize_attention(captured, any_float=options.numerics == "fast")
     traced = functionalize(captured, inputs, options.extensions)
     return traced, gate.describe(inputs, traced.convention.written(len(inputs)))
 
@@ -107,7 +106,9 @@ def compile_traced(traced: Traced, operands: gate.Operands, options: Options, bu
             weights = _weights(graph, operands) if options.freeze else ()
             return Compiled(convention, operands, build(graph, "inference", Boundary(weights))[0], weights)
         with _stage("partition", {}):
-            forward, backward, cut = partition(traced, *cheap_ops())
+            fusible, views = cheap_ops()
+            recompute_wide_chains(graph.graph, convention.first_saved, {*fusible, *views}, options.target)
+            forward, backward, cut = partition(traced, fusible, views)
         first = convention.first_saved
         built, moved = build(forward, "forward", Boundary(first_saved=first))
     boundary = Boundary(moved_inputs=tuple(k - first for k in moved), checks_inputs=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from refcompiler.backends.c.across import across_rows
+from refcompiler.backends.c.chain import ChainWriter
 from refcompiler.backends.c.launch import scalar_codes
 from refcompiler.backends.c.loops import KernelWriter
-from refcompiler.backends.c.product import ProductWriter, panel_width
+from refcompiler.backends.c.product import ThinWriter, TileWriter, panel_width, uses_panels
 from refcompiler.backends.c.scatter import ScatterWriter, moves_rows
 from refcompiler.backends.device import KernelSource
 from refcompiler.ir import index as ix
@@ -14,8 +15,11 @@ from refcompiler.ir.kernel import Kernel
 
 def _writers(name: str, kernel: Kernel, lanes: int, vector_bytes: int) -> tuple[list[KernelWriter], str]:
     """One writer, or two and the entry point that chooses between them by a size."""
-    if kernel.is_product:
-        return [ProductWriter(name, kernel, lanes, panel_width(vector_bytes))], ""
+    panel = panel_width(vector_bytes)
+    if kernel.is_product and uses_panels(kernel, panel):
+        return [TileWriter(name, kernel, lanes, panel)], ""
+    if kernel.dots:
+        return [ThinWriter(name, kernel, lanes) if kernel.is_product else ChainWriter(name, kernel, lanes, panel)], ""
     if moves_rows(kernel):
         return [ScatterWriter(name, kernel, lanes)], ""
     along = KernelWriter(f"{name}_along", kernel, lanes)
@@ -36,4 +40,6 @@ def emit(name: str, kernel: Kernel, vector_bytes: int) -> KernelSource:
         if all(writer.w.widest == 4 for writer in writers):
             break
     settings = {"lanes": lanes, "tensors": len(kernel.buffers), "scalars": scalar_codes(kernel.scalars)}
-    return KernelSource(name, text, settings | ({"product_lanes": vector_bytes // 4} if kernel.is_product else {}))
+    if kernel.dots and uses_panels(kernel, panel_width(vector_bytes)):
+        settings["product_lanes"] = vector_bytes // 4
+    return KernelSource(name, text, settings)

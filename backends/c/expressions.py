@@ -201,8 +201,8 @@ class ExpressionWriter:
         if stride == 1:
             self._prefetch(node.value, node.at[0], block, False)
             return True, f"load_{self.vector.in_memory(dtype)}(&{name}[{first}], {block.on})"
-        if stride == 2 and dtype == torch.float32 and block.on == f"ALL_x{self.width}":
-            return True, f"load_even_f32x{self.width}(&{name}[{first}])"
+        if stride == 2 and dtype in (torch.float32, torch.bfloat16) and block.on == f"ALL_x{self.width}":
+            return True, f"load_even_{self.vector.in_memory(dtype)}(&{name}[{first}])"
         if dtype.itemsize >= 4 and node.value in self.kernel.buffers and (offsets := self._offsets(node.at[0], block)):
             return True, f"gather_{self.vector.in_memory(dtype)}({name}, {offsets}, {block.on})"
         return True, self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))

@@ -44,7 +44,7 @@ class KernelWriter:
         self.lanes_are_rows = bool(kernel.outer) and (kernel.columnar or self.pointwise)
         self.tile_axis, self.transposed = self._find_transposed()
         self.windows: list[turning.Window] = []
-        if self.lanes_are_rows and not self.transposed and not kernel.is_product:
+        if self.lanes_are_rows and not self.transposed and not kernel.dots:
             self.kernel, self.windows = turning.turned(kernel, width)
             self.w.kernel = self.kernel
         if not self.transposed and not kernel.is_product:
@@ -133,7 +133,11 @@ class KernelWriter:
 
     # Phases
 
-    def _phase(self, phase: kn.Phase, row: Block) -> None:
+    def span(self, phase: kn.Phase) -> tuple[str, str]:
+        """The part of a phase's last axis that it has to cover."""
+        return "0", self.size(phase.inner[-1])
+
+    def phase(self, phase: kn.Phase, row: Block) -> None:
         w, rank = self.w, len(self.kernel.outer)
         w.extents = self.kernel.outer + phase.inner
         if not phase.inner:
@@ -152,7 +156,7 @@ class KernelWriter:
 
         def innermost(block: Block) -> None:
             if vectorized:
-                span, axis = ("0", self.size(phase.inner[-1])), ix.axis(numbers[-1])
+                span, axis = self.span(phase), ix.axis(numbers[-1])
                 with self._if_row_is_updated(phase, axis, block) as inside:
                     self.vector_loops(inside, axis, span, phase.inner[-1], copies, body, accumulators)
             else:
@@ -290,7 +294,7 @@ class KernelWriter:
     def task(self, task: Block) -> None:
         if not self.lanes_are_rows:
             for phase in self.kernel.phases:
-                self._phase(phase, task)
+                self.phase(phase, task)
             return
         extent, phase = self.kernel.outer[-1], self.kernel.phases[0]
         task.lines.append(f"i64 stop = min_index(start + {self.stretch}, {self.size(extent)});")
@@ -307,7 +311,7 @@ class KernelWriter:
                     self.statements(each, block, copy, True)
             else:
                 for each in self.kernel.phases:
-                    self._phase(each, block)
+                    self.phase(each, block)
             self._turn("OUT", [window for window in self.windows if window.is_written], block)
 
         self.vector_loops(task, ix.axis(len(self.kernel.outer) - 1), ("start", "stop"), extent, copies, row)

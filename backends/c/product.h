@@ -13,9 +13,9 @@ struct lookahead {
     i64 left, run, stride, lines; /* lines left in this run and in each, bytes between runs, and lines left in all */
 };
 
-INLINE struct lookahead look_at(const f32 *source, i64 runs, i64 length, i64 stride) {
-    i64 lines = (length + 15) / 16 + 1;
-    return (struct lookahead){(const char *)source, lines, lines, 4 * stride - 64 * lines, runs * lines};
+INLINE struct lookahead look_at(const void *source, i64 runs, i64 length, i64 stride, i64 itemsize) {
+    i64 lines = (length * itemsize + 63) / 64 + 1;
+    return (struct lookahead){source, lines, lines, itemsize * stride - 64 * lines, runs * lines};
 }
 
 /* panel[k][n] = source[k * stride + n] */
@@ -51,28 +51,74 @@ OUTLINE void pack_across(f32 *restrict panel, const f32 *source, i64 depth, i64 
     TILE_ROW(X, 3, 6, 7, 18, 19) TILE_ROW(X, 4, 8, 9, 20, 21) TILE_ROW(X, 5, 10, 11, 22, 23)
 #define TILE_DECLARE(r, v, name) register f32xW sum##r##v __asm__(name) = {0};
 #define TILE_MULTIPLY(r, v, name)                                                                           \
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(row##r[at])), "v"(columns[v]));
-#define TILE_RESUME(r, v, name) sum##r##v += IN_MEMORY_xW(f32xW, sums + r * PANEL + v * W);
-#define TILE_STORE(r, v, name) IN_MEMORY_xW(f32xW, sums + r * PANEL + v * W) = sum##r##v;
+    if (v < vectors)                                                                                        \
+        __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(row##r[at])), "v"(columns[v]));
+#define TILE_RESUME(r, v, name) if (v < vectors) sum##r##v += IN_MEMORY_xW(f32xW, sums + r * pitch + v * W);
+#define TILE_STORE(r, v, name) if (v < vectors) IN_MEMORY_xW(f32xW, sums + r * pitch + v * W) = sum##r##v;
 
-/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][s * gap + k * step] * panel[s * length + k][n] */
-OUTLINE void multiply_tile(f32 *restrict sums, int resume, const f32 *const *rows, i64 runs, i64 gap, i64 length, i64 step,
-                           const f32 *restrict panel, struct lookahead *next) {
+/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][from + s * gap + k * step] * panel[s * length + k][n],
+   for the first `vectors` vectors of the panel. */
+INLINE void tile_loops(f32 *restrict sums, i64 pitch, int resume, const f32 *const *rows, i64 from, i64 runs, i64 gap,
+                       i64 length, i64 step, const f32 *restrict panel, struct lookahead *ahead, int vectors) {
     const f32 *row0 = rows[0], *row1 = rows[1], *row2 = rows[2], *row3 = rows[3], *row4 = rows[4], *row5 = rows[5];
-    struct lookahead ahead = *next;
     TILE(TILE_DECLARE)
     for (i64 s = 0; s < runs; s++)
-        for (i64 k = length, at = s * gap; k; k--, at += step, panel += PANEL) {
+        for (i64 k = length, at = from + s * gap; k; k--, at += step, panel += PANEL) {
             f32xW columns[TILE_VECTORS];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) columns[v] = IN_MEMORY_xW(f32xW, panel + v * W);
+            UNROLL for (int v = 0; v < vectors; v++) columns[v] = IN_MEMORY_xW(f32xW, panel + v * W);
             TILE(TILE_MULTIPLY)
-            if (!(k & 3) && ahead.lines) {
-                __builtin_prefetch(ahead.at, 0, 2);
-                ahead.at += 64, ahead.lines--;
-                if (!--ahead.left) ahead.at += next->stride, ahead.left = next->run;
+            if (ahead && !(k & 3) && ahead->lines) {
+                __builtin_prefetch(ahead->at, 0, 2);
+                ahead->at += 64, ahead->lines--;
+                if (!--ahead->left) ahead->at += ahead->stride, ahead->left = ahead->run;
             }
         }
     if (resume) { TILE(TILE_RESUME) }
     TILE(TILE_STORE)
+}
+
+OUTLINE void multiply_tile(f32 *restrict sums, int resume, const f32 *const *rows, i64 runs, i64 gap, i64 length, i64 step,
+                           const f32 *restrict panel, struct lookahead *next) {
+    struct lookahead ahead = *next;
+    tile_loops(sums, PANEL, resume, rows, 0, runs, gap, length, step, panel, &ahead, TILE_VECTORS);
     next->at = ahead.at, next->left = ahead.left, next->lines = ahead.lines;
+}
+
+/* A slice of a panel stays in the first cache while `count` rows pass it, and the rows fetch the next slice. */
+#define SLICE (W == 16 ? 64 : 256)
+#define MULTIPLY_SLICE(vectors)                                                                             \
+    OUTLINE void multiply_slice_##vectors(f32 *sums, i64 pitch, int resume, const f32 *const *rows, i64 count, i64 from, \
+                                          i64 length, i64 step, const f32 *panel) {                         \
+        const char *next = (const char *)(panel + length * PANEL);                                          \
+        for (i64 r = 0; r < count; r += TILE_ROWS) {                                                        \
+            for (int line = 0; line < 32; line++, next += 64) __builtin_prefetch(next, 0, 2);               \
+            tile_loops(sums + r * pitch, pitch, resume, rows + r, from, 1, 0, length, step, panel, 0, vectors); \
+        }                                                                                                   \
+    }
+MULTIPLY_SLICE(1)
+MULTIPLY_SLICE(2)
+#if W == 16
+MULTIPLY_SLICE(3)
+MULTIPLY_SLICE(4)
+#else
+#define multiply_slice_3 multiply_slice_2
+#define multiply_slice_4 multiply_slice_2
+#endif
+
+/* Columns from `low` to `high` of a block of rows, summed from `first` to `end`. A panel is `depth` deep. */
+INLINE void multiply_block(f32 *sums, i64 pitch, const f32 *const *rows, i64 count, i64 step, const f32 *panels, i64 depth,
+                           i64 low, i64 high, i64 first, i64 end) {
+    for (i64 n = low; n < high; n += PANEL)
+        for (i64 k = first, length; k == first || k < end; k += max_index(length, 1)) {
+            length = end - k < 2 * SLICE ? end - k : SLICE;
+            i64 left = high - n;
+            (left <= W ? multiply_slice_1 : left <= 2 * W ? multiply_slice_2 : left <= 3 * W ? multiply_slice_3 : multiply_slice_4)(
+                sums + n, pitch, k != first, rows, count, k * step, length, step, panels + n * depth + k * PANEL);
+        }
+}
+
+OUTLINE i32 all_below(const f32 *p, i64 count, f32 limit) {
+    i32xW holds = ~(i32xW){0};
+    for (i64 k = 0; k < count; k += W) holds &= (IN_MEMORY_xW(i32xW, p + k) & 0x7fffffff) < bits_f32(limit);
+    return lanes_xW(holds) == ALL_xW;
 }

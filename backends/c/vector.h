@@ -44,6 +44,18 @@ INLINE lanes lanes_xW(i32xW mask) {
     }                                                                                                       \
     /* Each lane trades places with the one whose number differs in the bit `distance`. */                  \
     INLINE V swap_##V(V a, int distance) { return SHUFFLE_xW(V, a, a, __builtin_convertvector(lane_xW() ^ distance, I)); } \
+    /* Lane l becomes the sum of all lanes of rows[l], for l < count, which is a power of two. */           \
+    INLINE V sum_each_##V(V *rows, int count) {                                                             \
+        UNROLL for (int bit = 1; bit < W; bit *= 2) {                                                       \
+            i32xW upper = (lane_xW() & bit) != 0;                                                           \
+            if (bit >= count) rows[0] += swap_##V(rows[0], bit);                                            \
+            else UNROLL for (int k = 0; k < count; k += 2 * bit) {                                          \
+                V a = rows[k], b = rows[k + bit];                                                           \
+                rows[k] = select_##V(upper, b, a) + swap_##V(select_##V(upper, a, b), bit);                 \
+            }                                                                                               \
+        }                                                                                                   \
+        return rows[0];                                                                                     \
+    }                                                                                                       \
     INLINE void transpose_##V(V *rows) {                                                                    \
         UNROLL for (int bit = 1; bit < W; bit *= 2) {                                                       \
             i32xW upper = (lane_xW() & bit) != 0;                                                           \
@@ -207,6 +219,44 @@ INLINE void store_f16xW(u16 *p, f32xW x, lanes on) { store_some_f16xW(p, x, on);
 INLINE f32xW load_even_f32xW(const f32 *p) {
     f32xW a = IN_MEMORY_xW(f32xW, p), b = IN_MEMORY_xW(f32xW, p + W - 1);
     return SHUFFLE_xW(f32xW, a, b, lane_xW() * 2 - (lane_xW() * 2 >= W));
+}
+
+INLINE f32xW load_even_bf16xW(const u16 *p) {
+    i32xW pairs = load_i32xW((const i32 *)p, first_xW(W - 1));
+    return select_f32xW(lane_xW() < W - 1, (f32xW)(pairs << 16), splat_f32xW(get_bf16(p[2 * W - 2])));
+}
+
+/* to[l * pitch + c] = square[c][l] */
+OUTLINE void store_turned_xW(f32 *to, const f32xW *square, i64 pitch) {
+    f32xW rows[W];
+    UNROLL for (int l = 0; l < W; l++) rows[l] = square[l];
+    transpose_f32xW(rows);
+    UNROLL for (int l = 0; l < W; l++) store_f32xW(to + l * pitch, rows[l], ALL_xW);
+}
+
+/* 2 * W bytes as 16-bit numbers, and the products of such pairs added to each lane. */
+typedef i16 pairsxW __attribute__((vector_size(4 * W)));
+typedef i8 bytesxW __attribute__((vector_size(2 * W)));
+INLINE i32xW load_pairs_xW(const i8 *p) {
+#if HAS_AVX2
+    i32xW r;
+    __asm__("vpmovsxbw %1, %0" : "=v"(r) : "m"(*(const i8(*)[2 * W])p));
+    return r;
+#else
+    return (i32xW)__builtin_convertvector(IN_MEMORY_xW(bytesxW, p), pairsxW);
+#endif
+}
+INLINE i32xW add_pairs_xW(i32xW sums, const i16 *p, i32xW b) {
+    i32xW a = IN_MEMORY_xW(i32xW, p);
+#if HAS_AVX512 && defined(__AVX512VNNI__)
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(b), "vm"(a));
+    return sums;
+#elif HAS_AVX2
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(b), "vm"(a));
+    return sums + a;
+#else
+    return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
 }
 
 /* Copies `span` elements of each of W rows, which lie `stride` apart in `p`, to where each row is a lane, and back.

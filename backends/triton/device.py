@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +34,7 @@ from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES
 
 _ROWS_PER_PROCESSOR = 4
 _MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
-_SMALLEST_TILE, _LARGEST_PRODUCT = 32, 1 << 32
+_SMALLEST_TILE, _MOST_THIN_ROWS, _LARGEST_PRODUCT = 32, 64, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -89,8 +88,12 @@ class _TritonDevice(Device):
         return f"{self.name}{' emulated' if self.emulated else ''}, triton {_triton_version()}, {target}"
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
+        if shape.by_rows:  # a program for each few rows of a batch would leave most of a tile idle
+            return 0 if shape.rows >= _SMALLEST_TILE // 2 else None
+        if shape.expanded and dtype.is_floating_point and shape.rows <= _MOST_THIN_ROWS:
+            return 0
         # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.
-        fits = shape.batch == 1 and min(shape[1:]) >= _SMALLEST_TILE and math.prod(shape) <= _LARGEST_PRODUCT
+        fits = shape.batch == 1 and min(shape[1:4]) >= _SMALLEST_TILE and shape.multiplications <= _LARGEST_PRODUCT
         return 0 if autotune and fits and dtype in HALVES else None
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:

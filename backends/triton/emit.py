@@ -18,9 +18,11 @@ from collections.abc import Iterator
 import torch
 
 from refcompiler.backends.device import KernelSource
-from refcompiler.backends.triton import product, scatter, spelling
+from refcompiler.backends.triton import scatter, spelling
+from refcompiler.backends.triton.chain import ChainWriter
 from refcompiler.backends.triton.expressions import Code
 from refcompiler.backends.triton.function import FunctionWriter, size_of
+from refcompiler.backends.triton.product import TileWriter
 from refcompiler.backends.triton.spec import FAULTS, INT32_REACH, LaunchSpec, Size
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import Tiler, Tiling
@@ -64,9 +66,10 @@ def _functions(
     def start(tiling: Tiling, extents: Shape) -> FunctionWriter:
         return FunctionWriter(kernel, target, tiling, extents, parameters, floats)
 
-    if kernel.is_product:
-        function = start(product.tiling(kernel, target), kernel.outer)
-        product.write(function, kernel)
+    function: FunctionWriter
+    if kernel.dots:
+        function = (TileWriter if kernel.is_product else ChainWriter)(kernel, target, parameters, floats)
+        function.phases()
         return [function]
     tiler, update = Tiler(kernel, target), next(kernel.statements, None)
     if not isinstance(update, Update):
@@ -129,7 +132,8 @@ def _index_bounds(kernel: Kernel) -> Iterator[Index]:
     for phase in kernel.phases:
         extents = kernel.outer + phase.inner
         is_flattened = any(isinstance(statement, Update) for statement in phase.statements)
-        yield from [ix.mul(*extents)] if is_flattened else [ix.mul(*kernel.outer), ix.mul(*phase.inner)]
+        lanes = phase.inner if kernel.dots else [ix.mul(*phase.inner)]
+        yield from [ix.mul(*extents)] if is_flattened else [ix.mul(*kernel.outer), *lanes]
         nodes = list(ex.walk(expr for statement in phase.statements for expr in statement.exprs))
         exact = [index for node in nodes if not isinstance(node, ex.Load) for index in node.indices]
         addresses = [node.at[0] for node in nodes if isinstance(node, ex.Load)]

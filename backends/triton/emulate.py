@@ -31,8 +31,12 @@ def _enlarged(entry: Entry, sizes: Mapping[str, int]) -> Config:
     for block, extent in entry.loops.items():
         while evaluate(extent, sizes) > _MOST_TURNS * config[block] and has_room():
             config[block] *= 2
-    while entry.grid and program_count(entry, config, sizes) > _MOST_PROGRAMS + len(entry.parts) and has_room():
-        config[max(entry.grid, key=lambda block: evaluate(entry.grid[block], sizes) / config[block])] *= 2
+    while program_count(entry, config, sizes) > _MOST_PROGRAMS + len(entry.parts) and has_room():
+        # A product's program has one batch, whatever its blocks are.
+        counts = {block: evaluate(n, sizes) / config[block] for block, n in entry.grid.items() if block != "BBLOCK"}
+        if max(counts.values(), default=0) <= 1:
+            break
+        config[max(counts, key=counts.__getitem__)] *= 2
     return config
 
 

@@ -19,7 +19,7 @@ from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Let, Phase, Store
 from refcompiler.ir.ops import dtype_name
 
-_PROGRAM = "tl.program_id(0).to(INDEX)"
+PROGRAM = "tl.program_id(0).to(INDEX)"
 
 
 def size_of(index: Index) -> Size:
@@ -44,8 +44,8 @@ class FunctionWriter:
         arguments: Mapping[Expr, Code],
     ) -> None:
         self._kernel, self._tiling, self._parameters = kernel, tiling, parameters
-        has_inner_lane = bool(tiling.persistent) or ("RBLOCK" in tiling.configs[0] and not kernel.is_product)
-        self.body = Body(parameters, len(tiling.grid) + has_inner_lane, target)
+        has_inner_lane = bool(tiling.persistent) or "RBLOCK" in tiling.configs[0]
+        self.body = Body(parameters, 2 if kernel.dots else len(tiling.grid) + has_inner_lane, target)
         self.helpers: dict[str, str] = {}
         self._bound = dict(arguments)
         self._sizes = ExpressionWriter(self.body, Space(), {})
@@ -54,7 +54,7 @@ class FunctionWriter:
         self._persistent_lanes: dict[Shape, Lane] = {}
         self._loaded = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
         self._accumulated: dict[Accumulate, tuple[list[Code], Shape]] = {}
-        self.rows = Space() if kernel.shares or kernel.is_bundle else self._grid_space(extents)
+        self.rows = Space() if kernel.shares or kernel.is_bundle or kernel.dots else self._grid_space(extents)
 
     def finish(self, name: str) -> tuple[str, Entry]:
         """The function's text, and how to launch it."""
@@ -103,21 +103,21 @@ class FunctionWriter:
             )
 
     def _grid_space(self, extents: Shape) -> Space:
-        numbers = {"x": _PROGRAM}
+        numbers = {"x": PROGRAM}
         if "y" in self._grid:
             across = self.body.fresh("tiles_across")
             self.body.write(f"{across} = ({self._size(self._grid['x'])} + XBLOCK - 1) // XBLOCK")
-            numbers = {"y": f"{_PROGRAM} // {across}", "x": f"{_PROGRAM} % {across}"}
+            numbers = {"y": f"{PROGRAM} // {across}", "x": f"{PROGRAM} % {across}"}
         space = Space()
         for dimension, (name, axes) in enumerate(self._tiling.grid.items()):
             lane = self._new_lane(name, dimension, f"{name.upper()}BLOCK", masked=self._grid[name] != 1)
             self._define_lane(lane, f"{numbers[name]} * {lane.block}", self._grid[name])
-            space = _with_lane(space, lane, axes, tuple(extents[axis] for axis in axes))
+            space = with_lane(space, lane, axes, tuple(extents[axis] for axis in axes))
         return space
 
     def _inner_space(self, lane: Lane, inner: Shape) -> Space:
         first = len(self._kernel.outer)
-        return _with_lane(self.rows, lane, range(first, first + len(inner)), inner)
+        return with_lane(self.rows, lane, range(first, first + len(inner)), inner)
 
     @contextlib.contextmanager
     def _phase_space(self, inner: Shape) -> Iterator[Space]:
@@ -167,9 +167,9 @@ class FunctionWriter:
     def _walk_a_share(self) -> None:
         """The program goes through its share a block of rows at a time, and then stores what it has accumulated."""
         kernel, body, lane = self._kernel, self.body, self._new_lane("x", 0, "XBLOCK", masked=True)
-        share, run = body.assign(_PROGRAM, frozenset(), "share").text, ix.parenthesize(self._size(self._run))
+        share, run = body.assign(PROGRAM, frozenset(), "share").text, ix.parenthesize(self._size(self._run))
         end = body.assign(f"tl.minimum({share} * {run} + {run}, {self._size(self._grid['x'])})", frozenset(), "end")
-        self.rows, start = _with_lane(Space(), lane, range(len(kernel.outer)), kernel.outer), body.fresh("first")
+        self.rows, start = with_lane(Space(), lane, range(len(kernel.outer)), kernel.outer), body.fresh("first")
         with body.loop(f"for {start} in range({share} * {run}, {end.text}, XBLOCK):", lane):
             self._define_lane(lane, start, end.text)
             for phase in kernel.phases:
@@ -186,7 +186,7 @@ class FunctionWriter:
     def _take_a_part(self) -> None:
         """In a bundle, each phase has a range of the programs to itself."""
         body, last = self.body, "0"
-        program = body.assign(_PROGRAM, frozenset(), "program").text
+        program = body.assign(PROGRAM, frozenset(), "program").text
         for phase in self._kernel.phases:
             first, extent = last, ix.mul(*phase.inner)
             last = body.assign(f"{first} + ({self._size(extent)} + XBLOCK - 1) // XBLOCK", frozenset(), "end").text
@@ -194,7 +194,7 @@ class FunctionWriter:
                 lane = self._new_lane("x", 0, "XBLOCK", masked=True)
                 self._sizes = ExpressionWriter(body, Space(), {})
                 self._define_lane(lane, f"({program} - {first}) * XBLOCK", extent)
-                self.rows = _with_lane(Space(), lane, range(len(phase.inner)), phase.inner)
+                self.rows = with_lane(Space(), lane, range(len(phase.inner)), phase.inner)
                 self.phase(Phase((), phase.statements))
 
     def phase(self, phase: Phase) -> None:
@@ -325,7 +325,7 @@ def _packed(state: Sequence[Code]) -> str:
     return state[0].text if len(state) == 1 else call("", *state)
 
 
-def _with_lane(space: Space, lane: Lane, axes: Sequence[int], sizes: Shape) -> Space:
+def with_lane(space: Space, lane: Lane, axes: Sequence[int], sizes: Shape) -> Space:
     """Adds a lane that runs over the given axes, flattened."""
     extents = (*space.extents, ix.mul(*sizes))
     digits = (0,) * len(sizes) if 0 in sizes else ix.unflatten(ix.axis(len(space.lanes)), sizes, extents)

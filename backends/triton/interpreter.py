@@ -219,9 +219,9 @@ def _reduce(state: Any, axis: int, function: Callable[..., Any], keep_dims: bool
     return _like(parts, state)
 
 
-def _sum(block: Block, axis: int, keep_dims: bool) -> Block:
-    data = block.handle.data
-    return _block(data.sum(axis, data.dtype, keepdims=keep_dims), block.dtype)
+def _sum(block: Block, axis: int, keep_dims: bool = False) -> Block:
+    data = block.handle.data.sum(axis, block.handle.data.dtype, keepdims=keep_dims)
+    return _block(data, block.dtype) if data.ndim else Block(_Handle(data.reshape(1), block.dtype), block.dtype)
 
 
 def _scan(state: Any, axis: int, function: Callable[..., Any]) -> Any:

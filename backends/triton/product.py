@@ -1,46 +1,128 @@
 """Writes a matrix product as `tl.dot` over tiles, with its epilogue on the accumulator.
 
-A program owns YBLOCK rows and XBLOCK columns of the result, and steps through the summed axis RBLOCK at a time.
+A program owns YBLOCK rows and XBLOCK columns of one batch, and steps through the summed axis RBLOCK at a time. The
+operands are expressions, so a dequantized weight exists only in registers.
 """
 
 from __future__ import annotations
 
-from refcompiler.backends.triton.expressions import Code
-from refcompiler.backends.triton.function import FunctionWriter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from refcompiler.backends.triton import spelling
+from refcompiler.backends.triton.expressions import Code, Lane, Space, call
+from refcompiler.backends.triton.function import PROGRAM, FunctionWriter, with_lane
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import Tiling
+from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
+from refcompiler.ir.index import Index
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.ops import HALVES
 
-_TILES = [(64, 64, 32, 4), (128, 128, 32, 8), (128, 64, 32, 4), (64, 128, 32, 4), (64, 64, 64, 4), (32, 32, 64, 2)]
-
-
-def tiling(kernel: Kernel, target: Target) -> Tiling:
-    configs = [
-        {"YBLOCK": y, "XBLOCK": x, "RBLOCK": r, "num_warps": min(warps, target.max_warps)} for y, x, r, warps in _TILES
-    ]
-    return Tiling({"y": kernel.product_operands().row_axes, "x": (len(kernel.outer) - 1,)}, frozenset(), configs)
+# Rows, columns, depth, warps and stages. The first is the default.
+_TILES = [(64, 64, 32, 4, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 4), (64, 128, 32, 4, 4), (64, 64, 64, 4, 3)]
+_THIN_TILES = [(16, 32, 128, 4, 3), (16, 64, 64, 4, 3), (16, 16, 128, 2, 4), (32, 32, 64, 4, 3)]
+LARGEST_BLOCK = 128
 
 
-def write(function: FunctionWriter, kernel: Kernel) -> None:
-    operands, body, writer = kernel.product_operands(), function.body, function.expressions(function.rows)
-    summed, (depth,) = ix.axis(len(kernel.outer)), kernel.phases[0].inner
-    (var,), extent = operands.fold.vars, function.loop_extent(depth)
-    sums, start, steps = body.fresh(var.name), body.fresh("start"), body.fresh("steps")
-    body.write(f"{steps} = tl.arange(0, RBLOCK).to(INDEX)")
-    tiles = []
-    for load, lane, spread in zip(
-        (operands.left, operands.right), function.rows.lanes, ("[None, :]", "[:, None]"), strict=True
-    ):
-        first = writer.index(ix.substitute(load.at[0], {summed: 0})).text
-        stride = ix.parenthesize(writer.index(ix.stride_of(load.at[0], summed)).text)
-        k = f"({start} + {steps}{spread})"
-        tiles.append(f"tl.load({load.value.name} + ({first}) + {k} * {stride}, {lane.mask} & ({k} < {extent}), 0.0)")
-    body.write(f"{sums} = tl.full([YBLOCK, XBLOCK], 0.0, tl.float32)")
-    body.write(f"for {start} in range(0, {extent}, RBLOCK):")
-    left, right = body.fresh("left"), body.fresh("right")
-    for line in (f"{left} = {tiles[0]}", f"{right} = {tiles[1]}", f"{sums} = tl.dot({left}, {right}, {sums})"):
-        body.write(f"    {line}")
-    writer.define(var, Code(sums, frozenset(function.rows.lanes)))
-    for phase in kernel.phases[1:]:
-        function.phase(phase)
+def matrix_dtype(left: ex.Expr, right: ex.Expr) -> torch.dtype:
+    """A half type if it holds both operands exactly, so that matrix units can take them as they are."""
+    kinds = {ex.unwidened(x).dtype for x in (left, right)} - {torch.int8, torch.uint8, torch.bool}
+    return kinds.pop() if len(kinds) == 1 and kinds <= HALVES else torch.float32
+
+
+class DotWriter(FunctionWriter):
+    """For kernels with Dots. A program's rows all belong to one batch, so they share the right operands."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        tiles: Sequence[Mapping[str, int]],
+        parameters: Sequence[str],
+        arguments: Mapping[ex.Expr, Code],
+    ) -> None:
+        grid = {"b": kernel.batch_axes, "y": kernel.row_axes} | (
+            {"x": (len(kernel.outer) - 1,)} if kernel.is_product else {}
+        )
+        configs = [{"BBLOCK": 1, **tile, "num_warps": min(tile["num_warps"], target.max_warps)} for tile in tiles]
+        super().__init__(kernel, target, Tiling(grid, frozenset(), configs), kernel.outer, parameters, arguments)
+        rest, starts = PROGRAM, {}
+        for name in list(grid)[:0:-1]:
+            block = f"{name.upper()}BLOCK"
+            count = self.body.assign(f"({self._size(self._grid[name])} + {block} - 1) // {block}", frozenset(), "tiles")
+            starts[name], rest = f"{rest} % {count.text} * {block}", f"{rest} // {count.text}"
+        lanes = {"b": Lane(self.body.assign(rest, frozenset(), "batch").text, None, "1", None)}
+        for dimension, name in enumerate(list(grid)[1:]):
+            is_even = ix.exact_div(self._grid[name], LARGEST_BLOCK) is not None
+            lanes[name] = self._new_lane(name, dimension, f"{name.upper()}BLOCK", masked=not is_even)
+            self._define_lane(lanes[name], starts[name], self._grid[name])
+        for name, lane in lanes.items():
+            self.rows = with_lane(self.rows, lane, grid[name], tuple(kernel.outer[k] for k in grid[name]))
+        self.row_lane = lanes["y"]
+        self._upright: dict[Lane, Lane] = {}
+
+    def new_lanes(self, block: str, masked: bool) -> Lane:
+        """A lane along a block's rows, with a twin down its columns for a right operand."""
+        lane = self._new_lane("r", 1, block, masked)
+        self._upright[lane] = self._new_lane("k", 0, block, masked)
+        return lane
+
+    def define_lanes(self, lane: Lane, start: str | None, extent: Index) -> None:
+        self._define_lane(lane, start, extent)
+        self._define_lane(self._upright[lane], start, extent)
+
+    @contextmanager
+    def steps(self, extent: Index, first: str = "0", end: str = "") -> Iterator[Lane]:
+        lane, start = self.new_lanes("RBLOCK", ix.exact_div(extent, LARGEST_BLOCK) is None), self.body.fresh("start")
+        whole = self.loop_extent(extent)
+        with self.body.loop(f"for {start} in range({first}, {end or whole}, RBLOCK):", lane, self._upright[lane]):
+            self.define_lanes(lane, start, extent)
+            yield lane
+
+    def tile(self, x: ex.Expr, dtype: torch.dtype, space: Space, depth: Lane, other: Lane) -> Code:
+        """An operand as a whole block, with zeros past the end of the depth."""
+        x = ex.unwidened(x) if ex.unwidened(x).dtype == dtype else ex.cast(x, dtype)
+        writer, lanes = self.expressions(space), frozenset({depth, other})
+        if isinstance(x, ex.Load) and x.value in self._kernel.buffers:
+            pointer, mask = writer.access(x.value, x.at[0], (), lanes)
+            return self.body.assign(call("tl.load", pointer, mask, mask and "0.0"), pointer.lanes)
+        code = writer.value(x)
+        if depth.mask:
+            zero = spelling.typed_constant(ex.const(0, dtype))
+            code = Code(f"tl.where({depth.mask}, {code.text}, {zero})", code.lanes | {depth})
+        return self.body.assign(*self.body.broadcast(code, lanes))
+
+    def dot_text(self, left: Code, right: Code, dtype: torch.dtype, sums: Code | None = None) -> str:
+        # Three products of rounded parts are as accurate as one in float32, and matrix units can do them.
+        return call("tl.dot", left, right, sums, 'input_precision="tf32x3"' if dtype == torch.float32 else None)
+
+    def zeros(self, stem: str, columns: Lane) -> Code:
+        sums = Code(self.body.fresh(stem), frozenset({self.row_lane, columns}))
+        self.body.write(f"{sums.text} = tl.full({self.body.shape(sums.lanes)}, 0.0, tl.float32)")
+        return sums
+
+
+class TileWriter(DotWriter):
+    def __init__(self, kernel: Kernel, target: Target, parameters: Sequence[str], arguments: Mapping[ex.Expr, Code]):
+        rows = ix.estimate(ix.mul(*(kernel.outer[k] for k in kernel.row_axes)), kernel.hints)
+        names = "YBLOCK", "XBLOCK", "RBLOCK", "num_warps", "num_stages"
+        tiles = [dict(zip(names, tile, strict=True)) for tile in (_THIN_TILES if rows <= 32 else _TILES)]
+        super().__init__(kernel, target, tiles, parameters, arguments)
+
+    def phases(self) -> None:
+        kernel, columns = self._kernel, self.rows.lanes[-1]
+        (dot,), (extent,), summed = kernel.dots, kernel.phases[0].inner, [len(kernel.outer)]
+        assert isinstance(dot.result, ex.Var)
+        sums, dtype = self.zeros(dot.result.name, columns), matrix_dtype(*dot.exprs)
+        with self.steps(extent) as depth:
+            down = self._upright[depth]
+            left = self.tile(dot.left, dtype, with_lane(self.rows, depth, summed, (extent,)), depth, self.row_lane)
+            right = self.tile(dot.right, dtype, with_lane(self.rows, down, summed, (extent,)), down, columns)
+            self.body.write(f"{sums.text} = {self.dot_text(left, right, dtype, sums)}", frozenset({depth}))
+        self._bound[dot.result] = sums
+        for phase in kernel.phases[1:]:
+            self.phase(phase)

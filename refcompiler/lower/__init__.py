@@ -12,6 +12,7 @@ from typing import Any
 # Importing these modules fills the table of lowerings.
 from refcompiler.lower import (  # noqa: F401
     activations,
+    attention,
     complexes,
     creation,
     distances,
@@ -24,6 +25,7 @@ from refcompiler.lower import (  # noqa: F401
     polynomials,
     pooling,
     products,
+    quantized,
     random,
     reductions,
     resizing,

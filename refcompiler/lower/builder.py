@@ -15,7 +15,15 @@ from refcompiler.backends.device import Device
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import ALWAYS, Array, ShapeError, broadcast_shapes, checked, index_array, where
+from refcompiler.ir.array import (
+    ALWAYS,
+    Array,
+    ShapeError,
+    broadcast_shapes,
+    checked,
+    index_array,
+    where,
+)
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.lower.registry import Unsupported
@@ -210,6 +218,25 @@ class Builder:
             pg.Scatter(new, old.value, update.shape, tuple(at), update.expr, condition.expand(update.shape).expr, how)
         )
         return Array.of(new)
+
+    def product(self, x: Array, y: Array) -> Array:
+        """x @ y, with leading dimensions broadcast. The scheduler generates it, or leaves it to the library."""
+        if min(x.rank, y.rank) < 2 or x.dtype != y.dtype or not x.dtype.is_floating_point:
+            raise ShapeError("a product takes two matrices, or batches of them, of one floating-point dtype")
+        batch = broadcast_shapes([x.shape[:-2], y.shape[:-2]])
+        if x.shape[-1] == y.shape[-2] == 1:  # nothing is summed
+            return (x.widen() * y.widen()).to(x.dtype)
+        flat = (ix.mul(*batch),) if batch else ()
+        operands = []
+        for matrix in (x.expand((*batch, *x.shape[-2:])), y.expand((*batch, x.shape[-1], y.shape[-1]))):
+            matrix = matrix.reshape((*flat, *matrix.shape[-2:]))
+            value = self.new_value(matrix.dtype, matrix.shape)
+            self.emit(pg.Map(value, matrix.expr))
+            operands.append(pg.Ref.whole(value, self.strides[value]))
+        result = self.new_value(x.dtype, (*flat, x.shape[-2], y.shape[-1]))
+        op = pg.Operator("aten.bmm.out" if batch else "aten.mm.out")
+        self.emit(pg.Extern(op, tuple(operands), {"out": pg.Into(result)}, result, "matmul is a library call"))
+        return Array.of(result).reshape((*batch, *result.shape[-2:]))
 
     def new_version(self, old: ex.Value) -> ex.Value:
         new = ex.Value(self.fresh_name(old.name), old.dtype, old.shape, old.device)

@@ -42,7 +42,7 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
     if lowering is None or internals.mutates_arguments(node.target):
         raise Unsupported(library.reason_without_lowering(node.target))
     many = isinstance(traced, list | tuple)
-    enter(b, given, list(traced) if many else [traced], complexes.is_readable if in_pairs else library.is_plain)
+    enter(b, given, list(pg.flat(traced)), complexes.is_readable if in_pairs else library.is_plain)
     if not lowering.is_view:
         choose_target(b, targets, node, given, bool(in_pairs), lowering.takes_float8)
     follows_eager = b.options.numerics == "eager" and not is_users
@@ -72,7 +72,8 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
         raise
     if not lowering.is_view and safety.eager_refuses(node):
         raise Unsupported(safety.REFUSED)
-    return results
+    in_order = iter(results if many else ())
+    return pg.map_tree(lambda _: next(in_order), traced) if many else results
 
 
 def within_bounds(b: Builder, lower: Callable[..., Any], args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:

@@ -27,13 +27,14 @@ _LITERALS = (int, float, complex, str, type(None), torch.dtype, torch.device, to
 
 _BY_DESIGN = {
     "matmul is a library call": ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"),
+    "its weights are packed or grouped": ("_weight_int8pack_mm", "_weight_int4pack_mm_for_cpu", "_grouped_mm"),
     "convolution is a library call": ("convolution", "convolution_backward"),
 }
 
 
 def is_library_by_design(op: Any) -> bool:
     """Such an op may have a lowering too, for tiny operands."""
-    return any(op.__name__ in names for names in _BY_DESIGN.values())
+    return "attention" in op.__name__ or any(op.__name__ in names for names in _BY_DESIGN.values())
 
 
 def has_out_variant(op: Any) -> bool:

@@ -33,7 +33,7 @@ def eager_refuses(node: fx.Node) -> bool:
     op: Any = node.target
     args, kwargs, traced = as_traced([node.args, node.kwargs, node])
     given = [x for x in pg.flat([args, kwargs]) if isinstance(x, torch.Tensor)]
-    if not given or op.overloadpacket in _JUDGED_BY_DATA:
+    if not given or not hasattr(op, "overloadpacket") or op.overloadpacket in _JUDGED_BY_DATA:
         return False
     # The host answers for every device, but the others have more kernels in half precision.
     if any(not x.is_cpu for x in given) and any(x.dtype in HALVES for x in given):

@@ -18,6 +18,7 @@ from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
 from refcompiler.schedule.bundle import bundle_launches
+from refcompiler.schedule.convolutions import take_convolutions
 from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
@@ -26,7 +27,8 @@ from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
 from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
 from refcompiler.schedule.one_pass import fold_in_one_pass
-from refcompiler.schedule.products import generate_products
+from refcompiler.schedule.operands import settle_operands
+from refcompiler.schedule.products import take_products
 from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
 from refcompiler.schedule.short_runs import lengthen_short_runs
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
@@ -51,11 +53,13 @@ def _schedule(
     """`names` are the kernels so far, by device type and structure, which a graph shares with its bodies."""
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
+    program, pins = take_products(program, targets, options.autotune)
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
-        program = collapse_one_hot_sums(inline(program, keep_wide=options.numerics == "fast"))
+        program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins))
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
-    program = generate_products(program, targets, options.autotune, frozen_values(program, boundary.weights))
+    frozen = frozen_values(program, boundary.weights)
+    program = take_convolutions(settle_operands(program, targets, frozen), targets, options.autotune, frozen)
     program = take_depthwise(program, targets)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)

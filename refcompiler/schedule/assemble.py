@@ -11,8 +11,9 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule import rows
-from refcompiler.schedule.group import Dependency, Group
+from refcompiler.schedule.group import Dependency, Group, by_rows
 from refcompiler.schedule.nest import Nest
+from refcompiler.schedule.positions import Positions
 
 
 def assemble(
@@ -39,44 +40,50 @@ class _Assembler:
         self.vars: dict[ex.Value, ex.Var] = {}
         self.lets: dict[ex.Var, kn.Let] = {}  # those inside loops, which a later phase may have to repeat
         self.flows = {(d.later, d.value, d.later_address): d for d in group.dependencies if d.value}
-        if group.product:
-            self.inner.append(group.inner_extents[group.product])
-        for nest in nests:
+        self.dot_phases: set[int] = set()
+        for nest in sorted(nests, key=lambda nest: nest not in group.products or by_rows(nest)):
             self._assign_phase(nest)
         self.stored = {value for nest in nests for value in nest.step.writes if escapes(value)}
+        for nest in filter(by_rows, nests):
+            self._reserve(nest, nest.step.writes[0])
         for flow in self.flows.values():
-            if self._goes_through_memory(flow) and flow.value not in self.stored:
-                self._reserve(flow)
+            if flow.value and self._goes_through_memory(flow) and (group.products or flow.value not in self.stored):
+                self._reserve(flow.earlier, flow.value)
 
     def _assign_phase(self, nest: Nest) -> None:
+        if nest in self.group.products:
+            self.phase[nest] = len(self.inner)
+            self.dot_phases.add(len(self.inner))
+            return self.inner.append(self.group.inner_extents[nest])
         earliest = 0
         for dependency in (d for d in self.group.dependencies if d.later is nest):
-            finishes_late = dependency.value and isinstance(dependency.earlier.step, pg.Reduce)
+            finishes_late = dependency.value and isinstance(dependency.earlier.step, pg.Reduce | pg.Product)
             waits = finishes_late or not self.group.same_iteration(dependency)
             earliest = max(earliest, self.phase[dependency.earlier] + bool(waits))
         self.phase[nest] = self._phase_with(self.group.inner_extents[nest], earliest)
 
     def _phase_with(self, inner: Shape, earliest: int) -> int:
-        if inner not in self.inner[earliest:]:
-            self.inner.append(inner)
-        return self.inner.index(inner, earliest)
+        for phase in range(earliest, len(self.inner)):
+            if self.inner[phase] == inner and phase not in self.dot_phases:
+                return phase
+        self.inner.append(inner)
+        return len(self.inner) - 1
 
     def _goes_through_memory(self, flow: Dependency) -> bool:
-        per_row = isinstance(flow.earlier.step, pg.Reduce) or not self.group.inner(flow.earlier)
-        return not per_row and self.phase[flow.earlier] != self.phase[flow.later] and self.group.capabilities.scratch
+        folds = isinstance(flow.earlier.step, pg.Reduce | pg.Product) and not by_rows(flow.earlier)
+        per_row = folds or not self.group.inner(flow.earlier)
+        return not per_row and self.phase[flow.earlier] != self.phase[flow.later] and self.group.holds_rows
 
-    def _scratch_digits(self, flow: Dependency) -> rows.Digits | None:
-        pieces, address = self.group.inner(flow.earlier), flow.earlier_address
-        is_dense = rows.meet(address, pieces, flow.earlier.extents, address, pieces, flow.earlier.extents)
+    def _scratch_digits(self, writer: Nest, value: ex.Value) -> rows.Digits | None:
+        pieces, address = self.group.written(writer), writer.address_of(value)
+        is_dense = rows.meet(address, pieces, writer.extents, address, pieces, writer.extents)
         return rows.digits_of(address, pieces) if is_dense else None
 
-    def _reserve(self, flow: Dependency) -> None:
-        value = flow.value
-        assert value is not None
-        if self._scratch_digits(flow) is None:
+    def _reserve(self, writer: Nest, value: ex.Value) -> None:
+        if self._scratch_digits(writer, value) is None:
             self.stored.add(value)
         elif value not in self.scratch:
-            size = rows.count(self.group.inner(flow.earlier))
+            size = rows.count(self.group.written(writer))
             self.scratch[value] = ex.Value(f"tmp{len(self.scratch)}", value.dtype, (size,), value.device)
 
     def _buffer(self, value: ex.Value) -> ex.Value:
@@ -113,13 +120,12 @@ class _Assembler:
             if value not in flows or (self._goes_through_memory(flows[value]) and value not in self.scratch):
                 return ex.Load(self._buffer(value), at)
             if self._goes_through_memory(flows[value]):
-                return ex.Load(
-                    self.scratch[value], (rows.number_of_digits(at[0], self._scratch_digits(flows[value]), extents),)
-                )
+                digits = self._scratch_digits(flows[value].earlier, value)
+                return ex.Load(self.scratch[value], (rows.number_of_digits(at[0], digits, extents),))
             self._repeat(self.vars[value], phase)
             return self.vars[value]
 
-        return ex.Rewriter(mapping, extents, on_load)
+        return (Positions if any(map(by_rows, group.products)) else ex.Rewriter)(mapping, extents, on_load)
 
     def _add(self, nest: Nest) -> None:
         step, phase, rewrite = nest.step, self.phase[nest], self._rewriter(nest)
@@ -134,6 +140,14 @@ class _Assembler:
             return statements.append(
                 kn.Accumulate(tuple(map(self._buffer, step.outputs)), addresses[0], step.combiner, exprs)
             )
+        if isinstance(step, pg.Product):
+            sums = self.scratch[step.output] if step.by_rows else self._var(step.output, "sum")
+            statements.append(kn.Dot(sums, *exprs))
+            if step.output in self.stored:
+                later = self._phase_with(self.inner[phase][: step.by_rows], phase + 1)
+                total = sums if isinstance(sums, ex.Var) else ex.Load(sums, (self._inner_position(later),))
+                self.statements[later].append(kn.Store(self._buffer(step.output), addresses[0], total))
+            return None
         if isinstance(step, pg.Folding) and nest.folded:
             results = variables = tuple(self._var(output, step.combiner.name) for output in step.outputs)
             statements.append(kn.Fold(variables, step.combiner, exprs, isinstance(step, pg.Scan)))
@@ -147,7 +161,7 @@ class _Assembler:
         for output, address, result in zip(step.writes, addresses, results, strict=True):
             if output in self.scratch:
                 statements.append(kn.Store(self.scratch[output], self._inner_position(phase), result))
-            elif output in self.stored:
+            if output in self.stored:
                 statements.append(kn.Store(self._buffer(output), address, result))
 
     def _inner_position(self, phase: int) -> Index:
@@ -172,5 +186,5 @@ class _Assembler:
         hints = {symbol: self.program.hints[symbol] for symbol in scalars if symbol in self.program.hints}
         roots = sorted(self.buffers, key=lambda root: self.buffers[root].name.startswith("out"))
         buffers, scratch = tuple(self.buffers[root] for root in roots), tuple(self.scratch.values())
-        traits = self.group.columnar, self.group.product is not None, max(self.group.shares, default=0)
+        traits = self.group.columnar, max(self.group.shares, default=0)
         return kn.Kernel(buffers, scalars, scratch, self.group.outer, phases, hints, *traits), roots

@@ -39,6 +39,11 @@ class Dependency(NamedTuple):
     value: Value | None  # what flows from one to the other, or None if `later` overwrites what `earlier` reads
 
 
+def by_rows(nest: Nest) -> bool:
+    """Whether it is a product that takes its columns as an inner axis, and so leaves each row an array."""
+    return isinstance(nest.step, pg.Product) and nest.step.by_rows
+
+
 def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> bool:
     """Whether a reduction should stream through memory, with its reduced axes as the rows."""
     if type(nest.step) is not pg.Reduce or not capabilities.cross_row_reductions:
@@ -61,11 +66,15 @@ class Group:
     @classmethod
     def of(cls, nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> Group:
         kept, crosses = len(nest.extents) - nest.folded, crosses_rows(nest, capabilities, hints)
-        pieces = rows.whole(nest.extents, range(kept, len(nest.extents)) if crosses else range(kept))
+        pieces = rows.whole(nest.extents, range(kept, len(nest.extents)) if crosses else range(kept - by_rows(nest)))
         return cls({nest: pieces}, frozenset([nest] if crosses else []), (), capabilities, hints)
 
     def inner(self, nest: Nest) -> Pieces:
         return rows.others(self.members[nest], nest.extents) or ()
+
+    def written(self, nest: Nest) -> Pieces:
+        """The inner pieces along which its results differ."""
+        return self.inner(nest)[:1] if by_rows(nest) else self.inner(nest)
 
     @functools.cached_property
     def outer(self) -> Shape:
@@ -76,17 +85,23 @@ class Group:
         """Members with equally many inner iterations get the same loops, so that they can share a phase."""
         shapes: dict[Index, list[Shape]] = {}
         for nest in self.members:
-            shapes.setdefault(rows.count(self.inner(nest)), []).append(rows.extents_of(self.inner(nest)))
+            shapes.setdefault(rows.count(self.written(nest)), []).append(rows.extents_of(self.written(nest)))
         refined = {size: _refine(alike) for size, alike in shapes.items()}
-        return {nest: refined[rows.count(self.inner(nest))] for nest in self.members}
+        own = {nest: rows.extents_of(self.inner(nest)) for nest in self.products}
+        return {nest: own.get(nest) or refined[rows.count(self.inner(nest))] for nest in self.members}
 
     @functools.cached_property
     def folds(self) -> list[Nest]:
-        return [nest for nest in self.members if isinstance(nest.step, pg.Folding)]
+        return [nest for nest in self.members if isinstance(nest.step, pg.Folding | pg.Product)]
 
     @functools.cached_property
-    def product(self) -> Nest | None:
-        return next((nest for nest in self.members if isinstance(nest.step, pg.Product)), None)
+    def products(self) -> list[Nest]:
+        return [nest for nest in self.members if isinstance(nest.step, pg.Product)]
+
+    @functools.cached_property
+    def holds_rows(self) -> bool:
+        """Whether a row keeps arrays from one phase to the next."""
+        return self.capabilities.scratch or any(map(by_rows, self.products))
 
     @functools.cached_property
     def shares(self) -> set[int]:
@@ -103,8 +118,9 @@ class Group:
         return self._meet(dependency, self.members[dependency.earlier], self.members[dependency.later])
 
     def same_iteration(self, dependency: Dependency) -> bool:
+        """A product counts as writing along its columns, and as reading along the axis that it sums."""
         a, b = dependency.earlier, dependency.later
-        return self._meet(dependency, self.members[a] + self.inner(a), self.members[b] + self.inner(b))
+        return self._meet(dependency, self.members[a] + self.written(a), self.members[b] + self.inner(b)[by_rows(b) :])
 
     @staticmethod
     def _meet(dependency: Dependency, earlier_pieces: Pieces, later_pieces: Pieces) -> bool:
@@ -151,10 +167,14 @@ class Group:
         tensors = {value for nest in self.members for value in (*nest.step.reads, *nest.step.writes)}
         if len(self.members) > limits.most_loops or len(tensors) > limits.most_tensors + len(self.members):
             yield "the kernel would be too large"
-        if self.product and (len(looped) > 1 or len(self.folds) > 1):
-            yield "a matrix product finishes its results tile by tile, not row by row"
-        if self.product and outer[-1] != self.members[self.product][-1].extent:
-            yield "a matrix product's columns would be split"
+        for product in self.products:
+            if by_rows(product):
+                if self.crossing or any(isinstance(nest.step, pg.Scan) for nest in self.members):
+                    yield "a matrix product works on a block of rows at once"
+            elif len(looped) > 1 or len(self.folds) > 1 or any(d.later is product for d in self.dependencies):
+                yield "a matrix product finishes its results tile by tile, not row by row"
+            elif outer[-1] != self.members[product][-1].extent:
+                yield "a matrix product's columns would be split"
         if len(self.shares) > 1 or (self.shares and any(isinstance(nest.step, pg.Scan) for nest in self.members)):
             yield "they share out their rows differently"
         if looped and not any(nest in self.folds for nest in looped):
@@ -172,7 +192,9 @@ class Group:
             sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
             if max(sizes.values()) > max(_SHORTEST_SHARED_TOTAL, *(2 * sizes[nest] for nest in self.folds)):
                 yield "there would be too few rows to keep the device busy"
-        if looped and not limits.scratch and not self.product:
+        if looped and not limits.scratch and all(map(by_rows, self.products)):
+            if self.products and any(len(inner[nest]) > 1 for nest in looped if not by_rows(nest)):
+                yield "a matrix product's columns would be split"
             yield from self._needs_scratch(looped)
 
     def _needs_scratch(self, looped: list[Nest]) -> Iterator[str]:

@@ -27,6 +27,13 @@ _LAUNCH = 20_000  # the work that takes as long as a kernel launch and an alloca
 _EXPLICIT_CASTS = ("aten._to_copy", "prims.convert_element_type", "aten.copy")
 
 
+class Pins(NamedTuple):
+    """What an earlier pass has decided already."""
+
+    unstored: frozenset[ex.Value] = frozenset()
+    stored: frozenset[ex.Value] = frozenset()
+
+
 class _Body(NamedTuple):
     """A Map's body once its own inputs are inlined."""
 
@@ -92,11 +99,11 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
     )
 
 
-def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
+def _is_worth_inlining(body: _Body, size: int, evaluations: list[int], at_any_cost: bool) -> bool:
     total = sum(evaluations)
     if body.nodes > _MOST_NODES or body.depth > _DEEPEST or body.spread > _WIDEST_SPREAD:
         return False
-    if total <= size or (body.nodes <= _MOST_NODES // 8 and total * (body.cost + body.reads) <= _LAUNCH):
+    if at_any_cost or total <= size or (body.nodes <= _MOST_NODES // 8 and total * (body.cost + body.reads) <= _LAUNCH):
         return True
     if max(evaluations) > size:
         return body.cost <= (_FREE if body.reads else _CHEAP) and body.reads <= 1
@@ -106,14 +113,17 @@ def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
 def _evaluations(load: ex.Load, step: pg.Loop, stacked: list[int], program: pg.Program) -> int:
     """How often a load runs. One that gives each axis a dimension, as in a cat, meets no element twice."""
     extents = [1 if k in stacked and ix.axis(k) not in load.symbols else n for k, n in enumerate(step.extents)]
+    if isinstance(step, pg.Product):  # each element of an operand is computed once, for many multiplications
+        used = (step.left if load in ex.loads([step.left]) else step.right).symbols
+        extents = [extent if ix.axis(k) in used else 1 for k, extent in enumerate(step.extents)]
     iterations = ix.estimate(ix.mul(*extents), program.hints)
     alone = {next(iter(terms)) for index in load.at if len(terms := ix.linear(index)[0]) == 1}
     is_injective = all(extent == 1 or ix.axis(k) in alone for k, extent in enumerate(extents))
     return min(iterations, ix.estimate(load.value.numel, program.hints)) if is_injective else iterations
 
 
-def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
-    needed = {*returned_values(program), *program.storage, *program.storage.values()}
+def _choose(program: pg.Program, pins: Pins) -> dict[ex.Value, pg.Map]:
+    needed = {*returned_values(program), *program.storage, *program.storage.values(), *pins.stored}
     evaluations: defaultdict[ex.Value, list[int]] = defaultdict(list)
     last_reader: dict[ex.Value, int] = {}
     for position, step in enumerate(program.steps):
@@ -135,7 +145,8 @@ def _choose(program: pg.Program) -> dict[ex.Value, pg.Map]:
             size = ix.estimate(step.output.numel, program.hints)
             if body.can_fault and step.output in update_sources:
                 continue  # what stands in for a bad index's element must never reach the caller's tensor
-            if last_reader[step.output] < body.deadline and _is_worth_inlining(body, size, evaluations[step.output]):
+            is_worth_it = _is_worth_inlining(body, size, evaluations[step.output], step.output in pins.unstored)
+            if last_reader[step.output] < body.deadline and is_worth_it:
                 bodies[step.output], chosen[step.output] = body, step
     return chosen
 
@@ -153,8 +164,8 @@ class _Unrounded(ex.Rewriter):
         return super().__call__(node)
 
 
-def inline(program: pg.Program, keep_wide: bool = False) -> pg.Program:
-    if not (chosen := _choose(program)):
+def inline(program: pg.Program, keep_wide: bool = False, pins: Pins | None = None) -> pg.Program:
+    if not (chosen := _choose(program, pins or Pins())):
         return program
     rounded = (v for v, s in chosen.items() if v.dtype in HALVES and not s.origins[-1].op.startswith(_EXPLICIT_CASTS))
     droppable = frozenset(rounded if keep_wide else ())

@@ -54,11 +54,14 @@ class Nest:
 class _Axis(NamedTuple):
     symbol: Symbol
     extent: Index
-    folded: bool
+    role: int
+
+
+_FREE, _COLUMNS, _FOLDED = range(3)  # in the order in which they are nested
 
 
 def _folded_axes(step: pg.Loop) -> set[Symbol]:
-    if isinstance(step, pg.Reduce):
+    if isinstance(step, pg.Reduce | pg.Product):
         return set(ix.axes(len(step.reduced), len(step.extents) - len(step.reduced)))
     if isinstance(step, pg.Scan):
         return {ix.axis(step.dim)}
@@ -75,7 +78,7 @@ def _find_split(indices: Shape, loops: list[_Axis], splits_folded: bool) -> tupl
         number, divisor = ix.operands(atom)
         for k, loop in enumerate(loops):
             coefficient = ix.linear(number)[0].get(loop.symbol)
-            if coefficient is None or (loop.folded and not splits_folded):
+            if coefficient is None or (loop.role != _FREE and not splits_folded):
                 continue
             positive = coefficient if ix.proves_le(0, coefficient) else ix.mul(coefficient, -1)
             factor = ix.exact_div(divisor, positive)
@@ -104,7 +107,7 @@ def _can_merge(slow: _Axis, fast: _Axis, indices: Shape) -> bool:
             return False
         if terms.get(slow.symbol, 0) != ix.mul(terms.get(fast.symbol, 0), fast.extent):
             return False
-    return slow.folded == fast.folded
+    return slow.role == fast.role
 
 
 @memoized
@@ -125,7 +128,7 @@ def _arrange(
     while splits and (split := _find_split(indices, loops, not in_order)):
         (k, factor), fast = split, ix.axis(len(extents))
         slow = loops[k]._replace(extent=ix.exact_div(loops[k].extent, factor))
-        loops[k : k + 1] = [slow, _Axis(fast, factor, slow.folded)]
+        loops[k : k + 1] = [slow, _Axis(fast, factor, slow.role)]
         extents[ix.axis_number(slow.symbol) or 0] = slow.extent
         extents.append(factor)
         change = {slow.symbol: ix.add(ix.mul(slow.symbol, factor), fast)}
@@ -133,7 +136,7 @@ def _arrange(
 
     speed = {loop.symbol: _speed(loop, indices[:ranked], dict(hints)) for loop in loops}
     loops = [loop for loop in loops if loop.extent != 1]
-    loops.sort(key=lambda loop: (loop.folded, 0 if loop.folded and in_order else -speed[loop.symbol]))
+    loops.sort(key=lambda loop: (loop.role, 0 if loop.role and in_order else -speed[loop.symbol]))
     merged: list[_Axis] = []
     for previous, loop in zip([None, *loops], loops, strict=False):
         if previous is not None and _can_merge(previous, loop, indices):
@@ -145,7 +148,12 @@ def _arrange(
     by_speed = sorted(range(len(merged)), key=lambda k: -speed[merged[k].symbol])
     new_extents = tuple(loop.extent for loop in merged)
     steps = old, tuple(extents), tuple(renumbered.values())
-    return steps, new_extents, sum(loop.folded for loop in merged), tuple(by_speed)
+    return steps, new_extents, sum(loop.role == _FOLDED for loop in merged), tuple(by_speed)
+
+
+def column_of(step: pg.Product, strides: Mapping[ex.Value, Shape]) -> int:
+    layout = enumerate(zip(step.output.shape, strides[step.output], strict=True))
+    return max(dim for dim, (size, stride) in layout if stride == 1 and size != 1)
 
 
 def make_nest(step: pg.Loop, program: pg.Program) -> Nest:
@@ -166,13 +174,16 @@ def make_nest(step: pg.Loop, program: pg.Program) -> Nest:
         (node for node in nodes if isinstance(node, ex.Load)), key=lambda load: -len(ix.linear(load.at[0])[0])
     )
     reads = tuple(load.at[0] for load in loads)
-    is_product = isinstance(step, pg.Product)
-    ranked = reads + writes if isinstance(step, pg.Reduce | pg.Scatter) and not is_product else writes
+    ranked = reads + writes if isinstance(step, pg.Reduce | pg.Scatter) else writes
     indices = (*ranked, *reads, *(index for node in nodes if not isinstance(node, ex.Load) for index in node.indices))
-    loops = tuple(_Axis(ix.axis(k), extent, ix.axis(k) in folded) for k, extent in enumerate(extents))
+    roles = dict.fromkeys(folded, _FOLDED)
+    if isinstance(step, pg.Product):
+        roles[ix.axis(column_of(step, program.strides))] = _COLUMNS
+    loops = tuple(_Axis(ix.axis(k), extent, roles.get(ix.axis(k), _FREE)) for k, extent in enumerate(extents))
+    splits = not isinstance(step, pg.Product) or step.by_rows
     in_order = isinstance(step, pg.Scan | pg.Scatter | pg.Product)
     (split, split_extents, merged), new_extents, count, by_speed = _arrange(
-        loops, indices, len(ranked), in_order, not is_product, tuple(program.hints.items())
+        loops, indices, len(ranked), in_order, splits, tuple(program.hints.items())
     )
     # Splitting comes first and on its own, because it is the split axes' ranges that remove the divisions.
     changes = [(split, split_extents)] if len(split_extents) > len(extents) else []

@@ -16,6 +16,7 @@ import torch._functorch.config
 from torch import fx
 from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, trace_rules
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
+from torch.nn.attention import flex_attention
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 
@@ -82,7 +83,7 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
         with (
             convert_frame.compile_lock,
             _regions_as_plain_calls(),
-            _no_fast_path_under_autocast(),
+            _attention_rules(),
             torch._dynamo.config.patch({k: x for k, x in _TRACING.items() if hasattr(torch._dynamo.config, k)}),
         ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
@@ -125,15 +126,27 @@ class _FastPathQuery(UserFunctionVariable):
         return ConstantVariable.create(False) if any_autocast_enabled() else super().call_function(tx, args, kwargs)
 
 
+class _Passed(UserFunctionVariable):
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        return ConstantVariable.create(None)
+
+
 @contextlib.contextmanager
-def _no_fast_path_under_autocast() -> Iterator[None]:
-    """PyTorch's attention layers mean to leave their fused path under autocast, but ask about CUDA's alone."""
-    rules, query = trace_rules.get_torch_obj_rule_map(), torch.backends.mha.get_fastpath_enabled
-    usual, rules[query] = rules[query], _FastPathQuery
+def _attention_rules() -> Iterator[None]:
+    """PyTorch's attention layers mean to leave their fused path under autocast, but ask about CUDA's alone.
+
+    And flex attention refuses gradients on the CPU, for want of a backward there.
+    """
+    rules = trace_rules.get_torch_obj_rule_map()
+    ours = {torch.backends.mha.get_fastpath_enabled: _FastPathQuery, flex_attention._validate_device: _Passed}
+    usual = {function: rules[function] for function in ours if function in rules}
+    rules.update(ours)
     try:
         yield
     finally:
-        rules[query] = usual
+        for function in ours:
+            del rules[function]
+        rules.update(usual)
 
 
 def as_backend_failure(error: Exception, backend: Callable[..., Any]) -> Exception:

@@ -1,56 +1,237 @@
+"""Attention in every spelling: the answer is eager's, and no matrix of scores is stored."""
+
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from tests.harness import CPU, leaf
+from refcompiler.backends import cpu
+from refcompiler.backends.device import ProductShape
+from tests.harness import CPU, Target, leaf
+from tools import cubins
 
+pytestmark = [
+    pytest.mark.skipif(
+        cpu.device().product_panel(ProductShape(1, 512, 512, 512), torch.float32, False) is None,
+        reason="needs AVX2 or AVX-512",
+    ),
+    pytest.mark.filterwarnings("ignore:flex_attention called without"),
+]
 
-def is_fused(report):
-    return any("attention" in call.op for call in report.library_calls)
-
-
-def heads(dtype=torch.float32, grad=False):
-    return [leaf(1, 2, 256, 8, dtype=dtype).requires_grad_(grad) for _ in range(3)]
-
-
-def plain(q, k, v):
-    return F.dropout((q @ k.transpose(-2, -1) / math.sqrt(8)).softmax(-1), 0.1, training=False) @ v
-
-
-def test_written_out_attention_is_fused_forward_and_backward():
-    assert is_fused(CPU.check(plain, *heads(grad=True), tolerance=1e-4))
-
-
-def test_a_row_that_is_all_masked_stays_nan():
-    def masked(q, k, v, mask):
-        return torch.matmul(torch.softmax(torch.matmul(q, k.mT) * 0.3 + mask, dim=-1), v)
-
-    mask = torch.full((256, 256), -math.inf).triu(0)
-    assert is_fused(CPU.check(masked, *heads(), mask, tolerance=1e-4))
+LENGTH = 150
+CLOSE = 2e-5
 
 
-def test_half_precision_needs_fast_numerics():
-    assert not is_fused(CPU.explain(plain)(*heads(torch.bfloat16)))
-    assert is_fused(CPU.explain(plain, options={"numerics": "fast"})(*heads(torch.bfloat16)))
+def heads(length=LENGTH, size=16, keys=None, groups=1, dtype=torch.float32, gradients=True):
+    shapes = (1, 2 * groups, length, size), *[(1, 2, keys or length, size)] * 2
+    return [torch.randn(shape).to(dtype).requires_grad_(gradients) for shape in shapes]
 
 
-def over_queries(q, k, v):
-    return (q @ k.mT).softmax(-2) @ v
+def assert_stores_no_scores(report, area=LENGTH * LENGTH):
+    assert not report.library_calls
+    assert max(kernel.bytes_written for kernel in report.kernels) < 4 * area
 
 
-def weights_returned(q, k, v):
-    weights = (q @ k.mT).softmax(-1)
-    return weights @ v, weights
+def distance(scores):
+    return torch.arange(scores.shape[-2], device=scores.device)[:, None] - torch.arange(
+        scores.shape[-1], device=scores.device
+    )
 
 
-def query_changed_meanwhile(q, k, v):
-    weights = (q @ k.mT).softmax(-1)
-    q.zero_()
-    return weights @ v
+def causal(q, k, v):
+    scores = q @ k.mT / 4
+    return scores.masked_fill(distance(scores) < 0, -math.inf).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("fn", [over_queries, weights_returned, query_changed_meanwhile])
-def test_lookalikes_are_left_alone(fn):
-    assert not is_fused(CPU.check(fn, *heads(), tolerance=1e-4))
+def window_by_einsum(q, k, v):
+    scores = torch.einsum("bhqd,bhkd->bhqk", q, k)
+    keep = (distance(scores) >= 0) & (distance(scores) < 20)
+    return torch.einsum("bhqk,bhkd->bqhd", torch.where(keep, scores, -math.inf).softmax(-1), v)
+
+
+def alibi_and_cap(q, k, v):
+    scores = 5 * torch.tanh(q @ k.mT / 20)
+    slopes = 2.0 ** -torch.arange(1, 3, device=q.device)[:, None, None]
+    mask = torch.full(scores.shape[-2:], torch.finfo(q.dtype).min, device=q.device).triu(1)
+    return (scores - slopes * distance(scores) + mask).softmax(-1) @ v
+
+
+def keys_first(q, k, v):
+    return (v.mT @ (k @ q.mT / 4).softmax(-2)).mT
+
+
+def by_hand(q, k, v):
+    scores = q @ k.mT / 4
+    weights = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    return weights @ v / weights.sum(-1, keepdim=True)
+
+
+def sigmoid(q, k, v):
+    return (q @ k.mT / 4 - 5).sigmoid() @ v
+
+
+@pytest.mark.parametrize("fn", [causal, window_by_einsum, alibi_and_cap, keys_first, by_hand, sigmoid])
+def test_written_out(one_target, fn):
+    assert_stores_no_scores(one_target.check(fn, *heads(), tolerance=5 * CLOSE))
+
+
+@pytest.mark.parametrize(
+    ("shape", "keywords"),
+    [
+        ({"size": 40}, {"is_causal": True}),
+        ({"size": 80, "keys": 77, "groups": 3}, {"enable_gqa": True, "scale": 0.2}),
+        ({"length": 1, "keys": 300, "size": 64, "groups": 3}, {"enable_gqa": True}),
+        ({"length": 5, "keys": 70, "size": 7}, {"is_causal": True}),
+    ],
+)
+def test_scaled_dot_product(shape, keywords):
+    report = CPU.check(lambda *qkv: F.scaled_dot_product_attention(*qkv, **keywords), *heads(**shape), tolerance=CLOSE)
+    assert not report.library_calls
+
+
+def test_masks_with_rows_that_keep_nothing():
+    keep = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril(-70)
+    padding = torch.zeros(1, 1, 1, LENGTH).masked_fill(torch.arange(LENGTH) > 60, -math.inf)
+
+    def fn(q, k, v, keep, padding):
+        return F.scaled_dot_product_attention(q, k, v, keep), F.scaled_dot_product_attention(q, k, v, padding)
+
+    assert not CPU.check(fn, *heads(), keep, padding, tolerance=CLOSE).library_calls
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_written_out_rows_that_keep_nothing(one_target, fill):
+    def fn(q, k, v):
+        scores = q @ k.mT
+        return scores.masked_fill(distance(scores) < 100, fill).softmax(-1) @ v
+
+    one_target.check(fn, *heads(gradients=False), tolerance=CLOSE)
+
+
+def test_skipping_hides_no_nan():
+    q, k, v = heads()
+    with torch.no_grad():
+        v[0, 0, -1, 3], q[0, 1, 2] = math.nan, math.inf
+    assert "low" in CPU.check(causal, q, k, v, tolerance=CLOSE).kernels[0].source
+
+
+def test_very_large_scores():
+    q, k, v = heads(gradients=False)
+    whole = (100 * q).round(), (100 * k).round(), v
+    CPU.check(lambda *qkv: (causal(*qkv), F.scaled_dot_product_attention(*qkv, is_causal=True)), *whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_are_as_close_to_float64_as_eager(one_target, dtype):
+    def fn(q, k, v):
+        return causal(q, k, v), F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def observe(fn, inputs):
+        outputs = fn(*inputs)
+        return [*outputs, *torch.autograd.grad(sum(x.square().sum() for x in outputs), inputs)]
+
+    inputs = [one_target.copy(x) for x in heads(dtype=dtype)]
+    exact = observe(fn, [x.detach().double().requires_grad_() for x in inputs])
+    for ours, eager, want in zip(observe(one_target.compile(fn), inputs), observe(fn, inputs), exact, strict=True):
+        assert (ours - want).norm() <= 1.5 * (eager - want).norm()
+
+
+def test_symbolic_lengths(one_target):
+    def fn(q, k, v):
+        return causal(q, k, v) + F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    compiled = one_target.compile(fn)
+    for length, keys in [(100, 90), (3, 131), (70, 2)]:
+        inputs = [one_target.copy(x) for x in heads(length, keys=keys)]
+        for x in inputs:
+            torch._dynamo.mark_dynamic(x, 2)
+        with torch.compiler.set_stance("default" if length == 100 else "fail_on_recompile"):
+            got, want = ((y := f(*inputs), torch.autograd.grad(y.sum(), inputs)) for f in (compiled, fn))
+            torch.testing.assert_close(got, want, rtol=CLOSE, atol=2 * CLOSE)
+
+
+def test_dropout_and_a_learned_bias():
+    def fn(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, dropout_p=0.3)
+
+    CPU.check(fn, *heads(), leaf(2, LENGTH, LENGTH), tolerance=CLOSE)
+
+
+def test_an_ambient_choice_of_kernel():
+    with sdpa_kernel(SDPBackend.MATH):
+        report = CPU.check(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *heads(), tolerance=CLOSE)
+    assert_stores_no_scores(report)
+
+
+def test_the_weights_may_be_returned_too(one_target):
+    def fn(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v, weights
+
+    one_target.check(fn, *heads(), tolerance=CLOSE)
+
+
+def test_what_only_looks_like_attention():
+    def fn(q, k, v):
+        scores = q @ k.mT / 8
+        out = (scores + scores).softmax(-1) @ v
+        out += q
+        return out, F.dropout(input=q, p=0.5, training=False) @ k.mT
+
+    CPU.check(fn, *heads(), tolerance=CLOSE)
+
+
+def flex_written_out(q, k, v, score_mod, mask_mod):
+    positions = torch.meshgrid(*(torch.arange(n, device=q.device) for n in (*q.shape[:3], k.shape[2])), indexing="ij")
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = score_mod(q @ k.mT / q.shape[-1] ** 0.5, *positions).masked_fill(~mask_mod(*positions), -math.inf)
+    return scores.softmax(-1).nan_to_num() @ v
+
+
+@pytest.mark.parametrize("variant", ["window and cap", "documents and slopes", "learned bias"])
+def test_flex(one_target, variant):
+    place = one_target.tensors
+    document, slopes = (torch.arange(LENGTH, device=place) // 67), torch.rand(4, device=place) / 8
+    table = torch.randn(2 * LENGTH, device=place, requires_grad=True)
+    score_mod, mask_mod = {
+        "window and cap": (lambda s, b, h, i, j: 3 * (s / 3).tanh(), lambda b, h, i, j: (i >= j) & (i - j < 30)),
+        "documents and slopes": (
+            lambda s, b, h, i, j: s + slopes[h] * (j - i),
+            lambda b, h, i, j: document[i] == document[j],
+        ),
+        "learned bias": (lambda s, b, h, i, j: s + table[i - j], lambda b, h, i, j: i >= j),
+    }[variant]
+    mask = create_block_mask(mask_mod, None, None, LENGTH, LENGTH, device=place)
+    inputs, learned = [one_target.copy(x) for x in heads(groups=2)], [table] * (variant == "learned bias")
+    report = one_target.explain(lambda *qkv: flex_attention(*qkv, score_mod, mask, enable_gqa=True))(*inputs)
+    results = report.result, flex_written_out(*inputs, score_mod, mask_mod)
+    got, want = ((y, torch.autograd.grad(y.square().sum(), inputs + learned)) for y in results)
+    torch.testing.assert_close(got, want, rtol=CLOSE, atol=5 * CLOSE)
+    assert_stores_no_scores(report, 8 * LENGTH * LENGTH if learned else 2 * LENGTH * LENGTH)
+
+
+def test_flex_statistics_and_rows_that_keep_nothing(one_target):
+    mask = create_block_mask(lambda b, h, i, j: i >= j + 9, None, None, 40, 90, device=one_target.tensors)
+
+    def fn(q, k, v):
+        return flex_attention(q, k, v, block_mask=mask, return_aux=AuxRequest(lse=True))
+
+    inputs = [one_target.copy(x) for x in heads(40, keys=90, gradients=False)]
+    torch.testing.assert_close(one_target.compile(fn)(*inputs), fn(*inputs))
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_triton_kernels_use_matrix_units_and_pipeline_their_loads(architecture):
+    inputs = heads(256 + 64, 64, dtype=torch.bfloat16)
+    report = Target("cuda", emulate=True).explain(lambda *qkv: flex_attention(*qkv, lambda s, *_: s.tanh()))(*inputs)
+    report.result.sum().backward()
+    chains = [kernel.source for kernel in report.kernels if "tl.dot" in kernel.source]
+    assert [source.count("for ") for source in chains] == [1, 1, 1]
+    for source in chains:
+        cubin = cubins.build(source, architecture)
+        assert not cubin.problems
+        assert "mma" in cubin.ptx
+        assert "cp.async" in cubin.ptx

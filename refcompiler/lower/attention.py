@@ -1,0 +1,203 @@
+"""Lowerings for fused attention, as the products and reductions that it stands for.
+
+They make the same steps as attention that is written out, so the scheduler needs to know nothing of them. A backward
+computes the scores again, and turns them into weights with the logarithm of each row's sum, which the forward saved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from refcompiler.backends.device import ProductShape
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, Operand, as_array, exp, index_array, log, non_negative, sqrt, where
+from refcompiler.ir.ops import compute_dtype
+from refcompiler.lower.builder import Builder
+from refcompiler.lower.modifiers import Modifier
+from refcompiler.lower.registry import Unsupported, aten, expect, lowers
+
+_LIBRARY = "attention is a library call"
+_KEYS = [3]  # the dimension of the scores that softmax runs over
+_higher_order = torch.ops.higher_order
+
+
+class _Heads:
+    """Queries, keys and values, widened, with a key head for each query head."""
+
+    def __init__(self, b: Builder, q: Array, k: Array, v: Array) -> None:
+        expect(q.rank == k.rank == v.rank == 4 and q.dtype == k.dtype == v.dtype and k.shape[:3] == v.shape[:3])
+        group = ix.exact_div(q.shape[1], k.shape[1])
+        if group is None and ix.is_symbolic(ix.add(q.shape[1], k.shape[1])):
+            group = ix.floordiv(q.shape[1], k.shape[1])
+            b.check("{0} % {1} == 0", q.shape[1], k.shape[1], message="the key heads must divide the query heads")
+        expect(group is not None and k.shape[0] in (1, q.shape[0]) and k.shape[3] == q.shape[3])
+        self.b, self.group, self.dtype, self.key_shape = b, group, q.dtype, k.shape
+        self.q, self.k, self.v = q.widen(), self._for_each_query_head(k, q), self._for_each_query_head(v, q)
+        self.shape = (*q.shape[:3], k.shape[2])
+
+    def _for_each_query_head(self, x: Array, q: Array) -> Array:
+        shape = (*q.shape[:2], *x.shape[2:])
+        batch, head, *rest = pg.own_indices(shape)
+        return x.widen().reindex(shape, [0 if x.shape[0] == 1 else batch, ix.floordiv(head, self.group, shape), *rest])
+
+    def _for_each_key_head(self, x: Array) -> Array:
+        x = x.reshape((x.shape[0], self.key_shape[1], self.group, *x.shape[2:]))
+        dims = [0] * (self.key_shape[0] != x.shape[0]) + [2] * (self.group != 1)
+        return (self.b.reduce("sum", x, dims) if dims else x).reshape((*self.key_shape[:3], x.shape[-1]))
+
+    def scores(self) -> Array:
+        return self.b.product(self.q, self.k.permute([0, 1, 3, 2]))
+
+    def _operand(self, x: Array) -> Array:
+        """Matrix units need both operands in half precision. Kernels with scratch multiply in float32 anyway."""
+        return x if self.b.target.capabilities.scratch else x.rounded(self.dtype)
+
+    def forward(self, scores: Array) -> tuple[Array, Array, Array]:
+        """The result, and each row's maximum and sum. A row that is masked entirely has a maximum of -inf."""
+        b, scores = self.b, self.b.store(scores)
+        top = b.reduce("max", scores, _KEYS)
+        weights = b.store(exp(scores - b.store(where(top.eq(-math.inf), 0, top))))
+        total = b.reduce("sum", weights, _KEYS)
+        return b.product(self._operand(weights), self.v) * b.store(where(total.eq(0), 0, 1 / total)), top, total
+
+    def backward(
+        self, weights: Array, gradient: Array, mean: Array, to_scores: Callable[[Array], Array], scale: Operand
+    ) -> list[Array]:
+        """`mean` is each row's weighted mean of the weights' gradients."""
+        b, turn, weights = self.b, [0, 1, 3, 2], self.b.store(weights)
+        change = weights * (b.product(gradient, self.v.permute(turn)) - b.store(mean))
+        change = b.store(self._operand(to_scores(change)))
+        keys, values = (
+            b.product(change.permute(turn), self.q),
+            b.product(self._operand(weights).permute(turn), gradient),
+        )
+        return [
+            b.product(change, self.k) * scale,
+            self._for_each_key_head(keys) * scale,
+            self._for_each_key_head(values),
+        ]
+
+
+def _per_row(x: Array) -> Array:
+    return x.placed([0, 1, 2], 4)
+
+
+def _dot_product_heads(b: Builder, q: Array, k: Array, v: Array, dropout: float) -> _Heads:
+    heads = _Heads(b, q, k, v)
+    sizes = ix.mul(*q.shape[:2]), *heads.shape[2:], q.shape[3]
+    batch, rows, columns, depth = (ix.estimate(size, b.sizes.hints) for size in sizes)
+    shape = ProductShape(batch, rows, columns, depth, by_rows=True)
+    if dropout or compute_dtype(q.dtype) != torch.float32 or 1 in (q.shape[3], v.shape[3], k.shape[2]):
+        raise Unsupported(_LIBRARY)
+    if (
+        shape.depth > pg.NARROW
+        or not b.target.capabilities.scratch
+        or b.target.product_panel(shape, q.dtype, False) is None
+    ):
+        raise Unsupported(_LIBRARY)
+    return heads
+
+
+def _scale(heads: _Heads, scale: Operand | None) -> Operand:
+    if scale is None and ix.is_symbolic(size := heads.q.shape[3]):
+        return 1 / sqrt(as_array(size, heads.q.dtype))
+    return heads.q.shape[3] ** -0.5 if scale is None else scale
+
+
+def _masked_scores(heads: _Heads, is_causal: bool, mask: Array | None, scale: Operand) -> Array:
+    scores, (*_, query, key) = heads.scores() * scale, pg.own_indices(heads.shape)
+    if mask is not None:
+        expect(mask.dtype in (heads.dtype, torch.float32) and mask.rank in (2, 4))
+        scores = scores + mask.widen().expand(heads.shape)
+    return where(non_negative(heads.shape, ix.sub(query, key)), scores, -math.inf) if is_causal else scores
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
+def dot_product_attention(
+    b: Builder,
+    q: Array,
+    k: Array,
+    v: Array,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Array | None = None,
+    scale: Operand | None = None,
+) -> tuple[Array, Array]:
+    heads = _dot_product_heads(b, q, k, v, dropout_p)
+    result, top, total = heads.forward(_masked_scores(heads, is_causal, attn_mask, _scale(heads, scale)))
+    return result, where(total.eq(0), 0, top + log(total))
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def dot_product_attention_backward(
+    b: Builder,
+    gradient: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    result: Array,
+    logsumexp: Array,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Array | None = None,
+    scale: Operand | None = None,
+) -> list[Array]:
+    heads = _dot_product_heads(b, q, k, v, dropout_p)
+    scale, gradient = _scale(heads, scale), gradient.widen()
+    weights = exp(_masked_scores(heads, is_causal, attn_mask, scale) - _per_row(logsumexp))
+    return heads.backward(weights, gradient, b.reduce("sum", gradient * result.widen(), [3]), lambda x: x, scale)
+
+
+def _positions(heads: _Heads) -> list[Array]:
+    return [index_array(heads.shape, index, torch.int32) for index in pg.own_indices(heads.shape)]
+
+
+def _flex_scores(
+    heads: _Heads, scores: Array, score_mod: Any, block_mask: Sequence[Any], *captured: Sequence[Any]
+) -> tuple[Array, Array]:
+    """The modified scores, and where the mask keeps them. As in eager, only its function counts, and not its blocks."""
+    b, positions = heads.b, _positions(heads)
+    (modified,) = Modifier(b, score_mod).outputs(heads.shape, [scores, *positions, *captured[0]])
+    (kept,) = Modifier(b, block_mask[-1]).outputs(heads.shape, [*positions, *captured[1]])
+    return where(kept.to(torch.bool), modified.to(scores.dtype), -math.inf), kept.to(torch.bool)
+
+
+@lowers(_higher_order.flex_attention)
+def flex_attention(
+    b: Builder, q: Array, k: Array, v: Array, score_mod: Any, block_mask: Any, scale: Operand, _: Any, *captured: Any
+) -> list[Array]:
+    heads = _Heads(b, q, k, v)
+    result, top, total = heads.forward(_flex_scores(heads, heads.scores() * scale, score_mod, block_mask, *captured)[0])
+    return [result, (top + log(total)) / math.log(2), top / math.log(2)]
+
+
+@lowers(_higher_order.flex_attention_backward)
+def flex_attention_backward(b: Builder, q: Array, k: Array, v: Array, *rest: Any) -> list[Any]:
+    result, logsumexp, gradient, logsumexp_gradient, score_mod, joint, block_mask, scale, _, *captured = rest
+    heads = _Heads(b, q, k, v)
+    scores, shift = b.store(heads.scores() * scale), _per_row(logsumexp) * math.log(2)
+    modified, kept = _flex_scores(heads, scores, score_mod, block_mask, *captured)
+    gradient = as_array(0, q.dtype).expand(result.shape) if gradient is None else gradient
+    mean = b.reduce("sum", gradient.widen() * result.widen(), [3])
+    if logsumexp_gradient is not None:
+        mean = mean - _per_row(logsumexp_gradient).to(mean.dtype) / math.log(2)
+    others: list[Array | None] = []
+
+    def to_scores(change: Array) -> Array:
+        inputs = [scores, *_positions(heads), b.store(change), *captured[0]]
+        first, *more = Modifier(b, joint).outputs(heads.shape, inputs)
+        others.extend(
+            x if x is None or x.rank != 4 or y.rank else b.reduce("sum", x.widen(), range(4))
+            for x, y in zip(more[4:], captured[0], strict=False)
+        )
+        return where(kept, first.to(change.dtype), 0)
+
+    weights = exp(modified - b.store(where(shift.eq(-math.inf), 0, shift)))
+    return [*heads.backward(weights, gradient.widen(), mean, to_scores, scale), *others]

@@ -1,0 +1,82 @@
+"""Applies a graph that was traced on single numbers, such as flex attention's `score_mod`, to whole arrays."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array, as_array
+from refcompiler.ir.index import Index, Shape
+from refcompiler.lower.builder import Builder, position
+from refcompiler.lower.graph import lower
+from refcompiler.lower.registry import Unsupported
+
+_GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
+
+
+class Modifier:
+    def __init__(self, b: Builder, graph: pg.Constant) -> None:
+        self.b, module = b, b.constants[graph.name]
+        graph_copy = copy.deepcopy(module.graph)
+        output = graph_copy.output_node()
+        # A scatter is no function of one number. Its indices and its update are, so they are returned in its place.
+        self.results = list(pg.flat([output.args[0]]))
+        self.scatters = {x for x in self.results if str(getattr(x, "target", "")) == _GRADIENT_OF_A_GATHER}
+        parts = [[*x.args[1], x.args[2]] if x in self.scatters else x for x in self.results]
+        self.counts = [len(part) if isinstance(part, list) else 0 for part in parts]
+        output.args = (tuple(pg.flat(parts)),)
+        graph_copy.eliminate_dead_code()
+        self.program = lower(fx.GraphModule(module, graph_copy), "modifier", lambda _: b.target, b.options).program
+
+    def outputs(self, shape: Shape, inputs: Sequence[Any]) -> list[Any]:
+        """Where the graph takes a number, an array of that shape may stand. The others are captured tensors."""
+        given, sizes = dict(zip(self.program.inputs, inputs, strict=True)), dict[ix.Symbol, Index]()
+        for own, x in given.items():
+            pairs = zip(own.shape, x.shape, strict=False) if isinstance(own, ex.Value) else [(own, x)]
+            sizes.update((name, size) for name, size in pairs if ix.is_symbol(name))
+        maps = {step.output: step for step in self.program.steps if isinstance(step, pg.Map)}
+        for step in self.program.steps:
+            if isinstance(step, pg.Loop | pg.Extern) and (not isinstance(step, pg.Map) or step.symbols - sizes.keys()):
+                raise Unsupported(f"its function has an op that is not pointwise: {step.origins[-1].op}")
+        done: dict[tuple[ex.Value, Shape], ex.Expr] = {}
+
+        def element(value: ex.Value, at: Shape) -> ex.Expr:
+            if (value, at) not in done:
+                if value in maps:
+                    done[value, at] = ex.Rewriter(sizes | ex.at_indices(at), shape, element)(maps[value].body)
+                elif value not in given:
+                    raise Unsupported("its function makes a tensor from a constant")
+                else:
+                    x = given[value]
+                    done[value, at] = ex.cast((x.reindex(shape, at) if at else x.expand(shape)).expr, value.dtype)
+            return done[value, at]
+
+        def array(x: Any) -> Array | None:
+            return (
+                Array(shape, element(x.value, x.at))
+                if isinstance(x, pg.Ref)
+                else None
+                if x is None
+                else as_array(x, torch.int64)
+            )
+
+        found, results = map(array, self.program.outputs), []
+        for node, count in zip(self.results, self.counts, strict=True):
+            results.append(self._scatter(node, [next(found) for _ in range(count)], shape) if count else next(found))
+        return results
+
+    def _scatter(self, node: fx.Node, parts: list[Any], shape: Shape) -> Array:
+        (*indices, update), sizes = parts, self.b.sizes.shape(node.meta["val"].shape)
+        at = [
+            position(self.b, index.expand(shape), size, wraps=True)[0]
+            for index, size in zip(indices, sizes, strict=True)
+        ]
+        zeros = as_array(0, update.widen().dtype).expand(sizes)
+        return self.b.scatter(zeros, at, update.expand(shape), "sum")

@@ -1,0 +1,201 @@
+"""Finds the chains from one product to another whose matrices need never be stored, as in attention.
+
+A product of small depth makes a *wide* matrix. So does each Map over it. If a second product sums the wide matrix down
+again, both are computed by rows, and the group rule puts them in one kernel with all that lies between.
+
+    s[i, j] = dot over d of q[i, d], k[j, d]      p[i, j] = exp(s[i, j] - top[i])      o[i, d] = dot over j of p, v
+
+What sums over the rows instead, as the gradients of k and v do, gets a copy of the chain that is laid out the other
+way round. Computing it again costs less than storing it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from refcompiler.backends.device import ProductShape, Targets
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array
+from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule.inline import Pins
+from refcompiler.schedule.simplify import returned_values, with_loads_renamed
+
+
+class _Wide(NamedTuple):
+    """Which of a step's axes run over a wide matrix."""
+
+    rows: frozenset[int]
+    column: int
+    seeds: frozenset[pg.Product]  # the products that it comes from
+    turns: bool = True  # not if it reads a stored matrix as large as itself, which would have to be turned too
+
+    def layout(self, shape: Shape, turned: bool = False) -> Shape:
+        batch = [dim for dim in range(len(shape)) if dim != self.column and dim not in self.rows]
+        rows = sorted(self.rows)
+        return ix.dense_strides(shape, [*batch, self.column, *rows] if turned else [*batch, *rows, self.column])
+
+
+def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Program, Pins]:
+    chains = _Chains(program, targets)
+    for step in program.steps:
+        chains.trace(step)
+    if not chains.seeds:
+        return program, Pins()
+    for step in program.steps:
+        chains.rewrite(step)
+    pins = Pins(frozenset(chains.unstored), frozenset(chains.copies.values()))
+    return replace(program, steps=tuple(chains.steps), strides=chains.strides), pins
+
+
+class _Chains:
+    def __init__(self, program: pg.Program, targets: Targets) -> None:
+        self.program, self.targets, self.strides = program, targets, dict(program.strides)
+        self.wide: dict[ex.Value, _Wide] = {}
+        self.readers: dict[pg.Step, _Wide] = {}  # the reductions and products that sum a wide matrix down
+        self.seeds: set[pg.Product] = set()  # those that lead to a second product
+        self.writer = {step.output: step for step in program.steps if isinstance(step, pg.Map | pg.Product)}
+        self.laid_out = {*returned_values(program), *program.storage, *program.storage.values()}
+        self.laid_out.update(value for step in program.steps if isinstance(step, pg.Host) for value in step.reads)
+        self.steps: list[pg.Step] = []
+        self.turned: dict[ex.Value, ex.Value] = {}
+        self.copies: dict[ex.Value, ex.Value] = {}
+        self.unstored: set[ex.Value] = set()
+        self.open: set[ex.Value] = set()  # the wide values whose sources are still as they were
+
+    def _size(self, *sizes: Index) -> int:
+        return ix.estimate(ix.mul(*sizes), self.program.hints)
+
+    def _panel(self, step: pg.Product, row: int, narrow: Index) -> int | None:
+        """What the device says to a product by rows, which run along that dimension of its output."""
+        device, (*batch, first, second) = self.targets(step.device), step.output.shape
+        assert device is not None
+        if not (self._size(narrow) <= pg.NARROW if device.capabilities.scratch else ix.proves_le(narrow, pg.NARROW)):
+            return None
+        rows, columns = (first, second) if row == len(batch) else (second, first)
+        sizes = self._size(*batch), self._size(rows), self._size(columns), self._size(*step.reduced)
+        return device.product_panel(ProductShape(*sizes, by_rows=True), step.output.dtype, False)
+
+    def _seen_by(self, step: pg.Loop) -> _Wide | None:
+        """How a step runs over the wide matrices that it reads, if it meets each element of them once."""
+        seen = []
+        for load in step.loads:
+            if load.value in self.open:
+                wide = self.wide[load.value]
+                rows = {ix.axis_number(symbol) for dim in wide.rows for symbol in ix.symbols(load.at[dim])}
+                column = ix.axis_number(load.at[wide.column])
+                spans = [n for k, n in enumerate(step.extents) if ix.axis(k) in load.symbols]
+                whole = spans if isinstance(step, pg.Product) else step.extents
+                if column is None or column in rows or load.children or ix.mul(*whole) != load.value.numel:
+                    return None
+                seen.append(_Wide(frozenset(k for k in rows if k is not None), column, *wide[2:]))
+        if not seen or any(wide[:2] != seen[0][:2] for wide in seen):
+            return None
+        return _Wide(*seen[0][:2], frozenset().union(*(wide.seeds for wide in seen)), all(wide.turns for wide in seen))
+
+    def _wide_on_left(self, step: pg.Product) -> tuple[pg.Product, int] | None:
+        """The product with its wide operand first, and the dimension of its output that comes from that operand."""
+        is_wide = [any(load.value in self.wide for load in ex.loads([x])) for x in step.exprs]
+        if all(is_wide):
+            return None
+        rank = len(step.output.shape)
+        return (step, rank - 2) if is_wide[0] else (replace(step, left=step.right, right=step.left), rank - 1)
+
+    def trace(self, step: pg.Step) -> None:
+        if isinstance(step, pg.Extern) and step.mutates:
+            self.open.clear()
+        if not isinstance(step, pg.Map | pg.Reduce | pg.Product) or step.writes[0] in self.program.storage:
+            return
+        wide, rank = self._seen_by(step), len(step.writes[0].shape)
+        if isinstance(step, pg.Map) and wide:
+            area, size = self._size(*(step.extents[k] for k in (*wide.rows, wide.column))), self._size(*step.extents)
+            stored = [load.value for load in self._sides(step, wide) if not self._is_positional(load.value, area)]
+            is_heavy = any(self._size(value.numel) >= size and value.dtype.itemsize > 1 for value in stored)
+            self.wide[step.output] = wide._replace(turns=wide.turns and not is_heavy)
+        elif isinstance(step, pg.Reduce) and wide and wide.turns and wide.rows == set(range(rank, len(step.extents))):
+            self.readers[step] = wide
+        elif isinstance(step, pg.Product) and wide and (found := self._wide_on_left(step)):
+            row = found[1]
+            fits = (wide.column == rank and wide.rows <= {*range(rank - 2), row}) or (
+                wide.turns and wide[:2] == ({rank}, row)
+            )
+            narrow = step.output.shape[2 * rank - 3 - row]
+            if fits and narrow != 1 and self._panel(step, row, narrow) is not None:
+                self.readers[step] = wide
+                self.seeds |= wide.seeds
+        elif isinstance(step, pg.Product) and step.output.dtype.is_floating_point:
+            shortest = min(map(self._size, step.output.shape[-2:]))
+            is_lopsided = rank > 2 or shortest >= pg.LOPSIDED * self._size(*step.reduced)
+            if is_lopsided and self._panel(step, rank - 2, *step.reduced) is not None:
+                self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
+        if step.writes[0] in self.wide:
+            self.open.add(step.writes[0])
+
+    def _is_chained(self, wide: _Wide | None) -> bool:
+        return wide is not None and not self.seeds.isdisjoint(wide.seeds)
+
+    def _by_rows(self, step: pg.Product, row: int) -> pg.Product:
+        return replace(step, by_rows=True, panel=self._panel(step, row, 1) or 0)
+
+    def rewrite(self, step: pg.Step) -> None:
+        rank = len(step.writes[0].shape) if step.writes else 0
+        if isinstance(step, pg.Map) and self._is_chained(wide := self.wide.get(step.output)) and wide:
+            if step.output not in self.laid_out:
+                self.strides[step.output] = wide.layout(step.output.shape)
+        elif isinstance(step, pg.Product) and step in self.seeds:
+            step = self._by_rows(step, rank - 2)
+        elif isinstance(step, pg.Loop) and self._is_chained(wide := self.readers.get(step)) and wide:
+            found = self._wide_on_left(step) if isinstance(step, pg.Product) else None
+            step = self._by_rows(*found) if found else step
+            if wide.column < rank:
+                step = with_loads_renamed(step, {v: self._turn(v) for v in step.reads if v in self.wide})
+            if isinstance(step, pg.Product) and found and found[1] == rank - 1:
+                sums = step.output.derived("turned")
+                self.strides[sums] = ix.dense_strides(sums.shape, [*range(rank - 2), rank - 1, rank - 2])
+                self.steps.append(replace(step, output=sums))
+                step = pg.Map(step.output, Array.of(sums).expr, origins=step.origins)
+        self.steps.append(step)
+
+    def _sides(self, step: pg.Map, wide: _Wide) -> list[ex.Load]:
+        """The loads of other matrices, such as a mask or a bias."""
+        rows = set(map(ix.axis, wide.rows))
+        both = (load for load in step.loads if ix.axis(wide.column) in load.symbols and rows & load.symbols)
+        return [load for load in both if load.value not in self.wide]
+
+    def _is_positional(self, value: ex.Value, area: int) -> bool:
+        """Whether Maps make it out of much smaller tensors. It is then computed where it is used."""
+        if value in self.unstored or 4 * self._size(value.numel) <= area:
+            return True
+        step = self.writer.get(value)
+        if isinstance(step, pg.Map) and all(self._is_positional(source, area) for source in step.reads):
+            self.unstored.add(value)
+        return value in self.unstored
+
+    def _turn(self, value: ex.Value) -> ex.Value:
+        if value not in self.turned:
+            step, wide = self.writer[value], self.wide[value]
+            if isinstance(step, pg.Product):
+                step = self._by_rows(replace(step, left=step.right, right=step.left), wide.column)
+            else:
+                renamed = {source: self._turn(source) for source in step.reads if source in self.wide}
+                renamed |= {load.value: self._turn_side(load, wide, step) for load in self._sides(step, wide)}
+                step = with_loads_renamed(step, renamed)  # type: ignore[assignment]
+            self.turned[value] = value.derived("turned")
+            self.strides[self.turned[value]] = wide.layout(value.shape, turned=True)
+            self.steps.append(replace(step, output=self.turned[value]))
+        return self.turned[value]
+
+    def _turn_side(self, load: ex.Load, wide: _Wide, step: pg.Map) -> ex.Value:
+        """A stored matrix is copied, so that the turned chain too reads it along memory."""
+        value, device = load.value, self.targets(step.device)
+        dims = [dim for dim, index in enumerate(load.at) if ix.axis(wide.column) in ix.symbols(index)]
+        rows = {dim for dim, index in enumerate(load.at) if not ix.symbols(index).isdisjoint(map(ix.axis, wide.rows))}
+        if value in self.unstored or len(dims) != 1 or dims[0] in rows or not (device and device.capabilities.scratch):
+            return value
+        if value not in self.copies:
+            self.copies[value] = value.derived("turned")
+            self.strides[self.copies[value]] = _Wide(frozenset(rows), dims[0], wide.seeds).layout(value.shape, True)
+            self.steps.append(pg.Map(self.copies[value], Array.of(value).expr, origins=step.origins))
+        return self.copies[value]
