@@ -15,7 +15,7 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
-from refcompiler.functionalize import composites, decompositions, repairs
+from refcompiler.functionalize import composites, decompositions, layers, repairs
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.options import Extensions
 
@@ -29,7 +29,12 @@ def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: E
     log, table = internals.TracingLog(), decompositions.table(extensions)
     try:
         inline_regions(captured)
-        with log, composites.as_in_eager(captured), internals.correcting_fake_results(repairs.true_results):
+        with (
+            log,
+            composites.as_in_eager(captured),
+            internals.correcting_fake_results(repairs.true_results),
+            internals.tracing_once(layers.repeated_layers(captured)),
+        ):
             traced = Traced(*internals.trace_to_aten(captured, inputs, table))
     except (RefcompilerError, *internals.REQUESTS_TO_DYNAMO):
         raise

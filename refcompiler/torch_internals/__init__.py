@@ -9,6 +9,7 @@ from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.pickling import *  # noqa: F403
+from refcompiler.torch_internals.repeats import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.saving import *  # noqa: F403
 from refcompiler.torch_internals.state import *  # noqa: F403

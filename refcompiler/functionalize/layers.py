@@ -1,0 +1,97 @@
+"""Finds the stretches of a captured graph that repeat, as a model's layers do, so that tracing pays for each once.
+
+    embed  [norm attend norm feed]  [norm attend norm feed]  [norm attend norm feed]  head
+
+Only speed depends on what is found here. Tracing checks for itself that one stretch can stand for another.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from refcompiler import torch_internals as internals
+from refcompiler.functionalize.updates import example
+from refcompiler.ir.program import flat
+from refcompiler.torch_internals import Layer
+
+_SHORTEST = 4  # nodes
+_MOST_PERIODS_TRIED = 8
+_IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|i(add|sub|mul|truediv|and|or)|__i\w+__")
+
+
+def repeated_layers(captured: fx.GraphModule) -> list[Layer]:
+    nodes = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
+    numbers: dict[Any, int] = {}
+    kinds = [numbers.setdefault((node.target, node.stack_trace), len(numbers)) for node in nodes]
+    layers = [layer for period in _periods(kinds) for layer in _layers(nodes[period])]
+    counts = collections.Counter(layer.form for layer in layers)
+    return [layer for layer in layers if counts[layer.form] > 1]
+
+
+def _periods(kinds: list[int]) -> Iterator[slice]:
+    """Each round of each run that repeats at once."""
+    places = collections.defaultdict(list)
+    for position, kind in enumerate(kinds):
+        places[kind].append(position)
+
+    def repeats(start: int, length: int) -> bool:
+        middle, end = start + length, start + 2 * length
+        return end <= len(kinds) and kinds[middle - 1] == kinds[end - 1] and kinds[start:middle] == kinds[middle:end]
+
+    start = 0
+    while start < len(kinds):
+        first = bisect.bisect_left(later := places[kinds[start]], start + _SHORTEST)
+        lengths = (position - start for position in later[first : first + _MOST_PERIODS_TRIED])
+        length = next((length for length in lengths if repeats(start, length)), 0)
+        goes_on = length > 0
+        while goes_on:
+            yield slice(start, start + length)
+            goes_on, start = repeats(start, length), start + length
+        start += not length
+
+
+def _layers(nodes: Sequence[fx.Node]) -> Iterator[Layer]:
+    """The parts of a stretch that only compute: they change nothing outside, and give tensors of their own."""
+    if len(nodes) < _SHORTEST:
+        return
+    inside = set(nodes)
+    inputs = tuple(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside))
+    outputs = tuple(node for node in nodes if not inside.issuperset(node.users))
+    given, made = {x for node in inputs for x in _memory(node)}, collections.Counter(flat(list(map(_memory, outputs))))
+    cuts = {node for node in outputs if any(x in given or made[x] > 1 for x in _memory(node))}
+    cuts |= {node for node in nodes if not _computes(node) or (_updates(node) and given.intersection(_memory(node)))}
+    if cuts:
+        for is_cut, part in itertools.groupby(nodes, cuts.__contains__):
+            yield from () if is_cut else _layers(list(part))
+        return
+    name: dict[fx.Node, Any] = {node: f"%{k}" for k, node in enumerate([*inputs, *nodes])}
+    arguments = [(fx.node.map_arg((x.args, x.kwargs), name.__getitem__), x.meta.get("custom")) for x in nodes]
+    form = *((node.target, node.stack_trace) for node in nodes), repr([arguments, [name[node] for node in outputs]])
+    yield Layer(tuple(nodes), inputs, outputs, form)
+
+
+def _computes(node: fx.Node) -> bool:
+    """A node with no value switches a mode. A user's function may do something else each time that it is traced."""
+    if example(node) is None or node.meta.get("unbacked_bindings"):
+        return False
+    if node.op == "call_method":
+        return hasattr(torch.Tensor, str(node.target))
+    is_known = hasattr(node.target, "namespace") or hasattr(node.target, "overloads")
+    return node.op == "call_function" and bool(is_known or internals.name_if_pytorchs(node.target))
+
+
+def _updates(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    return bool(_IN_PLACE.fullmatch(name) or node.kwargs.get("inplace") or node.kwargs.get("out"))
+
+
+def _memory(node: fx.Node) -> list[int]:
+    return [internals.storage_id(x) for x in flat(example(node)) if internals.is_strided(x)]
