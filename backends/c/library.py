@@ -66,6 +66,17 @@ def _openmp() -> list[int] | None:
         return None
 
 
+@functools.cache
+def _crew_variable() -> list[int]:
+    """A thread-local variable for C, as Python's functions to get and set it, and its key. They need no lock."""
+    if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive":  # the user wants no thread to spin
+        return [0, 0, 0]
+    python = ctypes.pythonapi
+    key = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_tss_alloc", python))()
+    python.PyThread_tss_create(ctypes.c_void_p(key))
+    return [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in (python.PyThread_tss_get, python.PyThread_tss_set, key)]
+
+
 # Each launcher holds its library, and graphs that have the same kernels share one.
 _loaded: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 
@@ -83,7 +94,7 @@ def _open(binary: Binary, cache: Path | None) -> ctypes.CDLL:
     library: Any = scratch.open_library(binary.contents, cache)
     library.binary = binary
     if entry_points := _openmp():
-        (ctypes.c_void_p * 3).in_dll(library, "refcompiler_openmp")[:] = [*entry_points]
+        (ctypes.c_void_p * 6).in_dll(library, "refcompiler_openmp")[:] = [*entry_points, *_crew_variable()]
     vector_math.bind(library, binary.vector_bytes)
     _loaded[binary.key] = library  # only now may another thread see it
     return library

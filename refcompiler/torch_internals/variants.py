@@ -134,7 +134,9 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
     allow_empty = config.allow_empty_graphs or _caller().f_globals is vars(eval_frame)
     outer, _tracing.history = getattr(_tracing, "history", None), history
     try:
-        result = trace(**dict.fromkeys(_LIMITS, sys.maxsize), allow_empty_graphs=allow_empty)
+        # Marking the fetch of a graph's inputs for the profiler would cost each call a tenth of its overhead.
+        settings = {"allow_empty_graphs": allow_empty, "record_runtime_overhead": False}
+        result = trace(**dict.fromkeys(_LIMITS, sys.maxsize), **settings)
     finally:
         _tracing.history = outer
     if result.guarded_code:

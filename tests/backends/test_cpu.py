@@ -218,3 +218,21 @@ def test_a_failing_compiler_is_an_error(monkeypatch):
     monkeypatch.setenv("CC", f"{toolchain.find().command[0]} -Wl,--no-such-flag")
     with pytest.raises(refcompiler.RefcompilerError, match="no-such-flag"):
         CPU.compile(torch.cos)(torch.ones(3))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_batch_keeps_its_threads_between_kernels(threads):
+    def fn(x, i):
+        for _ in range(3):  # each step needs all of the one before
+            x = (x - x.mean()).flip(0).cumsum(1).t().sin()
+        return x[i].flip(1).cumsum(0) - x.amax()
+
+    compiled, x, usual = refcompiler.compile(fn), torch.randn(300, 400).double(), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with pytest.raises(IndexError):
+            compiled(x, torch.arange(401)[1:])
+        for _ in range(5):
+            torch.testing.assert_close(compiled(x, torch.arange(400)), fn(x, torch.arange(400)))
+    finally:
+        torch.set_num_threads(usual)
