@@ -12,16 +12,16 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.fuzz import edges, engines
+from tests.fuzz import edges, engines, products
 
-CHECKS = {"engines": engines.check, "edges": edges.check}
+CHECKS = {"engines": engines.check, "edges": edges.check, "products": products.check}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=5000, help="how many programs to draw")
-    parser.add_argument("--only", choices=CHECKS, help="every way to execute the IR, or unusual calls (default: both)")
+    parser.add_argument("--only", choices=CHECKS, help="one kind of program (default: all)")
     parser.add_argument("-v", "--verbose", action="store_true", help="print each seed's outcome")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
