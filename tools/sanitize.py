@@ -22,6 +22,7 @@ import refcompiler
 from refcompiler import conformance
 from tests.fuzz.edges import Scenario
 from tests.fuzz.generator import Generator
+from tests.fuzz.products import ProductProgram, observe
 from tools import standalone
 from tools.standalone import RECORDER, Build
 
@@ -57,7 +58,12 @@ def random_programs(seeds: range) -> list[Program]:
     def at_an_edge(seed: int) -> None:
         Scenario(seed).play(functools.partial(refcompiler.compile, **RECORDER))  # `tests.fuzz` judges its results
 
-    return [(f"seed {seed}", functools.partial(at_an_edge if seed % 3 == 2 else run, seed)) for seed in seeds]
+    def around_products(seed: int) -> None:
+        program = ProductProgram(seed)
+        observe(program, refcompiler.compile(program.function(), dynamic=program.dynamic, **RECORDER), call=0)
+
+    kinds = (run, run, at_an_edge, run, around_products)
+    return [(f"seed {seed}", functools.partial(kinds[seed % len(kinds)], seed)) for seed in seeds]
 
 
 def _traces(seed: int) -> bool:

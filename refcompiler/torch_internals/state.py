@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo
 import torch._functorch.config
+from torch import fx
 from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
 from torch.nn import attention
@@ -19,6 +22,7 @@ from refcompiler.torch_internals.values import size_hints
 from refcompiler.torch_internals.watch import autocast_state
 
 _MOST_DRIFT = 8  # kernels are tuned to the sizes that they were traced with, and serve those within this factor
+_ATTENTION_SETTINGS = [name for name in dir(torch._C) if name.startswith("_get_") and "sdp" in name]
 
 
 def settings() -> list[object]:
@@ -27,10 +31,19 @@ def settings() -> list[object]:
     return [
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
-        [getattr(c, name)() for name in dir(c) if name.startswith("_get_") and "sdp" in name],
+        [getattr(c, name)() for name in _ATTENTION_SETTINGS],
         [torch.backends.mkldnn.matmul.fp32_precision, torch.backends.mkldnn.conv.fp32_precision],  # type: ignore[attr-defined]
         [torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch.get_num_threads() > 1],
     ]
+
+
+def guard_choice_of_attention(captured: fx.GraphModule) -> None:
+    """Tracing picks a kernel for attention, and Dynamo would keep the graph under another `sdpa_kernel`."""
+    nodes = (node for module in captured.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
+    if TracingContext.try_get() and any("attention" in getattr(node.target, "__name__", "") for node in nodes):
+        for name in _ATTENTION_SETTINGS:
+            setting = CallFunctionNoArgsSource(AttrSource(AttrSource(ImportSource("torch"), "_C"), name))
+            install_guard(setting.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def tracing_state() -> list[object] | None:

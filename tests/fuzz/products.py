@@ -1,4 +1,4 @@
-"""Random programs around matrix products, at sizes for which those are generated: layers, and attention in any spelling.
+"""Random programs around matrix products, large enough to be generated: layers, and attention in any spelling.
 
 Their values are inexact, so float64 judges: a result may be a few times as far from it as eager's is. It must also be
 NaN or infinite just where eager's is.
@@ -167,7 +167,8 @@ class ProductProgram:
         if kind == 0:
             return self.new("mask", [*lead[: self.pick(0, 2)], "M", self.keys], torch.bool, (0, 2))
         if kind == 1:
-            return f"(j < {self.new('length', [*lead[:1], *[1] * (len(lead) + 1)][: len(lead) + 2], torch.int64, (0, 99))})"
+            sizes = [*lead[:1], *[1] * len(lead[1:]), 1, 1]
+            return f"(j < {self.new('length', sizes, torch.int64, (0, 99))})"
         if kind == 2:
             return f"(i // {n} == j // {n})"
         if kind == 3:
