@@ -40,7 +40,7 @@ def assumptions() -> Iterator[set[Index]]:
         _assumed.reset(token)
 
 
-def _may_be_equal(a: Index, b: Index) -> bool:
+def may_be_equal(a: Index, b: Index) -> bool:
     if a == b or type(gap := ix.sub(a, b)) is int:
         return a == b or gap == 0
     _assumed.get(set()).add(gap)
@@ -144,7 +144,7 @@ class Array:
         if any(type(size) is int and size < 0 for size in shape):
             raise ShapeError(f"shape {list(shape)} has a negative size")
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
-        if self.rank > len(shape) or not all(size == 1 or _may_be_equal(size, wanted) for size, wanted in pairs):
+        if self.rank > len(shape) or not all(size == 1 or may_be_equal(size, wanted) for size, wanted in pairs):
             raise ShapeError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         own = own_indices(tuple(shape))[len(shape) - self.rank :]
         return self.reindex(shape, (0 if size == 1 else i for size, i in zip(self.shape, own, strict=True)))
@@ -167,7 +167,7 @@ class Array:
             shape = replaced(shape, shape.index(-1), ix.floordiv(self.numel, others))
         if shape == self.shape:
             return self
-        if any(type(size) is int and size < 0 for size in shape) or not _may_be_equal(self.numel, ix.mul(*shape)):
+        if any(type(size) is int and size < 0 for size in shape) or not may_be_equal(self.numel, ix.mul(*shape)):
             raise ShapeError(f"shape {list(self.shape)} cannot be reshaped to {list(shape)}")
         indices: list[Index] = [0] * self.rank
         old = [dim for dim, size in enumerate(self.shape) if size != 1]

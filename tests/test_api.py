@@ -51,7 +51,7 @@ ATTRIBUTES = {
     table.Comparison: "rows reference notes to_json",
     table.Row: "error run_seconds compile_seconds cache kernels library_calls peak_bytes failure",
     extend.Array: "shape rank dtype dim eq ne min max to widen expand permute reshape",
-    Builder: "reduce scan gather scatter arange store shape dtype",
+    Builder: "product reduce scan gather scatter arange store shape dtype",
     extend.FusionCandidate: "ops reductions reads writes",
     extend.Device: "name emit build fingerprint capabilities eager unavailable context emulator",
     extend.Capabilities: "dtypes parallel_rows narrowest_tile shortest_split shortest_piece fewest_pieces "

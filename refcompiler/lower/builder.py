@@ -22,6 +22,7 @@ from refcompiler.ir.array import (
     broadcast_shapes,
     checked,
     index_array,
+    may_be_equal,
     where,
 )
 from refcompiler.ir.combiner import Combiner
@@ -223,6 +224,8 @@ class Builder:
         """x @ y, with leading dimensions broadcast. The scheduler generates it, or leaves it to the library."""
         if min(x.rank, y.rank) < 2 or x.dtype != y.dtype or not x.dtype.is_floating_point:
             raise ShapeError("a product takes two matrices, or batches of them, of one floating-point dtype")
+        if not may_be_equal(x.shape[-1], y.shape[-2]):
+            raise ShapeError(f"shapes {list(x.shape)} and {list(y.shape)} cannot be multiplied")
         batch = broadcast_shapes([x.shape[:-2], y.shape[:-2]])
         if x.shape[-1] == y.shape[-2] == 1:  # nothing is summed
             return (x.widen() * y.widen()).to(x.dtype)

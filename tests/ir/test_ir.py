@@ -98,7 +98,7 @@ def test_a_plan_survives_pickling(dynamic):
     graph, args = sample_graph(dynamic=dynamic)
     plan, tensors = pickle.loads(pickle.dumps(graph.plan)), iter(args)
     inputs = [next(tensors) if isinstance(x, str) else graph.program.hints[x] for x in plan.inputs]
-    run = Executable(plan, pipeline.emit(plan, Options()), Options()).entry_point()
+    run = Executable(plan, pipeline.emit(plan, Options())[0], Options()).entry_point()
     torch.testing.assert_close(run(inputs)[0], sample(*args))
 
 

@@ -1,10 +1,15 @@
-"""What a user's lowering can say: slices, gathers, scans, scatters, joins, negative dimensions and comparisons."""
+"""What a user's lowering can say: products, slices, gathers, scans, scatters, joins and comparisons."""
+
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import refcompiler
 from refcompiler import extend
+from refcompiler.ir.blocks import find_window
 from tests.harness import CPU
 
 CASES = {}
@@ -35,6 +40,7 @@ case("scan", lambda x, i: x.cumsum(-1).cummax(0)[0], lambda b, x, i: b.scan("max
 case("gather", lambda x, i: x.gather(1, i), lambda b, x, i: b.gather(x, [None, i - 7]))
 case("columns", lambda x, i: x[:, i[0]], lambda b, x, i: b.gather(x, [None, i[0]]))
 case("scatter", lambda x, i: x.scatter_add(1, i, x[:, :3]), lambda b, x, i: b.scatter(x, [None, i], x[:, :3], "sum"))
+case("product", lambda x, i: x[:, None] @ x.T, lambda b, x, i: b.product(x[:, None], x.permute([1, 0])))
 case("join", lambda x, i: x.roll(2, 1), lambda b, x, i: extend.concatenate([x[:, -2:], x[:, :-2]], -1))
 case(
     "triangle",
@@ -49,7 +55,7 @@ def arguments(rows=6):
 
 def test_each_operation_gives_eagers_answer(one_target):
     report = one_target.check(every_case, *arguments(), options={"lowerings": dict(CASES.values())})
-    assert not report.library_calls
+    assert {call.op for call in report.library_calls} <= {"aten.bmm.default"}
 
 
 def every_case(x, i):
@@ -58,7 +64,22 @@ def every_case(x, i):
 
 def test_they_take_symbolic_sizes():
     options = {"lowerings": dict(CASES.values())}
-    assert not CPU.check(every_case, *arguments(9), options=options, dynamic=True).library_calls
+    report = CPU.check(every_case, *arguments(9), options=options, dynamic=True)
+    assert {call.op for call in report.library_calls} <= {"aten.bmm.default"}
+
+
+def test_a_users_attention_gets_the_loops_of_ours():
+    def loops(fn, **keywords):
+        report = CPU.check(fn, *torch.randn(3, 2, 2, 100, 24), tolerance=1e-5, **keywords)
+        if any("attention_for_cpu" in call.op for call in report.library_calls):
+            pytest.skip("this processor leaves attention to the library")
+        (kernel,) = report.graphs[0].plan.kernels.values()
+        phases = [(phase.inner, list(map(type, phase.statements))) for phase in kernel.phases]
+        return report.library_calls, kernel.outer, phases, [x.shape for x in kernel.scratch], find_window(kernel).end
+
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "custom_attention.py"))
+    ours = loops(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.2))
+    assert loops(lambda *qkv: example["causal_attention"](*qkv, 0.2), options=example["OPTIONS"]) == ours
 
 
 @pytest.mark.parametrize("name", ["gather", "scatter"])
@@ -80,6 +101,8 @@ def test_a_position_out_of_range_is_an_error(name):
         (lambda b, x, i: x[i], "b.gather"),
         (lambda b, x, i: x.permute([0]), "no order"),
         (lambda b, x, i: b.gather(x, [i]), "takes 2 positions"),
+        (lambda b, x, i: b.product(x, x[:1]), "cannot be multiplied"),
+        (lambda b, x, i: b.product(x[0], x), "two matrices"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

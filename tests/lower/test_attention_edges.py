@@ -1,0 +1,116 @@
+"""Attention at its edges, fused and written out. Each spelling does what it does in eager."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+
+import refcompiler
+from tests.harness import CPU, Counted, leaf
+
+LENGTH = 130
+
+
+def heads(grad=False):
+    return [leaf(1, 2, LENGTH, 8).requires_grad_(grad) for _ in range(3)]
+
+
+def written_out(q, k, v, mask=None, dropout_p=0.0):
+    scores = q @ k.mT * 8**-0.5
+    scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
+    return F.dropout(scores.softmax(-1), dropout_p) @ v
+
+
+def fused(q, k, v, mask=None, dropout_p=0.0):
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p)
+
+
+each_spelling = pytest.mark.parametrize("attend", [written_out, fused])
+
+
+@each_spelling
+def test_rows_that_are_masked_entirely(attend):
+    """They are NaN when written out, and 0 when fused."""
+    mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril(-50)
+    report = CPU.check(attend, *heads(grad=True), mask, tolerance=1e-4)
+    assert report.result[0, 0, 0].isnan().all() == (attend is written_out)
+
+
+@each_spelling
+def test_scores_that_are_very_large_or_not_numbers(attend):
+    fast, mask = Counted(CPU, attend), torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+    for value in (1e4, 1e15, -1e30, -math.inf, math.inf, math.nan):
+        q, k, v = heads()
+        q[0, 0, 3] = q[0, 1, 100, 2] = value
+        fast.check(q, k.abs(), v, mask, tolerance=1e-4)
+    assert not fast.library_ops
+
+
+@each_spelling
+def test_gradients_of_very_large_scores_are_as_close_to_float64_as_eagers(attend):
+    def gradients(fn, dtype):
+        inputs = [x.to(dtype, copy=True).requires_grad_() for x in (q * 30, k * 30, v)]
+        return torch.autograd.grad(fn(*inputs).square().sum(), inputs)
+
+    q, k, v = heads()
+    ours, eager = (gradients(fn, torch.float32) for fn in (refcompiler.compile(attend), attend))
+    for got, want, exact in zip(ours, eager, gradients(attend, torch.float64), strict=True):
+        assert (got - exact).norm() <= 2 * (want - exact).norm()
+
+
+@each_spelling
+def test_dropout_draws_as_eager(attend):
+    CPU.check(attend, *heads(grad=True), None, 0.3, tolerance=1e-4)
+
+
+def tangent_of(fn, q, k, v):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(fn(forward_ad.make_dual(q, v), k, v)).tangent
+
+
+def jvp_of(attend):
+    return lambda q, k, v: torch.func.jvp(lambda q: attend(q, k, v), (q,), (v,))[1]
+
+
+@each_spelling
+def test_forward_mode_derivatives(attend):
+    fast, args = refcompiler.compile(attend), heads()
+    fast(*args)
+    with sdpa_kernel(SDPBackend.MATH):
+        want = tangent_of(attend, *args)
+        assert_close(tangent_of(fast, *args), want)
+        assert_close(refcompiler.compile(jvp_of(attend))(*args), want)
+
+
+def test_the_fused_kernel_has_no_forward_mode_derivative():
+    fast, args = refcompiler.compile(fused), heads()
+    fast(*args)
+    for call in (lambda: tangent_of(fused, *args), lambda: tangent_of(fast, *args)):
+        with pytest.raises(NotImplementedError, match="forward AD"):
+            call()
+
+
+def test_an_ambient_choice_of_kernel_leaves_written_out_attention_alone():
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert not CPU.check(written_out, *heads(), tolerance=1e-4).library_calls
+
+
+def test_an_ambient_choice_of_kernel_holds_at_every_call():
+    """Only the math kernel has a second derivative, and cuDNN's is not for these tensors."""
+
+    def curvature(fn):
+        (slope,) = torch.autograd.grad(fn(q, k, v).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), k)
+
+    fast, (q, k, v) = refcompiler.compile(fused), heads(grad=True)
+    fast(q, k, v)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(curvature(fast), curvature(fused), rtol=1e-4, atol=1e-4)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for fn in (fused, fast):
+            with pytest.raises(RuntimeError, match=r"No (available kernel|viable backend)"):
+                fn(q, k, v)
