@@ -20,13 +20,17 @@ unless it is in a later phase than that store.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Checked, Expr, Value, Var, indirect_exprs, walk
+from refcompiler.ir.expr import Checked, Expr, Rewriter, Value, Var, indirect_exprs, walk
 from refcompiler.ir.index import Index, Shape, Symbol, axes
+
+T = TypeVar("T")
+Question = tuple[str, int | None]  # a kind of choice, and the number of the phase that it is for, if it is for one
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,16 @@ class Dot:
 Statement = Let | Store | Fold | Accumulate | Update | Dot
 
 
+def rewritten(statement: Statement, rewrite: Rewriter) -> Statement:
+    changes: dict[str, Callable[[Any], Any]] = {
+        "value": rewrite,
+        "condition": rewrite,
+        "address": rewrite.index,
+        "state": lambda state: tuple(map(rewrite, state)),
+    }
+    return replace(statement, **{k: f(getattr(statement, k)) for k, f in changes.items() if hasattr(statement, k)})
+
+
 @dataclass(frozen=True)
 class Phase:
     inner: Shape
@@ -154,6 +168,16 @@ class Kernel:
     # into that run's equal part of its buffers.
     shares: int = 0
     is_bundle: bool = False  # whether there is one row, and all iterations of all its phases are independent
+    # A schedule policy's answers to the emitter's questions, and where `choose` notes the options of each question.
+    picks: Mapping[Question, Any] = field(compare=False, default_factory=dict)
+    offers: dict[Question, tuple[Any, ...]] | None = field(compare=False, default=None)
+
+    def choose(self, kind: str, default: T, others: Iterable[T], phase: int | None = None) -> T:
+        """How an emitter picks among ways to write the kernel that all give the same answer."""
+        if self.offers is None or len(options := tuple(dict.fromkeys([default, *others]))) == 1:
+            return default
+        self.offers[kind, phase] = options
+        return self.picks[kind, phase] if self.picks.get((kind, phase)) in options else default
 
     @property
     def statements(self) -> Iterator[Statement]:

@@ -78,7 +78,7 @@ def verify_program(program: pg.Program, stage: str = "lower") -> None:
         problems += [f"{x} is defined twice" for x in (*step.writes, *step.binds) if x in known]
         if isinstance(step, SizeCheck):
             checked.add(step.need)
-        elif stage == "lower" and not problems and needs_of(step) - checked:
+        elif stage != "schedule" and not problems and needs_of(step) - checked:
             problems.append("it may reach outside a tensor")
         if problems:
             place = f"\n  in {step.origins[-1]}" if step.origins else ""

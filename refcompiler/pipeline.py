@@ -41,6 +41,9 @@ from refcompiler.runtime import gate
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.link import Compiled, Later, Runnable, link
 from refcompiler.schedule import Schedule, schedule
+from refcompiler.schedule.loop_passes import run_loop_pass
+from refcompiler.schedule.steering import UNSTEERED, Decision, Steering, take_default
+from refcompiler.search import search
 
 log = logging.getLogger("refcompiler")
 
@@ -57,6 +60,8 @@ class CompiledGraph:
     plan: Plan
     executable: Executable
     seconds: dict[str, float]
+    passed: Sequence[Program] = ()  # what each loop pass made of `program`
+    decisions: Sequence[Decision] = ()  # known if it was observed or steered
     captured: fx.GraphModule | None = None  # the graph that `aten` was traced from
 
 
@@ -156,7 +161,7 @@ def build_graph(
         run_pass(function, aten, role)
 
     def run_stages() -> tuple[Runnable, tuple[int, ...]]:
-        compiled = compile_aten(aten, role, options, boundary)
+        compiled = compile_aten(aten, role, options, boundary, notes_choices=bool(observe))
         if observe:
             observe(compiled)
         return fx.Interpreter(
@@ -174,7 +179,9 @@ def _observe(observe: Observer, captured: fx.GraphModule, tracing_time: float, g
     observe(replace(graph, captured=captured, seconds=seconds | graph.seconds))
 
 
-def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Boundary | None = None) -> CompiledGraph:
+def compile_aten(
+    aten: fx.GraphModule, role: str, options: Options, boundary: Boundary | None = None, notes_choices: bool = False
+) -> CompiledGraph:
     check_size(len(aten.graph.nodes), "lower")
     seconds: dict[str, float] = {}
     declined: dict[Origin, str] = {}
@@ -182,13 +189,22 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Bo
         with _stage("lower", seconds):
             program, nodes = lower(aten, role, options.target, options, declined)
             verify_program(program)
+        versions = [program]
+        for function in options.extensions.loop_passes:
+            with _stage("pass", seconds):
+                versions.append(run_loop_pass(function, versions[-1]))
         with _stage("schedule", seconds):
-            scheduled = schedule(
-                keep_faster_library_calls(program, options, emit), options.target, options, boundary or Boundary()
-            )
+            edited = keep_faster_library_calls(versions[-1], options, emit)
+        policy, boundary = options.extensions.schedule_policy, boundary or Boundary()
+        if options.autotune and not policy:
+            with _stage("search", seconds):
+                policy = search(edited, options, boundary)
+        steering = Steering(policy or (take_default if notes_choices else None))
+        with _stage("schedule", seconds):
+            scheduled = schedule(edited, options.target, options, boundary, steering)
             plan = scheduled.plan
         with _stage("emit", seconds):
-            sources, refused = emit(plan, options, declined)
+            sources, refused = emit(plan, options, declined, steering)
         if not refused:
             break
         declined |= refused
@@ -197,21 +213,25 @@ def compile_aten(aten: fx.GraphModule, role: str, options: Options, boundary: Bo
     log.info(
         "compiled a %s graph to %d kernels in %.2f s", role, sum(map(len, sources.values())), sum(seconds.values())
     )
-    return CompiledGraph(role, aten, program, nodes, scheduled, plan, executable, seconds)
+    return CompiledGraph(
+        role, aten, program, nodes, scheduled, plan, executable, seconds, versions[1:], steering.decisions
+    )
 
 
 def emit(
-    plan: Plan, options: Options, declined: Container[Origin] = ()
+    plan: Plan, options: Options, declined: Container[Origin] = (), steering: Steering = UNSTEERED
 ) -> tuple[dict[torch.device, list[KernelSource]], dict[Origin, str]]:
     """The sources, and the further ops whose kernels their device has declined, with why.
 
     A kernel never spans devices: data crosses in library calls, and a 0-d CPU operand as a number.
     """
     by_device: dict[torch.device, dict[str, Kernel]] = {}
+    uses: dict[str, list[tuple[Origin, ...]]] = {}
     for part in plan.with_bodies():
         for launch in part.instructions:
             if isinstance(launch, Launch):
                 by_device.setdefault(launch.device, {})[launch.kernel] = part.kernels[launch.kernel]
+                uses.setdefault(launch.kernel, []).append(launch.origins)
     sources: dict[torch.device, list[KernelSource]] = {}
     refused: dict[Origin, str] = {}
     for where, kernels in by_device.items():
@@ -219,13 +239,14 @@ def emit(
         assert device is not None, "ops on a device with no back end are library calls"
         for name, kernel in kernels.items():
             try:
-                sources.setdefault(where, []).append(device.emit(name, kernel))
+                sources.setdefault(where, []).append(steering.emit(device, name, kernel, uses[name][0]))
             except RefcompilerError:
                 raise
             except Exception as error:
-                launches = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, Launch))
-                uses = [i.origins for i in launches if i.kernel == name]
-                origins, fresh = uses[0], [origin for each in uses for origin in each if origin not in declined]
+                origins, fresh = (
+                    uses[name][0],
+                    [origin for each in uses[name] for origin in each if origin not in declined],
+                )
                 if isinstance(error, Unsupported) and fresh:
                     refused |= dict.fromkeys(fresh, f"{device.name} declined its kernel: {error}")
                     continue

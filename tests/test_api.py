@@ -33,15 +33,16 @@ SIGNATURES = {
     "register_device": "(device)",
 }
 EXTEND = """
-    Array FusionCandidate Unsupported apply concatenate pointwise where BuildOptions Capabilities Device EagerTraits
-    KernelSource format_index Fold Kernel Let Store Update Bitcast Cast Checked Const Expr Guarded IndexValue Load
-    NonNegative Op Scalar Var
+    Array Choice FusionCandidate Unsupported apply concatenate pointwise where BuildOptions Capabilities Device
+    EagerTraits KernelSource format_index Fold Kernel Let Store Update Bitcast Cast Checked Const Expr Guarded
+    IndexValue Load NonNegative Op Scalar Var
 """
 ATTRIBUTES = {
     report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
     "save_html to_json run_seconds rates",
     report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
-    "origins graph flops seconds share bound",
+    "origins graph flops seconds share bound choices",
+    report.TakenChoice: "kind pick options about",
     report.LibraryCall: "op reason origins graph flops bytes_moved seconds share bound",
     report.RefusedFusion: "first second reason graph",
     report.GraphBreak: "reason file line code",
@@ -52,6 +53,7 @@ ATTRIBUTES = {
     table.Row: "error run_seconds compile_seconds cache kernels library_calls peak_bytes failure",
     extend.Array: "shape rank dtype dim eq ne min max to widen expand permute reshape",
     Builder: "product reduce scan gather scatter arange store shape dtype",
+    extend.Choice: "kind options device ops shape inner dtype reads writes cost repeats phase loops",
     extend.FusionCandidate: "ops reductions reads writes",
     extend.Device: "name emit build fingerprint capabilities eager unavailable context emulator",
     extend.Capabilities: "dtypes parallel_rows narrowest_tile shortest_split shortest_piece fewest_pieces "
@@ -81,6 +83,7 @@ def test_the_public_attributes(kind):
 def test_the_public_options_modes_and_commands(capsys):
     switches = dict.fromkeys(["freeze", "inlining", "fusion", "buffer_reuse"], False)
     extensions = {"decompositions": {}, "passes": [], "lowerings": {}, "fusion_policy": None}
+    extensions |= {"loop_passes": [], "schedule_policy": None}
     options = {"device": "cpu", "emulate": False, "numerics": "fast", **switches, **extensions}
     for mode in ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"):
         assert refcompiler.compile(double, mode=mode, options=options)(torch.ones(1)) == 2

@@ -13,7 +13,7 @@ SOURCES = {
     for path in sorted((ROOT / folder).rglob("*.py"))
 }
 STAGES = ["capture", "functionalize", "partition", "lower", "schedule", "cache", "runtime"]
-ORDER = ["progress", "torch_internals", "options", *STAGES, "library_trials", "pipeline", "saved", "extend"]
+ORDER = ["progress", "torch_internals", "options", *STAGES, "library_trials", "search", "pipeline", "saved", "extend"]
 ORDER += ["workbench", "api", "__init__", "conformance", "cli", "__main__"]
 PRIVATE_NAMES_ALLOWED = ("refcompiler/torch_internals", "refcompiler/conformance/torch_testing.py")
 # Private members of tensors, storages, operators and nodes, whose owner's type the source does not show.

@@ -23,7 +23,7 @@ class Across(NamedTuple):
     slack: Index = 0  # where this is negative at run time, the rows are not short after all
 
 
-def _candidates(kernel: kn.Kernel) -> list[kn.Kernel]:
+def candidates(kernel: kn.Kernel) -> list[kn.Kernel]:
     if any(phase.inner for phase in kernel.phases):
         return [replace(kernel, columnar=True)] if kernel.outer and not kernel.columnar else []
     if len(kernel.phases) > 1:
@@ -39,7 +39,7 @@ def across_rows(kernel: kn.Kernel, width: int) -> Across | None:
     def typical(size: Index) -> int:
         return ix.estimate(size, kernel.hints)
 
-    for candidate in _candidates(kernel):
+    for candidate in candidates(kernel):
         rank, rows = len(candidate.outer), typical(candidate.outer[-1])
         if rows < width or (rows < 4 * width and rows % width):
             continue

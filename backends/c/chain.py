@@ -53,7 +53,8 @@ class ChainWriter(BlockWriter):
         self.thin: dict[kn.Phase, thin.ThinProduct] = {}
         self.rights: dict[kn.Phase, Operand] = {}
         if self.panel:
-            self.block = -(-rows // -(-rows // _ROWS) // TILE_ROWS) * TILE_ROWS
+            sizes = [-(-rows // -(-rows // most) // TILE_ROWS) * TILE_ROWS for most in (_ROWS, _ROWS // 2, 2 * _ROWS)]
+            self.block = kernel.choose("tile", sizes[0], sizes)
             self.rights = {phase: Operand(self.w, phase, self.column, panel) for phase in dots}
         else:
             rows = min(rows, thin.MOST_ROWS)

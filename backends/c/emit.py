@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refcompiler.backends.c.across import across_rows
+from refcompiler.backends.c.across import Across, across_rows, candidates
 from refcompiler.backends.c.chain import ChainWriter
 from refcompiler.backends.c.launch import scalar_codes
 from refcompiler.backends.c.loops import KernelWriter
@@ -25,6 +25,10 @@ def _writers(name: str, kernel: Kernel, lanes: int, vector_bytes: int) -> tuple[
     along = KernelWriter(f"{name}_along", kernel, lanes)
     has_full_tiles = along.transposed and ix.estimate(kernel.outer[-1], kernel.hints) >= lanes
     across = None if has_full_tiles else across_rows(kernel, lanes)
+    if not kernel.choose("across_rows", across is not None, [False, *([True] if candidates(kernel) else [])]):
+        across = None
+    elif across is None:
+        across = Across(candidates(kernel)[0])
     if across is None or ix.proves_le(0, across.slack):
         return [KernelWriter(name, across.kernel if across else kernel, lanes)], ""
     lines = [*along.scalars(), f"return {along.size(across.slack)} >= 0 ? {name}_across(args) : {name}_along(args);"]
@@ -37,8 +41,11 @@ def emit(name: str, kernel: Kernel, vector_bytes: int) -> KernelSource:
     for lanes in (vector_bytes // 4, vector_bytes // 8):
         writers, choice = _writers(name, kernel, lanes, vector_bytes)
         text = "".join(writer.text() for writer in writers) + choice
-        if all(writer.w.widest == 4 for writer in writers):
+        fits = all(writer.w.widest == 4 for writer in writers) and lanes == vector_bytes // 4
+        if fits and kernel.choose("vector", lanes, [] if kernel.dots else [lanes // 2]) == lanes:
             break
+    if "__builtin_prefetch" in text and not kernel.choose("prefetch", True, [False]):
+        text = f"#define __builtin_prefetch(...) (void)0\n{text}#undef __builtin_prefetch\n"
     settings = {"lanes": lanes, "tensors": len(kernel.buffers), "scalars": scalar_codes(kernel.scalars)}
     if kernel.dots and uses_panels(kernel, panel_width(vector_bytes)):
         settings["product_lanes"] = vector_bytes // 4

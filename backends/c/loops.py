@@ -8,6 +8,8 @@ is a row of its own.
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from refcompiler.backends.c import prefetch, spelling, turning
@@ -51,10 +53,19 @@ class KernelWriter:
             self.w.ahead = prefetch.ahead(self.kernel, self.lanes_are_rows)
         self.partials = {s: Partials(self.w, s) for s in self.kernel.statements if isinstance(s, kn.Accumulate)}
         self.accumulators: dict[kn.Statement, Accumulator] = {}
-        self.stretch = _TILED_STRETCH if self.transposed else _STRETCH
+
+    @functools.cached_property
+    def stretch(self) -> int:
+        """How many rows make a task, where each lane is a row."""
+        kernel, width = self.kernel, self.w.width
+        usual = _TILED_STRETCH if self.transposed else _STRETCH
         if not self.pointwise:
             longest = max(ix.estimate(ix.mul(*phase.inner), kernel.hints) for phase in kernel.phases)
-            self.stretch = width * max(min(_TILED_STRETCH // max(longest, 1), 4 if self.partials else 32), 1)
+            usual = width * max(min(_TILED_STRETCH // max(longest, 1), 4 if self.partials else 32), 1)
+        # A longer task would add more terms to a partial sum before that is moved to safety.
+        limit = min(ix.estimate(kernel.outer[-1], kernel.hints), usual if self.partials else _LONGEST_ARRAY)
+        sizes = [width * 4**k for k in range(6)]
+        return kernel.choose("tile", usual, (n for n in sizes if n < limit or (usual < limit and n < 4 * limit)))
 
     def _find_transposed(self) -> tuple[int, list[ex.Load]]:
         """The loads that are contiguous along another axis than the lanes', and that axis."""
@@ -129,7 +140,12 @@ class KernelWriter:
             isinstance(s, kn.Fold) or (isinstance(s, kn.Accumulate) and s.address == 0) for s in phase.statements
         )
         is_long = ix.estimate(extent, self.kernel.hints) >= 8 * self.w.width
-        return 1 if not (folds and is_long) or _cost(phase) > 48 else 2 if _cost(phase) > 24 else 4
+        usual = 1 if not (folds and is_long) or _cost(phase) > 48 else 2 if _cost(phase) > 24 else 4
+        vectors = 0 if self.transposed else ix.estimate(extent, self.kernel.hints) // self.w.width
+        # A span that is only part of the axis must hold whole iterations.
+        most = self.stretch // self.w.width if self.lanes_are_rows else 8 if self.span(phase)[0] == "0" else 4
+        others = (n for n in (1, 2, 4, 8) if n <= min(vectors, most))
+        return self.kernel.choose("unroll", min(usual, most), others, self.kernel.phases.index(phase))
 
     # Phases
 
@@ -407,6 +423,14 @@ class KernelWriter:
         kernel = self.kernel
         return ix.mul(*kernel.outer, ix.add(*(ix.mul(*phase.inner, _cost(phase)) for phase in kernel.phases)))
 
+    def _grain(self, tasks: Index) -> int:
+        """The work for which a thread is woken. It is chosen as the count of threads at the sizes that were traced."""
+        work, most = (ix.estimate(x, self.kernel.hints) for x in (self.work(), tasks))
+        most = min(most, work, os.cpu_count() or 1)
+        usual = max(min(work // _GRAIN, most), 1)
+        threads = self.kernel.choose("threads", usual, [*(2**k for k in range(most.bit_length())), max(most, 1)])
+        return _GRAIN if threads == usual else work // threads
+
     def _entry(self, top: Block) -> None:
         kernel, entry = self.kernel, top.child(conditional=True)
         tasks = ix.mul(*(count for _, count, _ in self.task_grid()))
@@ -414,7 +438,9 @@ class KernelWriter:
         entry.lines += self.scalars()
         entry.lines.append(f"i64 tasks = {self.w.index(tasks, entry)}, bytes = {self.w.index(size, entry)};")
         threads = f"args[{len(kernel.buffers) + len(kernel.scalars)}]"
-        entry.lines.append(f"i64 parts = count_parts({threads}, tasks, {self.size(self.work())}, {_GRAIN});")
+        entry.lines.append(
+            f"i64 parts = count_parts({threads}, tasks, {self.size(self.work())}, {self._grain(tasks)});"
+        )
         read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
         for k, buffer in enumerate(kernel.buffers):
             extent = ix.mul(buffer.shape[0], buffer.dtype.itemsize)

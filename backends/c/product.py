@@ -156,7 +156,8 @@ class TileWriter(_EpilogueWriter):
         self.packed = isinstance(right := self.dot.right, ex.Load) and self._is_in_panels(right.at[0])
         deepest, grain = _DEEPEST_SLICE if self.step == 1 else _STRIDED_SLICE, self.right.grain
         length = ix.estimate(self.length, kernel.hints)
-        self.slice = -(-length // -(-length // deepest) // grain) * grain
+        slices = [-(-length // -(-length // most) // grain) * grain for most in (deepest, 128, 256, 512, 1024)]
+        self.slice = kernel.choose("slice", slices[0], slices)
         fits = ix.proves_le(self.length, self.slice) and ix.proves_le(ix.mul(*inner), 2 * deepest)
         self.one_slice = fits and (self.packed or self.runs == 1)  # a panel is copied one run at a time
         self.block = self._rows_per_block(ix.estimate(ix.mul(*inner), kernel.hints))
@@ -179,7 +180,9 @@ class TileWriter(_EpilogueWriter):
         others, blocks, cores = ix.estimate(others, kernel.hints), -(-rows // most), os.cpu_count() or 1
         while blocks * others % cores and blocks * others < 8 * cores and rows // (blocks + 1) >= 8 * TILE_ROWS:
             blocks += 1
-        return -(-rows // blocks // TILE_ROWS) * TILE_ROWS
+        counts = blocks, -(-blocks // 2), 2 * blocks, 4 * blocks
+        sizes = [max(-(-rows // count // TILE_ROWS), 1) * TILE_ROWS for count in counts]
+        return kernel.choose("tile", sizes[0], sizes)
 
     def private_arrays(self) -> dict[ex.Value, Index]:
         rows = {"sums": TILE_ROWS if self.one_slice else self.block} | ({} if self.packed else {"panel": self.slice})

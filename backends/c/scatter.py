@@ -16,7 +16,6 @@ import torch
 
 from refcompiler.backends.c.expressions import Block
 from refcompiler.backends.c.loops import KernelWriter
-from refcompiler.backends.c.turning import rewritten
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
@@ -51,7 +50,7 @@ class ScatterWriter(KernelWriter):
         extents, rank = (*batch, *phase.inner, columns), len(batch)
         column = ix.axis(len(extents) - 1)
         order = ex.at_indices([*ix.axes(rank), column, *ix.axes(len(phase.inner), rank)])
-        update = rewritten(phase.statements[0], ex.Rewriter(order, extents))
+        update = kn.rewritten(phase.statements[0], ex.Rewriter(order, extents))
         assert isinstance(update, kn.Update)
         self.has_owners = (
             ix.estimate(ix.mul(*batch), kernel.hints) < _ENOUGH_BATCHES

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -134,7 +134,7 @@ def turned(kernel: kn.Kernel, width: int) -> tuple[kn.Kernel, list[Window]]:
     for phase in kernel.phases:
         redirect, statements = Redirect({}, kernel.outer + phase.inner), []
         for s in phase.statements:
-            new = rewritten(s, redirect)
+            new = kn.rewritten(s, redirect)
             if isinstance(s, kn.Store | kn.Update) and isinstance(new, kn.Store | kn.Update):
                 buffer, address = redirect.place(s.buffer, s.address)
                 new = replace(new, buffer=buffer, address=address)
@@ -143,13 +143,3 @@ def turned(kernel: kn.Kernel, width: int) -> tuple[kn.Kernel, list[Window]]:
     used = list(dict.fromkeys(found.values()))
     scratch = (*kernel.scratch, *(window.copy for window in used))
     return replace(kernel, phases=tuple(phases), scratch=scratch, columnar=True), used
-
-
-def rewritten(statement: kn.Statement, rewrite: ex.Rewriter) -> kn.Statement:
-    changes: dict[str, Callable[[Any], Any]] = {
-        "value": rewrite,
-        "condition": rewrite,
-        "address": rewrite.index,
-        "state": lambda state: tuple(map(rewrite, state)),
-    }
-    return replace(statement, **{k: f(getattr(statement, k)) for k, f in changes.items() if hasattr(statement, k)})

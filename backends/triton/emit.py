@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -25,7 +26,7 @@ from refcompiler.backends.triton.function import FunctionWriter, size_of
 from refcompiler.backends.triton.product import TileWriter
 from refcompiler.backends.triton.spec import FAULTS, INT32_REACH, LaunchSpec, Size
 from refcompiler.backends.triton.target import Target
-from refcompiler.backends.triton.tiling import Tiler, Tiling
+from refcompiler.backends.triton.tiling import Tiler, Tiling, chosen_first
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.errors import CompileError
@@ -43,12 +44,14 @@ def emit(name: str, kernel: Kernel, target: Target) -> KernelSource:
     identifier = re.sub(r"\W|^(?=\d)", "_", name)
     names = [identifier, f"{identifier}_ordered"]
     texts, entries = zip(*map(FunctionWriter.finish, functions, names), strict=True)
+    main, *ordered = entries
     spec = LaunchSpec(
         arguments,
         [buffer.name for buffer in kernel.buffers if buffer in kernel.written],
         _reach(kernel),
         {symbol.name: ix.estimate(symbol, kernel.hints) for symbol in kernel.scalars if symbol.is_integer},
-        *entries,
+        replace(main, configs=chosen_first(kernel, main, target)),
+        *ordered,
     )
     helpers = {helper: text for function in functions for helper, text in function.helpers.items()}
     code = "\n".join([*helpers.values(), *texts])

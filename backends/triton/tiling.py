@@ -13,16 +13,17 @@ Otherwise it is a loop over blocks. Sizes that are symbolic are judged by their 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refcompiler.backends.triton.spec import Config
+from refcompiler.backends.triton.spec import Config, Entry
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir import index as ix
 from refcompiler.ir.expr import Load, Op, Value, walk
 from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Phase, Store, Update
+from refcompiler.ir.kernel import Accumulate, Dot, Fold, Kernel, Phase, Store, Update
 from refcompiler.ir.ops import OPS
 
 _SHORTEST_TRANSPOSE = 8
@@ -176,6 +177,8 @@ class Tiler:
         limit = self._elements(self._target.max_warps) // (self._narrowest if columns else 1)
         lengths = {phase.inner: power_of_two(self._count(phase.inner)) for phase in phases}
         persistent = {inner for inner, n in lengths.items() if n <= limit and type(ix.mul(*inner)) is int}
+        if persistent and not self._kernel.shares and not self._kernel.choose("hold_rows", True, [False]):
+            persistent = set()
         persistent |= {phase.inner for phase in phases if any(isinstance(s, Accumulate) for s in phase.statements)}
         held = max((lengths[inner] for inner in persistent), default=1)
         looped = max((n for inner, n in lengths.items() if inner not in persistent), default=0)
@@ -198,6 +201,18 @@ class Tiler:
         others = [config(8, x) for x in ((16, 64, 128) if columns else (1, 2, 8))]
         configs = _distinct([config(usual), config(usual // 2), config(usual * 2), *others])
         return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(persistent), configs)
+
+
+def chosen_first(kernel: Kernel, entry: Entry, target: Target) -> list[Config]:
+    """An entry's configurations, with the one that a schedule policy asks for in front."""
+    by_tile = {tuple(config[block] for block in entry.blocks): config for config in reversed(entry.configs)}
+    usual, *others = (tuple(config[block] for block in entry.blocks) for config in entry.configs)
+    config = by_tile[tile := kernel.choose("tile", usual, others)]
+    # Threads with no element of their own would repeat another's work. Products and scatters count on their warps.
+    is_free = not any(isinstance(statement, Dot | Update) for statement in kernel.statements)
+    most = min(math.prod(tile) // target.warp_size, target.max_warps) * is_free
+    warps = kernel.choose("warps", config["num_warps"], (2**k for k in range(most.bit_length())))
+    return _distinct([{**config, "num_warps": warps}, *entry.configs])
 
 
 def _distinct(configs: list[Config]) -> list[Config]:

@@ -4,7 +4,7 @@ An ATen graph spells out all that it does, so nearly any can be a key. A capture
 nothing but PyTorch's own functions. A key is None where neither holds.
 
 No name or source text can vouch for what a user's extension does, so it always runs, and what it produces is keyed:
-the ATen graph after decompositions and passes, and the kernels' source after lowerings and a fusion policy.
+the ATen graph after decompositions and passes, and the kernels' source after the others.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ RELEASE = _release()
 
 def _digest(parts: Iterator[object], traced: Any, options: Options) -> str | None:
     try:
-        text = repr([RELEASE, os.cpu_count(), options, *parts])
+        text = repr([RELEASE, os.cpu_count(), options, options.autotune and torch.get_num_threads(), *parts])
     except _NoKey:
         return None
     devices = {x.device for x in flat(traced) if isinstance(x, torch.Tensor)}
@@ -95,7 +95,7 @@ def of_aten(aten: fx.GraphModule, options: Options, *context: object) -> str | N
         return sizes[expr]
 
     def parts() -> Iterator[object]:
-        if options.extensions.lowerings or options.extensions.fusion_policy:
+        if options.extensions.as_options().keys() - {"decompositions", "passes"}:
             raise _NoKey
         yield context, internals.settings()
         for node in aten.graph.nodes:

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", default="refcompiler", help="score a peer instead: inductor, aot_eager, or another by its name")
     add("--mode", help="the compile mode, for cases that do not set their own")
     add("--warm", action="store_true", help="run each program from a cold cache and then from a warm one")
+    add("--random-schedules", action="store_true", help="take random legal schedule choices, drawn by --seed")
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="one that registers a device")
 
     add = parser.add_argument_group("which cases").add_argument
@@ -79,11 +80,13 @@ def _plan(arguments: argparse.Namespace) -> tuple[Target, list[Case]]:
         raise ImportError(f"this command needs {' and '.join(missing)}: pip install 'refcompiler[conformance]'")
     for module in arguments.imports:
         importlib.import_module(module)
-    names = ("device", "emulate", "backend", "mode", "samples", "seed", "keep_kernels", "warm")
+    names = ("device", "emulate", "backend", "mode", "samples", "seed", "keep_kernels", "warm", "random_schedules")
     target = Target(**{name: getattr(arguments, name) for name in names}, imports=tuple(arguments.imports))
     # Ask once, so that a missing device is one error and not one for each case.
     if target.backend == "refcompiler":
         refcompiler.compile(lambda: None, device=target.device, emulate=target.emulate, mode=target.mode)
+    elif target.random_schedules:
+        raise ValueError(f"only refcompiler has schedule choices, not {target.backend}")
     elif target.emulate:
         raise ValueError(f"only refcompiler can emulate a device, not {target.backend}")
     elif target.backend not in torch.compiler.list_backends(exclude_tags=()):

@@ -1,6 +1,7 @@
 """Run a program through the compiler under test, and learn what it was compiled to."""
 
 import os
+import random
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ import refcompiler
 from refcompiler.conformance import torch_testing
 from refcompiler.conformance.observe import Observation, copy_arguments, observe
 from refcompiler.conformance.records import Program, Target
+from refcompiler.extend import Choice
 from refcompiler.torch_internals import peer
 
 
@@ -23,6 +25,18 @@ class Compiled:
     graph_breaks: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     library_calls: dict[str, str] = field(default_factory=dict)  # op: reason
+
+
+@dataclass(frozen=True)
+class RandomPolicy:
+    """A schedule policy whose answer depends only on the seed and the choice, so that any fault can be met again."""
+
+    seed: int
+
+    def __call__(self, choice: Choice) -> Any:
+        draw = random.Random(f"{self.seed} {choice} {choice.loops}")
+        # Taking every kernel apart would leave the emitters only simple ones.
+        return choice.options[0] if not choice.loops and draw.random() < 0.5 else draw.choice(choice.options)
 
 
 def run_compiled(program: Program, target: Target) -> tuple[Observation, Compiled]:
@@ -39,7 +53,8 @@ def empty_cache() -> Iterator[None]:
 
 def _settings(program: Program, target: Target) -> dict[str, Any]:
     mode = program.mode or target.mode
-    return {"device": target.device, "emulate": target.emulate, "dynamic": program.dynamic, "mode": mode}
+    settings = {"device": target.device, "emulate": target.emulate, "dynamic": program.dynamic, "mode": mode}
+    return settings | {"options": {"schedule_policy": RandomPolicy(target.seed)} if target.random_schedules else None}
 
 
 def _run_through_cache(program: Program, target: Target) -> tuple[Observation, Compiled]:

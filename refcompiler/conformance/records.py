@@ -24,6 +24,7 @@ class Target:
     keep_kernels: Path | None = None
     imports: tuple[str, ...] = ()  # modules that register the device or the back end
     warm: bool = False  # also load each program from the cache that its first run left, as a later process would
+    random_schedules: bool = False  # answer the scheduler's and the emitters' choices at random, from `seed`
 
     @property
     def tensor_device(self) -> torch.device:

@@ -16,7 +16,7 @@ from refcompiler.ir.errors import DeviceError, UsageError
 from refcompiler.options import inductor
 
 Function = Callable[..., Any]
-_EXTENSION_KEYS = ("decompositions", "passes", "lowerings", "fusion_policy")
+_EXTENSION_KEYS = ("decompositions", "passes", "lowerings", "loop_passes", "fusion_policy", "schedule_policy")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "numerics": ("eager", "fast"),
@@ -32,7 +32,9 @@ class Extensions:
     decompositions: Mapping[Any, Function | None] = field(default_factory=dict)
     passes: Sequence[Function] = ()
     lowerings: Mapping[Any, Function | None] = field(default_factory=dict)
+    loop_passes: Sequence[Function] = ()
     fusion_policy: Function | None = None
+    schedule_policy: Function | None = None
 
     def as_options(self) -> dict[str, Any]:
         return {key: value for key in _EXTENSION_KEYS if (value := getattr(self, key))}
@@ -145,15 +147,19 @@ def parse(
 
 
 def _parse_extensions(given: Mapping[str, Any]) -> Extensions:
-    passes, policy = given.get("passes", ()), given.get("fusion_policy")
-    if not isinstance(passes, list | tuple) or not all(map(callable, passes)):
-        raise UsageError(f"passes must be a list of functions, and is {passes!r}.")
-    if policy is not None and not callable(policy):
-        raise UsageError(f"fusion_policy must be a function, and is {policy!r}.")
+    functions: dict[str, Any] = {}
+    for key in ("passes", "loop_passes"):
+        if not isinstance(passes := given.get(key, ()), list | tuple) or not all(map(callable, passes)):
+            raise UsageError(f"{key} must be a list of functions, and is {passes!r}.")
+        functions[key] = tuple(passes)
+    for key in ("fusion_policy", "schedule_policy"):
+        if (policy := given.get(key)) is not None and not callable(policy):
+            raise UsageError(f"{key} must be a function, and is {policy!r}.")
+        functions[key] = policy
     decompositions, lowerings = (_by_overload(key, given.get(key, {})) for key in ("decompositions", "lowerings"))
     if both := [op for op, function in decompositions.items() if function and lowerings.get(op)]:
         raise UsageError(f"{both[0]} is given a decomposition and a lowering, and the lowering would never be used.")
-    extensions = Extensions(decompositions, tuple(passes), lowerings, policy)
+    extensions = Extensions(decompositions, lowerings=lowerings, **functions)
     return extensions if extensions.as_options() else NONE
 
 

@@ -24,7 +24,7 @@ _ADVICE = {
     "epilogue_fusion prologue_fusion aggressive_fusion max_fusion_size inductor_choices_class": (
         'none is needed to fuse; the option "fusion" turns it off, and "fusion_policy" steers it'
     ),
-    "realize_*": 'none is needed to inline; the option "inlining" turns it off',
+    "realize_*": 'none is needed to inline; the option "inlining" turns it off, and "schedule_policy" steers it',
     "*_custom_*pass": 'use options={"passes": [function]}, which gets each ATen graph',
     "fallback_by_default": 'use options={"lowerings": {op: None}} for each op that should be a library call',
     "debug debug_fusion trace.* profile_bandwidth* benchmark_kernel": "use refcompiler.explain",

@@ -36,7 +36,7 @@ def build(options: Options, device: str, sources: Sequence[KernelSource]) -> lis
 
 
 def build_options(options: Options, where: torch.device) -> BuildOptions:
-    return BuildOptions(cache.directory(), where.index, options.autotune)
+    return BuildOptions(cache.directory(), where.index, options.autotune and not options.extensions.schedule_policy)
 
 
 def tracked_view(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

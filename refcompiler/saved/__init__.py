@@ -99,10 +99,12 @@ def _describe(captured: fx.GraphModule, traced: Traced, extensions: Extensions) 
     with contextlib.suppress(*_CANNOT_PICKLE):
         meta = ["stack_trace", "example_value"] if traced.convention.trains else []
         members["captured"] = internals.pickle_traced(captured, meta)
-    if extensions.passes or extensions.lowerings:
+    if extensions.passes or extensions.lowerings or extensions.loop_passes:
         members["extensions"] = b""
         with contextlib.suppress(*_CANNOT_PICKLE):
-            members["extensions"] = internals.pickle_traced((extensions.passes, extensions.lowerings), ())
+            members["extensions"] = internals.pickle_traced(
+                (extensions.passes, extensions.lowerings, *extensions.loop_passes), ()
+            )
     return members
 
 
@@ -149,8 +151,8 @@ def _rebuilt(manifest: Mapping[str, Any], members: Mapping[str, bytes], options:
     if members.get("extensions") == b"":
         raise RefcompilerError("it was compiled with a pass or a lowering that cannot be imported by name")
     if "extensions" in members:
-        passes, lowerings = internals.unpickle_traced(members["extensions"])
-        options = replace(options, extensions=Extensions(passes=passes, lowerings=lowerings))
+        passes, lowerings, *loop_passes = internals.unpickle_traced(members["extensions"])
+        options = replace(options, extensions=Extensions(passes=passes, lowerings=lowerings, loop_passes=loop_passes))
     given = manifest["operands"]
     numbers: dict[str, Any] = {name: tuple(each) for name, each in given.items()}
     overlaps = frozenset(frozenset(map(tuple, group)) for group in given["overlaps"])

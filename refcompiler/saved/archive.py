@@ -6,7 +6,8 @@ Version 1 is a ZIP archive of these members.
                     "default_dtype", "deterministic", "ambient" and "operands"
     aten            the ATen graph, before the cut between forward and backward, and AOTAutograd's records of it
     captured        Dynamo's graph, for second derivatives and for inputs that no kernel can take; may be missing
-    extensions      the user's passes and lowerings, by name; missing if there are none, and empty if they have no name
+    extensions      the user's passes, lowerings and then each loop pass, by name; missing if there are none, and empty
+                    if they have no name
     built           plans and machine code, which only the same release reads
 
 The last is a cache. The others name no class of ours, and are enough to compile the function again.

@@ -33,6 +33,7 @@ from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_window
 from refcompiler.schedule.short_runs import lengthen_short_runs
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 from refcompiler.schedule.splitting import split_long_reductions
+from refcompiler.schedule.steering import UNSTEERED, Steering
 
 
 @dataclass(frozen=True)
@@ -43,33 +44,42 @@ class Schedule:
     moved_outputs: tuple[int, ...]  # the saved values that were made channels-last
 
 
-def schedule(program: Program, targets: Targets, options: Options, boundary: Boundary) -> Schedule:
-    return _schedule(program, targets, options, boundary, {})
+def schedule(
+    program: Program, targets: Targets, options: Options, boundary: Boundary, steering: Steering = UNSTEERED
+) -> Schedule:
+    return _schedule(program, targets, options, boundary, steering, {})
 
 
 def _schedule(
-    program: Program, targets: Targets, options: Options, boundary: Boundary, names: dict[tuple[str, Kernel], str]
+    program: Program,
+    targets: Targets,
+    options: Options,
+    boundary: Boundary,
+    steering: Steering,
+    names: dict[tuple[str, Kernel], str],
 ) -> Schedule:
     """`names` are the kernels so far, by device type and structure, which a graph shares with its bodies."""
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
-    program, pins = take_products(program, targets, options.autotune)
+    program, pins = take_products(program, targets, options.autotune, steering)
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
-        program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins))
+        program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     frozen = frozen_values(program, boundary.weights)
-    program = take_convolutions(settle_operands(program, targets, frozen), targets, options.autotune, frozen)
+    program = take_convolutions(settle_operands(program, targets, frozen), targets, options.autotune, frozen, steering)
     program = take_depthwise(program, targets)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)
-    program = split_long_reductions(fold_in_one_pass(program, targets), targets)
+    program = split_long_reductions(fold_in_one_pass(program, targets), targets, steering)
     verify_program(program, "schedule")
-    groups, refusals = fuse(program, targets, options.extensions.fusion_policy if options.fusion else _no_fusion)
+    groups, refusals = fuse(
+        program, targets, options.extensions.fusion_policy if options.fusion else _no_fusion, steering
+    )
     bodies: list[Schedule] = []
 
     def schedule_body(body: Program) -> Plan:
-        bodies.append(_schedule(body, targets, options, Boundary(checks_inputs=True), names))
+        bodies.append(_schedule(body, targets, options, Boundary(checks_inputs=True), steering, names))
         return bodies[-1].plan
 
     plan = make_plan(program, groups, names, schedule_body, boundary.checks_inputs)

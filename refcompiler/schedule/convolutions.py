@@ -18,13 +18,16 @@ from refcompiler.schedule.layout import channels_last
 from refcompiler.schedule.operands import Temporaries
 from refcompiler.schedule.products import array_of, finish, multiply
 from refcompiler.schedule.simplify import remove_dead_steps
+from refcompiler.schedule.steering import Steering
 
 
 class _Declined(Exception):
     """The call stays with the library."""
 
 
-def take_convolutions(program: pg.Program, targets: Targets, autotune: bool, frozen: frozenset[ex.Value]) -> pg.Program:
+def take_convolutions(
+    program: pg.Program, targets: Targets, autotune: bool, frozen: frozenset[ex.Value], steering: Steering
+) -> pg.Program:
     rewriter = _Rewriter(program, targets, autotune, frozen)
     methods: dict[str, Any] = {
         "aten.convolution.default": rewriter.convolution,
@@ -37,6 +40,9 @@ def take_convolutions(program: pg.Program, targets: Targets, autotune: bool, fro
                 raise _Declined
             rewriter.call = step
             methods[step.op.path](*step.args)
+            products = [each for each in rewriter.steps[mark:] if isinstance(each, pg.Product)]
+            if products and not steering.choose("generate", (True, False), products, program):
+                raise _Declined
         except _Declined:
             rewriter.steps[mark:] = [step]
     return remove_dead_steps(rewriter.result())

@@ -18,11 +18,12 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.ir.index import Index
 from refcompiler.options import Function
-from refcompiler.schedule.group import Dependency, Group, Refused
+from refcompiler.schedule.group import Dependency, Group, Refused, crosses_rows
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.policy import consult
 from refcompiler.schedule.short_runs import cuts_a_run_short
+from refcompiler.schedule.steering import UNSTEERED, Steering
 
 _SIBLINGS_TRIED = 3
 _NEGLIGIBLE_BYTES = 1 << 22
@@ -44,9 +45,9 @@ class _Unit:
 
 
 def fuse(
-    program: pg.Program, targets: Targets, policy: Function | None = None
+    program: pg.Program, targets: Targets, policy: Function | None = None, steering: Steering = UNSTEERED
 ) -> tuple[list[Group | pg.Step], list[Refusal]]:
-    fuser = _Fuser(program, targets, policy)
+    fuser = _Fuser(program, targets, policy, steering)
     for position, step in enumerate(program.steps):
         fuser.add(position, step)
     units = sorted(dict.fromkeys(fuser.unit_of.values()), key=lambda unit: unit.position)
@@ -54,8 +55,8 @@ def fuse(
 
 
 class _Fuser:
-    def __init__(self, program: pg.Program, targets: Targets, policy: Function | None) -> None:
-        self.program, self.targets, self.policy = program, targets, policy
+    def __init__(self, program: pg.Program, targets: Targets, policy: Function | None, steering: Steering) -> None:
+        self.program, self.targets, self.policy, self.steering = program, targets, policy, steering
         self.unit_of: dict[pg.Step, _Unit] = {}
         self.refusals: list[Refusal] = []
         self.nests: dict[pg.Step, Nest] = {}
@@ -75,7 +76,8 @@ class _Fuser:
             self.nests[step] = make_nest(step, self.program)
             if not self.inputs.isdisjoint(map(self.program.root, step.writes)):
                 self.updates.add(self.nests[step])
-            work = Group.of(self.nests[step], device.capabilities, self.program.hints)
+            about = self.nests[step], device.capabilities, self.program.hints
+            work = Group.of(*about, self.steering.choose("stream", crosses_rows(*about), [step], self.program))
         unit = _Unit(position, work)
         unit.needs = {self.unit_of[earlier] for earlier in self._predecessors(step)}
         for earlier in unit.needs:
@@ -201,6 +203,8 @@ class _Fuser:
             raise Refused("each row would take only a few neighbours from each run of memory")
         if self.policy:
             consult(self.policy, early.work, late.work)
+        if not self.steering.choose("fuse", (True, False), [nest.step for nest in both], self.program):
+            raise Refused("the schedule chose to keep them apart")
         for unit in late.needs:
             unit.needed_by.discard(late)
         for unit in late.needed_by:

@@ -44,15 +44,16 @@ def by_rows(nest: Nest) -> bool:
     return isinstance(nest.step, pg.Product) and nest.step.by_rows
 
 
-def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> bool:
-    """Whether a reduction should stream through memory, with its reduced axes as the rows."""
+def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> tuple[bool, ...]:
+    """Whether a reduction should stream through memory, with its reduced axes as the rows. The default is first."""
     if type(nest.step) is not pg.Reduce or not capabilities.cross_row_reductions:
-        return isinstance(nest.step, pg.Shares)
+        return (isinstance(nest.step, pg.Shares),)
     kept = len(nest.extents) - nest.folded
     width, length = (ix.estimate(ix.mul(*part), hints) for part in (nest.extents[:kept], nest.extents[kept:]))
-    if not kept:
-        return length >= _SHORTEST_SHARED_TOTAL
-    return nest.folds_slowest_axes and width <= capabilities.widest_cross_row_result and length >= FEWEST_CROSSED_ROWS
+    if not nest.folded or not nest.folds_slowest_axes or width > capabilities.widest_cross_row_result:
+        return (False,)
+    pays = length >= (FEWEST_CROSSED_ROWS if kept else _SHORTEST_SHARED_TOTAL)
+    return pays, not pays
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +65,8 @@ class Group:
     hints: Mapping[Symbol, int]
 
     @classmethod
-    def of(cls, nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> Group:
-        kept, crosses = len(nest.extents) - nest.folded, crosses_rows(nest, capabilities, hints)
+    def of(cls, nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int], crosses: bool) -> Group:
+        kept = len(nest.extents) - nest.folded
         pieces = rows.whole(nest.extents, range(kept, len(nest.extents)) if crosses else range(kept - by_rows(nest)))
         return cls({nest: pieces}, frozenset([nest] if crosses else []), (), capabilities, hints)
 

@@ -19,6 +19,7 @@ from refcompiler.ir.ops import HALVES, OPS
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.pieces import stacked_axes
 from refcompiler.schedule.simplify import remove_dead_steps, returned_values
+from refcompiler.schedule.steering import UNSTEERED, Steering
 
 # These bound every expression, so that no chain overflows the stack and no diamond or index grows exponentially.
 _MOST_NODES, _DEEPEST, _WIDEST_SPREAD = 200, 60, 16
@@ -99,11 +100,9 @@ def _measure(step: pg.Map, inlined: dict[ex.Value, _Body], ends: dict[ex.Value, 
     )
 
 
-def _is_worth_inlining(body: _Body, size: int, evaluations: list[int], at_any_cost: bool) -> bool:
+def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
     total = sum(evaluations)
-    if body.nodes > _MOST_NODES or body.depth > _DEEPEST or body.spread > _WIDEST_SPREAD:
-        return False
-    if at_any_cost or total <= size or (body.nodes <= _MOST_NODES // 8 and total * (body.cost + body.reads) <= _LAUNCH):
+    if total <= size or (body.nodes <= _MOST_NODES // 8 and total * (body.cost + body.reads) <= _LAUNCH):
         return True
     if max(evaluations) > size:
         return body.cost <= (_FREE if body.reads else _CHEAP) and body.reads <= 1
@@ -122,7 +121,7 @@ def _evaluations(load: ex.Load, step: pg.Loop, stacked: list[int], program: pg.P
     return min(iterations, ix.estimate(load.value.numel, program.hints)) if is_injective else iterations
 
 
-def _choose(program: pg.Program, pins: Pins) -> dict[ex.Value, pg.Map]:
+def _choose(program: pg.Program, pins: Pins, steering: Steering) -> dict[ex.Value, pg.Map]:
     needed = {*returned_values(program), *program.storage, *program.storage.values(), *pins.stored}
     evaluations: defaultdict[ex.Value, list[int]] = defaultdict(list)
     last_reader: dict[ex.Value, int] = {}
@@ -145,8 +144,12 @@ def _choose(program: pg.Program, pins: Pins) -> dict[ex.Value, pg.Map]:
             size = ix.estimate(step.output.numel, program.hints)
             if body.can_fault and step.output in update_sources:
                 continue  # what stands in for a bad index's element must never reach the caller's tensor
-            is_worth_it = _is_worth_inlining(body, size, evaluations[step.output], step.output in pins.unstored)
-            if last_reader[step.output] < body.deadline and is_worth_it:
+            is_too_large = body.nodes > _MOST_NODES or body.depth > _DEEPEST or body.spread > _WIDEST_SPREAD
+            if is_too_large or last_reader[step.output] >= body.deadline:
+                continue
+            pays = _is_worth_inlining(body, size, evaluations[step.output])
+            repeats = sum(evaluations[step.output]) / max(size, 1)
+            if step.output in pins.unstored or steering.choose("inline", (pays, not pays), [step], program, repeats):
                 bodies[step.output], chosen[step.output] = body, step
     return chosen
 
@@ -164,8 +167,10 @@ class _Unrounded(ex.Rewriter):
         return super().__call__(node)
 
 
-def inline(program: pg.Program, keep_wide: bool = False, pins: Pins | None = None) -> pg.Program:
-    if not (chosen := _choose(program, pins or Pins())):
+def inline(
+    program: pg.Program, keep_wide: bool = False, pins: Pins | None = None, steering: Steering = UNSTEERED
+) -> pg.Program:
+    if not (chosen := _choose(program, pins or Pins(), steering)):
         return program
     rounded = (v for v, s in chosen.items() if v.dtype in HALVES and not s.origins[-1].op.startswith(_EXPLICIT_CASTS))
     droppable = frozenset(rounded if keep_wide else ())

@@ -23,6 +23,7 @@ from refcompiler.ir.index import Shape
 from refcompiler.ir.ops import HALVES, compute_dtype
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import remove_dead_steps
+from refcompiler.schedule.steering import Steering
 from refcompiler.schedule.wide import keep_rows_together
 
 _MATMULS = ("aten.mm.out", "aten.bmm.out", "aten.addmm.out", "aten.baddbmm.out", "aten._int_mm.default")
@@ -83,7 +84,7 @@ def _is_expanded(value: ex.Value, maps: Mapping[ex.Value, pg.Map], size: int, hi
     return False
 
 
-def take_products(program: pg.Program, targets: Targets, autotune: bool) -> tuple[pg.Program, Pins]:
+def take_products(program: pg.Program, targets: Targets, autotune: bool, steering: Steering) -> tuple[pg.Program, Pins]:
     strides, hints = dict(program.strides), program.hints
     maps = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
     steps: list[pg.Step] = []
@@ -99,6 +100,9 @@ def take_products(program: pg.Program, targets: Targets, autotune: bool) -> tupl
         batch, rows, columns, depth = (ix.estimate(size, hints) for size in sizes)
         shape = ProductShape(batch, rows, columns, depth, _is_expanded(b.value, maps, columns * depth, hints))
         panel = device.product_panel(shape, a.value.dtype, autotune)
+        if panel is not None and not steering.choose("generate", (True, False), [product], program):
+            steps.append(replace(call, reason="the schedule chose the library's", stays=True))
+            continue
         made[0] = replace(product, panel=panel or 0)
         if panel is None:
             declined[product.output] = call, made

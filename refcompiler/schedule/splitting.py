@@ -20,17 +20,19 @@ from refcompiler.ir.array import Array, guarded, in_range, non_negative, where
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
 from refcompiler.schedule.nest import Nest, make_nest
+from refcompiler.schedule.steering import Steering
 
 _MOST_SHARED_RESULTS, _SHORTEST_SHARE = 1 << 20, 16  # or storing the shares would cost as much as reading the rows
+_PIECE_COUNTS = 2, 8, 32, 128, 512  # that a policy is offered
 
 
-def split_long_reductions(program: pg.Program, targets: Targets) -> pg.Program:
+def split_long_reductions(program: pg.Program, targets: Targets, steering: Steering) -> pg.Program:
     strides, steps = dict(program.strides), list[pg.Step]()
     for step in program.steps:
         if type(step) in (pg.Reduce, pg.Scan) and isinstance(step, pg.Folding) and 0 not in step.extents:
             device = targets(step.device)
             assert device is not None
-            steps += _Splitter(step, program, strides, device.capabilities).steps()
+            steps += _Splitter(step, program, strides, device.capabilities).steps(steering)
         else:
             steps.append(step)
     return replace(program, steps=tuple(steps), strides=strides)
@@ -52,17 +54,21 @@ class _Splitter:
         self.length = ix.estimate(self.total, program.hints)
         self.rows = ix.estimate(ix.mul(*step.extents), program.hints) // self.length
 
-    def steps(self) -> Sequence[pg.Step]:
+    def steps(self, steering: Steering) -> Sequence[pg.Step]:
         step, limits = self.step, self.limits
-        is_taken = (
-            limits.splits_scans if isinstance(step, pg.Scan) else self.rows > 1 or not limits.cross_row_reductions
-        )
-        if not is_taken or self.rows * self.length < limits.shortest_split or self.length == 1:
+        if self.length == 1 or (isinstance(step, pg.Scan) and not limits.splits_scans):
             return [step]
-        nest = make_nest(step, self.program) if limits.narrowest_tile > 1 or limits.shared_rows else None
-        if nest and isinstance(step, pg.Reduce) and (shares := self._share_count(nest)):
-            return self._in_shares(step, shares)
-        if (pieces := self._piece_count(nest)) == 1:
+        is_taken = isinstance(step, pg.Scan) or self.rows > 1 or not limits.cross_row_reductions
+        nest, pieces = None, 1
+        if is_taken and self.rows * self.length >= limits.shortest_split:
+            nest = make_nest(step, self.program) if limits.narrowest_tile > 1 or limits.shared_rows else None
+            usual = self._share_count(nest) if nest and isinstance(step, pg.Reduce) else 0
+            counts = usual, 0, *(n for n in (usual // 2, usual * 2) if 2 <= n <= self.length // 2)
+            if isinstance(step, pg.Reduce) and (shares := steering.choose("shares", counts, [step], self.program)):
+                return self._in_shares(step, shares)
+            pieces = self._piece_count(nest)
+        counts = pieces, 1, *(_evenly(self.total, n) for n in _PIECE_COUNTS if steering and 2 * n <= self.length)
+        if (pieces := steering.choose("split", counts, [step], self.program)) == 1:
             return [step]
         columnar = nest is not None and nest.is_columnar
         if isinstance(step, pg.Scan):

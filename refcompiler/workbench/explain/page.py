@@ -160,7 +160,7 @@ def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -
             {
                 "name": k.name,
                 "note": f"{k.device} · {size(k.bytes_moved)} · {counted(k.launches, 'launch')}",
-                "loops": k.loops,
+                "loops": "\n".join([k.loops, *(f"# {choice}" for choice in k.choices)]),
                 "source": k.source.strip("\n"),
                 "nodes": nodes(k.origins),
             }

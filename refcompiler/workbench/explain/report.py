@@ -20,6 +20,7 @@ from refcompiler.ir.plan import Call, Launch
 from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
+from refcompiler.schedule.steering import Decision
 from refcompiler.workbench import export
 from refcompiler.workbench.explain.stages import STAGES, Stage, work_of
 from refcompiler.workbench.explain.stopwatch import Cost, Rates, Stopwatch, Timing, rates_of
@@ -28,6 +29,18 @@ from refcompiler.workbench.units import counted, duration, flop_rate, size
 
 _RATES: dict[str | None, str] = {"bandwidth": "bandwidth", "arithmetic": "arithmetic rate"}
 _SLOWEST = 12
+
+
+@dataclass(frozen=True)
+class TakenChoice:
+    kind: str
+    pick: Any
+    options: tuple[Any, ...]  # the default first
+    about: str  # "phase 1", the op that the scheduler decided on, or "" for the whole kernel
+
+    def __str__(self) -> str:
+        default = "" if self.pick == self.options[0] else f" (default {self.options[0]})"
+        return f"{self.kind}{f' of {self.about}' if self.about else ''} = {self.pick}{default}"
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class KernelReport:
     seconds: float | None = None
     share: float | None = None
     bound: str | None = None  # "bandwidth" or "arithmetic"
+    choices: tuple[TakenChoice, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,9 @@ def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list
         if isinstance(work, Launch):
             launches[work.kernel, work.device].append(work)
     kernels = {name: kernel for plan in graph.plan.with_bodies() for name, kernel in plan.kernels.items()}
+    deciding: defaultdict[str | Origin, list[Decision]] = defaultdict(list)
+    for decision in graph.decisions:
+        deciding[decision.kernel or decision.origins[-1]].append(decision)
     found = []
     for where, sources in graph.executable.sources.items():
         device = graph.executable.devices[where]
@@ -96,10 +113,19 @@ def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list
             read, reread, written = kernel_bytes(kernel, held)
             about = source.name, device.name, source.text, graph.role, len(own), origins
             loops = format_kernel(kernel, source.name)
+            choices = _choices(deciding[source.name], [d for origin in own[0].origins for d in deciding[origin]])
             cost = Cost(flops := kernel_flops(kernel), read + written, _arithmetic_dtype(kernel), where)
             timing = stopwatch.of_kernel(graph.executable, source.name, cost) if stopwatch else Timing()
-            found.append(KernelReport(*about, loops, read + written, written, reread, programs, flops, *timing))
+            found.append(
+                KernelReport(*about, loops, read + written, written, reread, programs, flops, *timing, choices)
+            )
     return found
+
+
+def _choices(own: Iterable[Decision], earlier: Iterable[Decision]) -> tuple[TakenChoice, ...]:
+    about = [(d, d.origins[-1].op) for d in earlier]
+    about += [(d, "" if d.choice.phase is None else f"phase {d.choice.phase}") for d in own]
+    return tuple(dict.fromkeys(TakenChoice(d.choice.kind, d.pick, d.choice.options, what) for d, what in about))
 
 
 def _arithmetic_dtype(kernel: Kernel) -> torch.dtype:
@@ -177,6 +203,8 @@ def _graph_lines(graph: CompiledGraph) -> Iterator[str]:
         spread = "" if kernel.programs is None else f" in {counted(kernel.programs, 'program')}"
         again = f", reads {size(kernel.bytes_reread)} again" if kernel.bytes_reread else ""
         yield f"  {kernel.name} on {kernel.device}{spread}, moves {size(kernel.bytes_moved)}{repeats}{again}"
+        if steered := [str(choice) for choice in kernel.choices if choice.pick != choice.options[0]]:
+            yield f"    with {', '.join(steered)}"
         yield from _places(kernel.origins)
     yield from _grouped((call.op, call.reason, call.origins) for call in library_calls_of(graph))
     yield from _grouped(

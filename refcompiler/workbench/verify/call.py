@@ -27,7 +27,7 @@ from refcompiler.torch_internals import Boxed
 from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.verify.findings import STAGES, Finding
 from refcompiler.workbench.verify.lowering import check_lowering
-from refcompiler.workbench.verify.plan import check_plan
+from refcompiler.workbench.verify.plan import check_loop_pass, check_plan
 from refcompiler.workbench.verify.replay import as_traced, copied, copy_of_graph, run_aten
 from refcompiler.workbench.verify.trace import DecompositionCheck, check_pass, check_trace, observe, precision_of
 
@@ -160,6 +160,8 @@ class _CapturedCheck:
         with as_traced():
             with draws.again():
                 machine = check_lowering(compiled, copied(args))
+            for function, program in zip(self.options.extensions.loop_passes, compiled.passed, strict=True):
+                machine = check_loop_pass(name_of(function), compiled, machine.program, program, args, draws)
             check_plan(compiled, machine, args, draws)
 
     def run(self, args: Sequence[Any]) -> Verification:

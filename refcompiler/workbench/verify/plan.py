@@ -32,6 +32,32 @@ from refcompiler.workbench.verify.trace import precision_of
 _GRAPH_TREE_CALLS = 3  # a warm-up, a recording and a replay
 
 
+def check_loop_pass(
+    name: str, graph: CompiledGraph, before: pg.Program, after: pg.Program, inputs: Sequence[Any], draws: Draws
+) -> Machine:
+    """Returns the evaluator once it has run the new program, which is what the plan was made of."""
+
+    def run(program: pg.Program, given: Sequence[Any]) -> Machine:
+        machine = Machine(program, copied(list(given)), host.operator)
+        with draws.again():
+            for step in program.steps:
+                machine.run(step)
+        return machine
+
+    judge = Judge(lambda given: _results(graph, run(before, given)), list(inputs), precision_of([graph.aten]))
+    got, want = (_results(graph, run(program, inputs)) for program in (after, before))
+    for number in _settled(graph, len(want)):
+        if difference := judge.difference(number, got[number], want[number]):
+            changed = [origin for step in before.steps if step not in after.steps for origin in step.origins]
+            raise Finding("pass", f"the program changed: in result {number}, {difference}", changed, name)
+    return run(after, inputs)
+
+
+def _results(graph: CompiledGraph, machine: Machine) -> list[Any]:
+    outputs = list(pg.flat(machine.finish()))
+    return outputs + [machine.known[x] for x in graph.program.inputs if getattr(x, "name", None) in graph.plan.mutated]
+
+
 def check_plan(graph: CompiledGraph, machine: Machine, inputs: Sequence[Any], draws: Draws) -> None:
     """`machine` has run the lowered program on copies of `inputs`, from the same `draws`."""
     checked = _Interception(graph, machine).link()
@@ -57,9 +83,7 @@ def check_plan(graph: CompiledGraph, machine: Machine, inputs: Sequence[Any], dr
 
     one_by_one = functools.partial(run, executable.link(graph.plan))
     judge = Judge(one_by_one, list(inputs), precision_of([graph.aten]))
-    lowered = list(pg.flat(machine.finish()))
-    lowered += [machine.known[x] for x in graph.program.inputs if getattr(x, "name", None) in graph.plan.mutated]
-    compare("schedule", "the plan differs from the lowered program", checked, lowered)
+    compare("schedule", "the plan differs from the lowered program", checked, _results(graph, machine))
     want, whole = one_by_one(inputs), executable.entry_point()
     for _ in range(_GRAPH_TREE_CALLS if executable.graphed else 1):
         compare("run", "the whole call differs from its launches one by one", whole, want)
