@@ -26,6 +26,7 @@ from refcompiler.ir.ops import DTYPES, FLOAT8S
 
 _SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
 _SMALLEST_THIN_PRODUCT = 1 << 16  # with few rows it is no more than a reduction
+_BRIEF_PRODUCT = 1 << 20  # multiplications, wasted lanes included, that take no longer than a call of the library
 _LONGEST_TASK = 1 << 13
 _BF16_SPEEDUPS = {"avx512_bf16": 2, "amx_bf16": 8}  # over float32, roughly
 
@@ -72,9 +73,10 @@ class Cpu(Device):
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         tools = toolchain.find()
         panel = product.panel_width(tools.vector_bytes)
+        saves_a_call = dtype == torch.float32 and shape.among_small
         if shape.rows <= thin.MOST_ROWS:
             is_one_long_task = shape.batch * shape.columns <= thin.STRETCH and shape.depth > _LONGEST_TASK
-            pays = shape.multiplications >= _SMALLEST_THIN_PRODUCT and not is_one_long_task
+            pays = (saves_a_call or shape.multiplications >= _SMALLEST_THIN_PRODUCT) and not is_one_long_task
             return 0 if shape.by_rows or pays else None
         if not panel or not dtype.is_floating_point:
             return None
@@ -83,10 +85,11 @@ class Cpu(Device):
         handicap = max(speedups, default=1) if dtype == torch.bfloat16 else 1
         if (shape.by_rows or shape.expanded) and handicap <= 2:
             return panel
-        if shape.multiplications < _SMALLEST_PRODUCT or handicap > 1:
+        if handicap > 1 or not (saves_a_call or shape.multiplications >= _SMALLEST_PRODUCT):
             return None
         filled = shape.columns / (math.ceil(shape.columns / panel) * panel)  # a part-filled panel wastes its lanes
-        return panel if shape.depth >= 16 and filled >= 0.75 else None
+        is_brief = saves_a_call and shape.multiplications < filled * _BRIEF_PRODUCT
+        return panel if is_brief or (shape.depth >= 16 and filled >= 0.75) else None
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)

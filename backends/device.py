@@ -109,6 +109,7 @@ class ProductShape(NamedTuple):
     depth: int
     expanded: bool = False  # whether the library would need the right operand dequantized or gathered into memory
     by_rows: bool = False  # whether it is one of a chain, whose wide matrices a kernel would keep to itself
+    among_small: bool = False  # whether its graph has only small ones, so that its time goes to the calls between them
 
     @property
     def multiplications(self) -> int:

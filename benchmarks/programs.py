@@ -214,6 +214,18 @@ def tiny_lstm_gates(make: Maker) -> Workload:
     return Workload(program, (make.constant(2, 80), make.constant(2, 20)))
 
 
+def tiny_network(make: Maker) -> Workload:
+    """Three layers and a loss, whose training step is nearly all the cost of its calls."""
+
+    def program(x: Tensor, target: Tensor, *weights: Tensor) -> Tensor:
+        hidden = F.linear(F.linear(x, *weights[:2]).relu(), *weights[2:4]).relu()
+        return F.cross_entropy(F.linear(hidden, *weights[4:]), target)
+
+    shapes = (64, 32), (64,), (64, 64), (64,), (10, 64), (10,)
+    inputs = make.constant(32, 32), make.integers(32, below=10), *(make.variable(*x, scale=0.2) for x in shapes)
+    return Workload(program, inputs, make.cotangent())
+
+
 # A name that ends in "_train" is a forward and a backward pass.
 PROGRAMS: dict[str, Program] = {
     "bias_gelu": Program(bias_gelu),
@@ -236,4 +248,5 @@ PROGRAMS: dict[str, Program] = {
     "symmetrize": Program(symmetrize),
     "heat_stencil": Program(heat_stencil),
     "tiny_lstm_gates": Program(tiny_lstm_gates),
+    "tiny_network_train": Program(tiny_network, backward=True),
 }

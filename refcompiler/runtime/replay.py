@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,7 +18,8 @@ from refcompiler.runtime.gate import Operands
 _LARGEST_STATE = 1 << 14  # elements; to copy more before a forward overwrites them would slow every training step
 
 
-class Replay(NamedTuple):
+@dataclass(slots=True)
+class Replay:
     witnesses: list[Any]  # for each input, something that shares its version counter
     versions: list[int]
     stand_ins: dict[int, Any]  # for some inputs, what has their old values and history, or None if nothing has
@@ -81,7 +83,10 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
                 stand_ins[k] = args[k].clone()
             else:
                 witnesses[k], stand_ins[k] = stand_ins.get(k, witnesses[k]), None
+        all_steady = len(steady) == len(args)
         states = {where: generator.get_state() for where, generator in generators.items()} if generators else {}
-        return Replay(witnesses, versions_of([args[k] for k in steady]), stand_ins, states, steady)
+        return Replay(
+            witnesses, versions_of(args if all_steady else [args[k] for k in steady]), stand_ins, states, steady
+        )
 
     return record

@@ -53,6 +53,7 @@ def differentiable(
     """`inline_backward` does what `backward` does, in a way that compiled autograd can trace into its own graph."""
     count, with_tangents, mark = convention.result_count, convention.with_tangents, convention.marker()
     unchecked, has_unchecked = count + cut.checked, cut.checked < cut.saved
+    all_have_tangents = len(with_tangents) == count
     merged, plain_tangents, warned = convention.merges_inputs, not convention.subclasses, False
     is_view, keeps_graph, transforms_active = internals.is_view, internals.keeps_graph, internals.transforms_active
     if merged:  # the inputs here are no longer the caller's
@@ -67,15 +68,19 @@ def differentiable(
         @staticmethod
         def forward(ctx: Any, replay: Replay, *args: Any) -> tuple[Any, ...]:
             values: Any = forward(list(args))
-            results, ctx.replay = list(values[:count]), replay
-            mark(ctx, results)
+            results, ctx.replay = values[:count], replay
+            if mark:
+                mark(ctx, results := list(results))
             if cut.exposed:
                 values = list(values)
                 for k in cut.exposed:  # with a version counter of its own, since we can answer for a change
                     values[count + k] = values[count + k].data
                 ctx.exposing = [internals.witness(x) for k in cut.exposing if torch.is_tensor(x := results[k])]
                 ctx.versions = internals.versions_of(ctx.exposing)
-            ctx.save_for_backward(*[x.detach() if is_view(x) else x for x in values[count:unchecked]])
+            saved = values[count:unchecked]
+            if any(map(is_view, saved)):
+                saved = [x.detach() if is_view(x) else x for x in saved]
+            ctx.save_for_backward(*saved)
             if has_unchecked:
                 ctx.unchecked = [x.detach() if isinstance(x, torch.Tensor) else x for x in values[unchecked:]]
             if inline_backward:
@@ -84,7 +89,7 @@ def differentiable(
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-            tangents = [gradients[k] for k in with_tangents]
+            tangents = list(gradients) if all_have_tangents else [gradients[k] for k in with_tangents]
             if not torch.compiler.is_dynamo_compiling():
                 return None, *run_backward(ctx, tangents)
             if inline_backward is None:

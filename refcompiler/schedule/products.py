@@ -28,6 +28,7 @@ from refcompiler.schedule.wide import keep_rows_together
 
 _MATMULS = ("aten.mm.out", "aten.bmm.out", "aten.addmm.out", "aten.baddbmm.out", "aten._int_mm.default")
 _DTYPES = HALVES | {torch.float32, torch.int8}
+_SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)  # products in a small network, and multiplications in its largest
 
 
 def array_of(ref: pg.Ref) -> Array:
@@ -84,21 +85,28 @@ def _is_expanded(value: ex.Value, maps: Mapping[ex.Value, pg.Map], size: int, hi
     return False
 
 
+def _shape(call: pg.Extern, hints: Mapping[ix.Symbol, int]) -> ProductShape:
+    a, b = (x.shape for x in call.args[-2:])
+    sizes = (ix.mul(*a[:-2]), a[-2], b[-1], a[-1]) if len(a) >= 2 and b else (0, 0, 0, 0)
+    return ProductShape(*(ix.estimate(size, hints) for size in sizes))  # type: ignore[arg-type]
+
+
 def take_products(program: pg.Program, targets: Targets, autotune: bool, steering: Steering) -> tuple[pg.Program, Pins]:
     strides, hints = dict(program.strides), program.hints
     maps = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
     steps: list[pg.Step] = []
     declined: dict[ex.Value, tuple[pg.Extern, list[pg.Step]]] = {}
+    shapes = {x: _shape(x, hints) for x in program.steps if isinstance(x, pg.Extern) and x.op.path in _MATMULS}
+    are_small = len(shapes) >= _SEVERAL and max(x.multiplications for x in shapes.values()) in _SMALL
     for call in program.steps:
-        device = targets(call.writes[0].device) if isinstance(call, pg.Extern) and call.op.path in _MATMULS else None
+        device = targets(call.writes[0].device) if call in shapes else None
         if not isinstance(call, pg.Extern) or device is None or call.stays or not (made := _written_out(call, strides)):
             steps.append(call)
             continue
         (a, b), product = call.args[-2:], made[0]
         assert isinstance(product, pg.Product)
-        sizes = ix.mul(*a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
-        batch, rows, columns, depth = (ix.estimate(size, hints) for size in sizes)
-        shape = ProductShape(batch, rows, columns, depth, _is_expanded(b.value, maps, columns * depth, hints))
+        shape = shapes[call]._replace(among_small=are_small)
+        shape = shape._replace(expanded=_is_expanded(b.value, maps, shape.columns * shape.depth, hints))
         panel = device.product_panel(shape, a.value.dtype, autotune)
         if panel is not None and not steering.choose("generate", (True, False), [product], program):
             steps.append(replace(call, reason="the schedule chose the library's", stays=True))

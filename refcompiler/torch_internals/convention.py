@@ -119,8 +119,8 @@ class Convention:
 
         return call
 
-    def marker(self) -> Callable[[Any, list[Any]], None]:
-        """A function that tells autograd what each of a list of results is, and may replace some."""
+    def marker(self) -> Callable[[Any, list[Any]], None] | None:
+        """A function that tells autograd what each of a list of results is, and may replace some. None if it knows."""
         meta, first = self.metadata, self.metadata.num_mutated_inp_runtime_indices
         updated = [meta.input_info[k] for k in meta.mutated_inp_runtime_indices]
         hidden = [k for k, info in enumerate(updated) if info.mutates_metadata and not info.mutates_data]
@@ -138,7 +138,7 @@ class Convention:
                 ctx.mark_non_differentiable(*[results[k] for k in constant if isinstance(results[k], torch.Tensor)])
                 ctx._materialize_non_diff_grads = False
 
-        return mark
+        return mark if hidden or reshaped or constant else None
 
     def around_forward(self, run: Boxed, saved: int | None) -> Boxed:
         """Passes tokens, and the parts of subclasses. The last `saved` outputs stay as they are."""

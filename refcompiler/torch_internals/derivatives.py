@@ -28,7 +28,8 @@ TracingError = exc.TorchDynamoException
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply`, less what it does for functorch."""
+    """`function.apply`, less what it does for functorch. Autograd then calls its backward directly, too."""
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 

@@ -51,6 +51,15 @@ def test_batches_and_symbolic_sizes():
             torch.testing.assert_close(compiled(a, b, c), (a @ b.mT + 1, a @ c), rtol=0, atol=0)
 
 
+def test_a_small_network_is_generated_whole():
+    def network(x, a, b, c):
+        return ((x @ a.t()).tanh() @ b).relu() @ c
+
+    assert not CPU.check(
+        network, torch.randn(20, 12), leaf(24, 12), leaf(24, 40), leaf(40, 10), tolerance=1e-4
+    ).library_calls
+
+
 def test_small_products_stay_with_the_library():
     report = CPU.check(lambda a, b: a @ b, leaf(8, 16), leaf(16, 4))
     assert {call.op for call in report.library_calls} == {"aten.mm.default"}

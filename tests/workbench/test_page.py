@@ -60,7 +60,7 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def report():
-    return refcompiler.explain(Transformer())(torch.randn(2, 24, 32))
+    return refcompiler.explain(Transformer().double())(torch.randn(2, 24, 32).double())
 
 
 @pytest.fixture
