@@ -5,69 +5,23 @@ Each flag takes several values, and every combination runs. With no flags, a fix
 
 import argparse
 import itertools
-import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks import machine
+from benchmarks.attention_forms import HEADS, SPELLINGS, VARIANTS, spelled
 from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import Measurement, measure
 from benchmarks.report import outcome
 from benchmarks.results import ratio
 from benchmarks.tables import Column, megabytes, table
-from benchmarks.workload import Function, Workload
+from benchmarks.workload import Workload
 
-HEADS, TOKENS, WINDOW, DOCUMENTS, CAP = 8, 2048, 256, 6, 20.0
-SPELLINGS = ("sdpa", "flex", "matmul", "einsum")
-VARIANTS = ("full", "causal", "window", "documents", "alibi", "softcap")
-Rule = Callable[..., Tensor]
-
-
-def rules(variant: str, length: int) -> tuple[Rule, Rule | None]:
-    """What it does to a score, and which scores it keeps, in the form that flex attention takes."""
-    slopes = 2.0 ** -torch.arange(1.0, HEADS + 1)
-    ends = torch.randint(length, (DOCUMENTS - 1,), generator=torch.Generator().manual_seed(0))
-    document = (torch.arange(length)[:, None] >= ends).sum(1)
-    modifiers = {
-        "alibi": lambda score, b, h, i, j: score + slopes[h] * (j - i),
-        "softcap": lambda score, b, h, i, j: CAP * torch.tanh(score / CAP),
-    }
-    masks = {
-        "full": None,
-        "window": lambda b, h, i, j: (i >= j) & (i - j < WINDOW),
-        "documents": lambda b, h, i, j: (i >= j) & (document[i] == document[j]),
-    }
-    return modifiers.get(variant, lambda score, *_: score), masks.get(variant, lambda b, h, i, j: i >= j)
-
-
-def spelled(spelling: str, variant: str, length: int) -> Function:
-    modify, keeps = rules(variant, length)
-
-    def positions() -> list[Tensor | None]:
-        return [None, torch.arange(HEADS)[:, None, None], torch.arange(length)[:, None], torch.arange(length)]
-
-    def weights(scores: Tensor, size: int) -> Tensor:
-        scores = modify(scores / math.sqrt(size), *positions()).to(scores.dtype)
-        return (scores.masked_fill(~keeps(*positions()), -math.inf) if keeps else scores).softmax(-1)
-
-    if spelling == "matmul":
-        return lambda q, k, v: weights(q @ k.mT, q.shape[-1]) @ v
-    if spelling == "einsum":
-        return lambda q, k, v: torch.einsum(
-            "bhij,bhjd->bhid", weights(torch.einsum("bhid,bhjd->bhij", q, k), q.shape[-1]), v
-        )
-    if spelling == "flex":
-        blocks = keeps and create_block_mask(keeps, None, None, length, length, device="cpu")
-        return lambda q, k, v: flex_attention(q, k, v, modify, blocks)
-    mask = None if keeps is None or variant == "causal" else keeps(*positions())
-    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, is_causal=variant == "causal")
+TOKENS = 2048
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,19 @@ import torch
 
 from benchmarks.applications import APPLICATIONS
 from benchmarks.contenders import Task
+from benchmarks.gpu_products import GPU_PRODUCTS
 from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.models import MODELS, Loader
 from benchmarks.programs import PROGRAMS
 from benchmarks.second_order import SECOND_ORDER
 from benchmarks.workload import Workload
 
+_GPU = GPU_WORKLOADS | GPU_PRODUCTS
+
 
 @dataclass(frozen=True)
 class Case:
-    """A row of the report. `source` is a key of PROGRAMS, GPU_WORKLOADS, APPLICATIONS, SECOND_ORDER or MODELS."""
+    """A row of the report. `source` is a key of PROGRAMS, _GPU, APPLICATIONS, SECOND_ORDER or MODELS."""
 
     name: str
     task: Task
@@ -28,7 +31,7 @@ class Case:
 
     def build(self, device: torch.device, loader: Loader) -> Workload:
         if self.suite != "models" or self.task in (Task.APPLICATION, Task.SECOND_ORDER):
-            builders = {"programs": PROGRAMS, "gpu": GPU_WORKLOADS, "models": APPLICATIONS | SECOND_ORDER}
+            builders = {"programs": PROGRAMS, "gpu": _GPU, "models": APPLICATIONS | SECOND_ORDER}
             return builders[self.suite][self.source](device)
         loaded = loader.workload(MODELS[self.source], device, self.task != Task.INFERENCE, self.task == Task.DROPOUT)
         # Loaded weights are a mapping of the checkpoint file. A copy cannot be paged out in the middle of a sample.
@@ -44,6 +47,6 @@ CASES: dict[str, Case] = {
         *(Case(f"{name}_dropout", Task.DROPOUT, name) for name, model in MODELS.items() if model.dropouts),
         *(Case(name, Task.APPLICATION, name) for name in APPLICATIONS),
         *(Case(name, Task.SECOND_ORDER, name) for name in SECOND_ORDER),
-        *(Case(name, Task.GPU, name) for name in GPU_WORKLOADS),
+        *(Case(name, Task.GPU, name) for name in _GPU),
     )
 }

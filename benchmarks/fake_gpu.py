@@ -40,6 +40,7 @@ def environment(gpu: str) -> dict[str, str]:
 def enable(gpu: str) -> None:
     os.environ.pop("LD_PRELOAD", None)
     getattr(torch, gpu)._lazy_init = lambda: None
+    getattr(torch, gpu).default_generators = (torch.Generator(),)
     torch.autograd.set_multithreading_enabled(False)
     # Or `torch.autocast` would turn itself off.
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False

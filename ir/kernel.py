@@ -198,6 +198,11 @@ class Kernel:
         return frozenset(found)
 
     @cached_property
+    def accumulated(self) -> frozenset[Shape]:
+        """The inner extents of the phases that reduce across rows."""
+        return frozenset(p.inner for p in self.phases if any(isinstance(s, Accumulate) for s in p.statements))
+
+    @cached_property
     def can_fault(self) -> bool:
         return any(isinstance(node, Checked) for node in self.nodes)
 

@@ -40,8 +40,9 @@ _BACK_END = "tests/backends/triton", "tests/runtime/test_graph_trees.py", "tests
 STAGES = {
     "back-end": Stage(0.2, tests=_BACK_END),
     "steps": Stage(0.6, suite="gpu", words=("amp_train",)),
+    "attention": Stage(0.4, suite="gpu", words=("flex_", "written_", "linear_")),
     "tests": Stage(0.4, tests=("tests",)),
-    "schedules": Stage(0.5, suite="gpu", words=("bf16", "cumsum", "adamw")),
+    "schedules": Stage(0.5, suite="gpu", words=("norm_bf16", "sums_bf16", "entropy_bf16", "cumsum", "adamw")),
     "programs": Stage(1.0, suite="programs"),
     "models": Stage(1.0, suite="models", words=("distilbert", "minilm", "gpt2", "vit", "resnet50", "whisper")),
 }

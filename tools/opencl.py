@@ -102,7 +102,7 @@ class _UnpinnedFlags(FaultFlags):
     def __init__(self) -> None:
         self._flags = np.zeros(FLAG_BYTES, np.uint8)
 
-    def address(self) -> int:
+    def address(self, kernel: str) -> int:
         return self._flags.ctypes.data
 
     def take(self) -> int:

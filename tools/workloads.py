@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import refcompiler
+from benchmarks.gpu_products import GPU_PRODUCTS
 from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.models import Positional
 from benchmarks.programs import PROGRAMS
@@ -61,6 +62,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     **{f"{name}_train": functools.partial(_training_step, *model) for name, model in _MODELS.items()},
     "llama_bf16_train": functools.partial(_training_step, *_MODELS["llama"], dtype=torch.bfloat16),
     **PROGRAMS,
+    **GPU_PRODUCTS,
 }
 
 

@@ -32,7 +32,6 @@ from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES
 
-_ROWS_PER_PROCESSOR = 4
 _MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
 _SMALLEST_TILE, _MOST_THIN_ROWS, _LARGEST_PRODUCT = 32, 64, 1 << 32
 
@@ -64,10 +63,10 @@ class _TritonDevice(Device):
         dtypes = DTYPES if self.target.fp64 else DTYPES - {torch.float64}
         return Capabilities(
             dtypes | FLOAT8S,
-            parallel_rows=_ROWS_PER_PROCESSOR * self.target.processors,
+            parallel_rows=self.target.programs,
             narrowest_tile=NARROWEST_TILE,
             shortest_split=8192,
-            fewest_pieces=_ROWS_PER_PROCESSOR,
+            fewest_pieces=self.target.programs // self.target.processors,
             splits_scans=True,
             shared_rows=True,
             widest_cross_row_result=self.target.longest_held_row,

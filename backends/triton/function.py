@@ -64,7 +64,8 @@ class FunctionWriter:
         held = max((int(lane.block) for lane in self._persistent_lanes.values()), default=1)
         entry = Entry(name, grid, loops, held, self._tiling.configs)
         if self._kernel.shares:
-            entry = replace(entry, grid={}, loops={"XBLOCK": size_of(self._run), **loops}, shares=self._kernel.shares)
+            shares = self._kernel.shares * self._strips
+            entry = replace(entry, grid={}, loops={"XBLOCK": size_of(self._run), **loops}, shares=shares)
         if self._kernel.is_bundle:
             parts = [ix.mul(*phase.inner) for phase in self._kernel.phases]
             entry = replace(entry, grid={"XBLOCK": size_of(ix.add(*parts))}, parts=tuple(map(size_of, parts)))
@@ -126,9 +127,10 @@ class FunctionWriter:
             yield self.rows
         elif inner in self._tiling.persistent:
             if inner not in self._persistent_lanes:
-                block = power_of_two(extent)
-                self._persistent_lanes[inner] = self._new_lane("r", 1, str(block), masked=block != extent)
-                self._define_lane(self._persistent_lanes[inner], None, extent)
+                strip = self._tiling.strip if inner in self._kernel.accumulated else 0
+                block, first = strip or power_of_two(extent), f"{PROGRAM} % {self._strips} * {strip}" if strip else None
+                self._persistent_lanes[inner] = self._new_lane("r", 1, str(block), masked=extent % block != 0)
+                self._define_lane(self._persistent_lanes[inner], first, extent)
             yield self._inner_space(self._persistent_lanes[inner], inner)
         else:
             lane, start = self._new_lane("r", 1, "RBLOCK", masked=True), self.body.fresh("start")
@@ -164,10 +166,16 @@ class FunctionWriter:
     def _run(self) -> Index:
         return ix.ceildiv(self._grid["x"], self._kernel.shares)
 
+    @property
+    def _strips(self) -> int:
+        strip = self._tiling.strip
+        return ix.ceildiv(ix.mul(*min(self._kernel.accumulated)), strip) if strip else 1
+
     def _walk_a_share(self) -> None:
         """The program goes through its share a block of rows at a time, and then stores what it has accumulated."""
         kernel, body, lane = self._kernel, self.body, self._new_lane("x", 0, "XBLOCK", masked=True)
-        share, run = body.assign(PROGRAM, frozenset(), "share").text, ix.parenthesize(self._size(self._run))
+        share = body.assign(PROGRAM + f" // {self._strips}" * (self._strips > 1), frozenset(), "share").text
+        run = ix.parenthesize(self._size(self._run))
         end = body.assign(f"tl.minimum({share} * {run} + {run}, {self._size(self._grid['x'])})", frozenset(), "end")
         self.rows, start = with_lane(Space(), lane, range(len(kernel.outer)), kernel.outer), body.fresh("first")
         with body.loop(f"for {start} in range({share} * {run}, {end.text}, XBLOCK):", lane):

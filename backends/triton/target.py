@@ -20,6 +20,11 @@ class Target:
     atomic_add: frozenset[torch.dtype] = WORD_DTYPES
 
     @property
+    def programs(self) -> int:
+        """How many keep it busy."""
+        return 4 * self.processors
+
+    @property
     def longest_held_row(self) -> int:
         """The elements of a row that one program can keep in registers: two full loads of float32 for each thread."""
         return self.max_warps * self.warp_size * self.vector_bytes // 2

@@ -35,6 +35,7 @@ class Tiling:
     grid: dict[str, tuple[int, ...]]  # for "x", and "y" before it if there is one, the numbers of its axes
     persistent: frozenset[Shape]  # the inner extents of the persistent phases
     configs: list[Config]
+    strip: int = 0  # if not 0, each of a kernel's shares is cut into strips of so many columns, with a program each
 
 
 class _Access(NamedTuple):
@@ -179,7 +180,9 @@ class Tiler:
         persistent = {inner for inner, n in lengths.items() if n <= limit and type(ix.mul(*inner)) is int}
         if persistent and not self._kernel.shares and not self._kernel.choose("hold_rows", True, [False]):
             persistent = set()
-        persistent |= {phase.inner for phase in phases if any(isinstance(s, Accumulate) for s in phase.statements)}
+        persistent |= self._kernel.accumulated
+        strip = self._strip()
+        lengths |= dict.fromkeys(self._kernel.accumulated if strip else (), strip)
         held = max((lengths[inner] for inner in persistent), default=1)
         looped = max((n for inner, n in lengths.items() if inner not in persistent), default=0)
 
@@ -200,7 +203,22 @@ class Tiler:
         usual = 8 if looped or columns or self._kernel.shares else 4
         others = [config(8, x) for x in ((16, 64, 128) if columns else (1, 2, 8))]
         configs = _distinct([config(usual), config(usual // 2), config(usual * 2), *others])
-        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(persistent), configs)
+        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(persistent), configs, strip)
+
+    def _strip(self) -> int:
+        """Each strip repeats what is not done for the accumulated columns, so that must not update anything."""
+        kernel = self._kernel
+        if not kernel.shares or len(kernel.accumulated) > 1:
+            return 0
+        loaded = {node.value for node in kernel.nodes if isinstance(node, Load)}
+        for phase in kernel.phases:
+            folds = any(isinstance(s, Fold) for s in phase.statements)
+            updates = any(isinstance(s, Store) and s.buffer in loaded for s in phase.statements)
+            if folds if phase.inner in kernel.accumulated else updates:
+                return 0
+        width, wanted = self._count(*kernel.accumulated), max(self._target.programs // kernel.shares, 1)
+        strip = max(power_of_two(-(-width // wanted)), self._narrowest)
+        return strip if strip < width else 0
 
 
 def chosen_first(kernel: Kernel, entry: Entry, target: Target) -> list[Config]:

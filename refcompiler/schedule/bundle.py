@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
@@ -60,12 +61,21 @@ def bundle_launches(
 
 
 def _most_tensors(launch: pl.Launch, kernels: Mapping[str, kn.Kernel], targets: Targets) -> int:
-    """0 if the launch must stay alone. A kernel with several axes may want tiles of its own."""
+    """0 if the launch must stay alone."""
     kernel, device = kernels[launch.kernel], targets(launch.device)
-    if device is None or len(kernel.outer) > 1 or len(kernel.phases) != 1 or kernel.phases[0].inner:
+    if device is None or len(kernel.phases) != 1 or kernel.phases[0].inner:
         return 0
     is_plain = all(isinstance(statement, kn.Let | kn.Store) for statement in kernel.statements)
-    return device.capabilities.most_bundled_tensors if is_plain and not kernel.can_fault else 0
+    most = device.capabilities.most_bundled_tensors
+    return most if most and is_plain and not kernel.can_fault and not _transposes(kernel) else 0
+
+
+def _transposes(kernel: kn.Kernel) -> bool:
+    """Whether an access jumps along the fastest axis, so that the kernel may want tiles of its own."""
+    addresses = [node.at[0] for node in kernel.nodes if isinstance(node, ex.Load)]
+    addresses += [statement.address for statement in kernel.statements if isinstance(statement, kn.Store)]
+    rank = len(kernel.outer)
+    return rank > 1 and any(ix.stride_of(address, ix.axis(rank - 1)) not in (0, 1, -1) for address in addresses)
 
 
 def _place(

@@ -52,6 +52,9 @@ def unroll_windows(program: pg.Program) -> pg.Program:
 def _only_term(step: pg.Reduce) -> ex.Expr | None:
     """The sum of where(i == chosen, term, 0) over i, if neither `chosen` nor `term` depends on i."""
     (body, *_), axis = step.body, ix.axis(len(step.outputs[0].shape))
+    casts = []
+    while isinstance(body, ex.Cast):  # 0 stays 0 in any dtype
+        body, casts = body.operand, [body.dtype, *casts]
     if step.combiner.name != "sum" or len(step.reduced) != 1 or not (isinstance(body, ex.Op) and body.name == "where"):
         return None
     test, term, other = body.operands
@@ -63,6 +66,7 @@ def _only_term(step: pg.Reduce) -> ex.Expr | None:
         return None
     if not ix.proves_le(1, step.reduced[0]) or (chosen.dtype == torch.int32 and not ix.proves_le(*step.reduced, 2**31)):
         return None
+    term, other = functools.reduce(ex.cast, casts, term), ex.const(0, step.body[0].dtype)
     wide = ex.cast(chosen, torch.int64)
     inside = ex.op("and", ex.op("le", ex.const(0, torch.int64), wide), ex.op("lt", wide, ex.index_value(*step.reduced)))
     return ex.op("add", ex.op("where", inside, term, other), other)  # adding 0 turns -0 into 0, as the sum did

@@ -9,7 +9,8 @@ each piece on from the total of those before it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from refcompiler.backends.device import Capabilities, Targets
@@ -22,17 +23,19 @@ from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
 from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.steering import Steering
 
-_MOST_SHARED_RESULTS, _SHORTEST_SHARE = 1 << 20, 16  # or storing the shares would cost as much as reading the rows
+_SHORTEST_SHARE = 16  # or storing the shares would cost as much as reading the rows
+_LEAST_FILL = 32  # a split that fills less of the device than one part in so many saves less than its launch costs
 _PIECE_COUNTS = 2, 8, 32, 128, 512  # that a policy is offered
 
 
 def split_long_reductions(program: pg.Program, targets: Targets, steering: Steering) -> pg.Program:
     strides, steps = dict(program.strides), list[pg.Step]()
+    folds = {(ix.mul(*s.extents), ix.mul(*s.reduced)) for s in program.steps if type(s) is pg.Reduce}
     for step in program.steps:
         if type(step) in (pg.Reduce, pg.Scan) and isinstance(step, pg.Folding) and 0 not in step.extents:
             device = targets(step.device)
             assert device is not None
-            steps += _Splitter(step, program, strides, device.capabilities).steps(steering)
+            steps += _Splitter(step, program, strides, device.capabilities).steps(steering, folds)
         else:
             steps.append(step)
     return replace(program, steps=tuple(steps), strides=strides)
@@ -54,7 +57,8 @@ class _Splitter:
         self.length = ix.estimate(self.total, program.hints)
         self.rows = ix.estimate(ix.mul(*step.extents), program.hints) // self.length
 
-    def steps(self, steering: Steering) -> Sequence[pg.Step]:
+    def steps(self, steering: Steering, folds: Container[tuple[Index, Index]]) -> Sequence[pg.Step]:
+        """`folds` has the iterations and the length of a row, for each of the program's reductions."""
         step, limits = self.step, self.limits
         if self.length == 1 or (isinstance(step, pg.Scan) and not limits.splits_scans):
             return [step]
@@ -62,7 +66,7 @@ class _Splitter:
         nest, pieces = None, 1
         if is_taken and self.rows * self.length >= limits.shortest_split:
             nest = make_nest(step, self.program) if limits.narrowest_tile > 1 or limits.shared_rows else None
-            usual = self._share_count(nest) if nest and isinstance(step, pg.Reduce) else 0
+            usual = self._share_count(nest, folds) if nest and isinstance(step, pg.Reduce) else 0
             counts = usual, 0, *(n for n in (usual // 2, usual * 2) if 2 <= n <= self.length // 2)
             if isinstance(step, pg.Reduce) and (shares := steering.choose("shares", counts, [step], self.program)):
                 return self._in_shares(step, shares)
@@ -79,28 +83,34 @@ class _Splitter:
     def _largest_load(self) -> ex.Load | None:
         return max(self.step.loads, key=lambda load: ix.estimate(load.value.numel, self.program.hints), default=None)
 
+    def _tile(self) -> int:
+        load = self._largest_load()
+        return max(self.limits.narrowest_tile // load.dtype.itemsize, 1) if load else 1
+
     def _piece_count(self, nest: Nest | None) -> int:
-        limits, load = self.limits, self._largest_load()
-        tile = max(limits.narrowest_tile // load.dtype.itemsize, 1) if nest and nest.is_columnar and load else 1
+        limits, tile = self.limits, self._tile() if nest and nest.is_columnar else 1
         elements = self.length * min(tile, self.rows)
-        wanted = limits.parallel_rows // -(-self.rows // tile)
+        tiles = -(-self.rows // tile)
+        wanted = limits.parallel_rows // tiles
         if elements < limits.shortest_split or wanted < limits.fewest_pieces:
             return 1
         wanted = min(wanted, elements // limits.shortest_piece, self.length // 2)
-        return _evenly(self.total, wanted) if wanted >= limits.fewest_pieces else 1
+        pays = wanted >= limits.fewest_pieces and wanted * tiles >= limits.parallel_rows // _LEAST_FILL
+        return _evenly(self.total, wanted) if pays else 1
 
-    def _share_count(self, nest: Nest) -> int:
+    def _share_count(self, nest: Nest, folds: Container[tuple[Index, Index]]) -> int:
         limits, width = self.limits, self.step.outputs[0].numel
         fits = type(width) is int and 1 < width <= limits.widest_cross_row_result and nest.folds_slowest_axes
         is_long = self.length >= FEWEST_CROSSED_ROWS and self.length * self.rows >= 8 * limits.shortest_split
         if not (limits.shared_rows and fits and is_long):
             return 0
         count = limits.parallel_rows
-        while count * limits.fewest_pieces > limits.parallel_rows and (
-            count * width > _MOST_SHARED_RESULTS or count * _SHORTEST_SHARE > self.length
-        ):
-            count = max(count // 2, 1)
-        return max(min(count, self.length // 2), 2)
+        if (ix.mul(*self.step.extents), width) not in folds:  # no row is needed whole, so columns can be shared out too
+            return max(min(count // -(-width // self._tile()), self.length // _SHORTEST_SHARE), 2)
+        # A further share gains less than the one before, and costs as much: its results are stored and read again.
+        each, turns = max(count // limits.fewest_pieces, 1), math.isqrt(2 * limits.widest_cross_row_result // width)
+        turns = max(min(turns, limits.fewest_pieces, self.length // (each * _SHORTEST_SHARE)), 1)
+        return max(min(each * turns, self.length // 2), 2)
 
     def _values(self, role: str, shape: Shape, order: Sequence[int] | None = None) -> tuple[ex.Value, ...]:
         values = tuple(v.derived(role, shape) for v in self.step.outputs)

@@ -40,6 +40,16 @@ def test_column_sums_fill_the_card(shape):
     assert programs(report.kernels[0]) >= 132
 
 
+def test_columns_are_shared_out_too_where_no_row_is_needed_whole():
+    def gradients(g, y):
+        masked = torch.where(y > 0, g, 0)
+        return masked, masked.sum(0), (masked * y).sum(0)
+
+    report = GPU.check(gradients, whole_numbers(301, 1000), whole_numbers(301, 1000), tolerance=0)
+    first, finishing = report.kernels
+    assert first.programs >= 132 and 10 * finishing.bytes_moved < first.bytes_moved
+
+
 def test_tiles_of_halves_are_a_cache_line_wide():
     report = GPU.check(lambda x: x.amax(1), whole_numbers(3, 40, 300, dtype=torch.bfloat16))
     assert LaunchSpec.from_text(report.kernels[0].source).main.configs[0]["XBLOCK"] >= 64
@@ -75,10 +85,11 @@ def test_a_long_variance_takes_one_pass_far_from_zero():
 def test_cross_entropy_of_halves_stores_no_log_probabilities():
     report = GPU.check(F.cross_entropy, leaf(140, 4200, dtype=torch.bfloat16), torch.randint(4200, (140,)))
     assert max(buffer.numel for kernel in launches(report) for buffer in kernel.written) <= 140
+    assert not any(map(passes, launches(report, 1)))
 
 
 @pytest.mark.parametrize("fn", [torch.cumsum, torch.cummax])
-@pytest.mark.parametrize("shape", [(1 << 15,), (20011,), (4099, 7)])
+@pytest.mark.parametrize("shape", [(1 << 15,), (33013,), (4703, 7)])
 def test_long_scans_are_split(fn, shape):
     assert len(launches(GPU.check(lambda x: fn(x, 0), whole_numbers(*shape), tolerance=0))) > 1
 
@@ -96,6 +107,15 @@ def test_independent_updates_share_a_launch(dynamic):
     report = GPU.check(step, tensors(), tensors(), [torch.tensor(float(k)) for k in range(6)], dynamic=dynamic)
     assert len(launches(report)) <= 3
     assert cubins.build(report.kernels[-1].source, 90).problems == []
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_kernels_with_several_axes_share_a_launch_unless_they_transpose(dynamic):
+    def fn(q, k, scale):
+        return q[..., 1:] * scale[1:], k[:, ::2] + scale, k.mT.contiguous()
+
+    report = GPU.check(fn, torch.randn(3, 9, 16), torch.randn(2, 11, 16), torch.randn(16), dynamic=dynamic)
+    assert sorted(kernel.is_bundle for kernel in launches(report)) == [False, True]
 
 
 def test_sizes_have_two_patterns_of_multiples():
