@@ -212,9 +212,8 @@ def test_a_seeded_sample_conforms(target, suite):
         Case("misfits", "index_put", "float32"),
         Case("misfits", "nn.functional.linear", "float32"),
         Case("misfits", "slice_scatter", "float32"),
-        Case("traces", "nn.functional.logsigmoid", "float32"),
         Case("traces", "copysign", "float16"),
-        Case("traces", "module.GroupNorm", "bfloat16"),
+        Case("traces", "module.InstanceNorm2d", "bfloat16"),
     ],
     ids=str,
 )
