@@ -58,6 +58,7 @@ class Backend:
             compiled = self._compile(captured, inputs, self.options, self._observer)
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__
+        internals.lighten_guards(captured, inputs)
         if not hasattr(self, "backend_ctx_ctor"):
             self.warn_if_device_unused()
         return compiled

@@ -92,7 +92,7 @@ def test_expanded_overlapping_and_empty_inputs(shape, strides):
 
 def test_a_write_to_an_expanded_input_is_refused_as_in_eager():
     memory = torch.ones(4)
-    with pytest.raises(RuntimeError, match=r"more than one element|overlaps itself"):
+    with pytest.raises(RuntimeError, match="elements share memory"):
         CPU.compile(lambda x: x.add_(1))(memory.expand(3, 4))
     assert memory.tolist() == [1] * 4
 
