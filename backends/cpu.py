@@ -37,6 +37,7 @@ class Cpu(Device):
         dtypes=DTYPES | FLOAT8S,
         scratch=True,
         cross_row_reductions=True,
+        cross_row_products=True,
         parallel_rows=os.cpu_count() or 1,
         batches=True,
         most_depthwise_taps=16,

@@ -60,6 +60,8 @@ class Capabilities:
     # Up to how many elements in a filter a depthwise convolution is generated, and the gradient of its filters.
     most_depthwise_taps: int = 0
     most_depthwise_gradient_taps: int = 0
+    # Whether a `Dot` can sum over the rows of a batch, which then has to stay with one thread.
+    cross_row_products: bool = False
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def find_window(kernel: kn.Kernel, checks: bool = True) -> Window | None:
         first, reads = phase.statements[0], ex.loads(x for s in phase.statements for x in s.exprs)
         reads = [load for load in reads if load.value in wide]
         if isinstance(first, kn.Dot) and not reads:
-            if phase.inner[0] == extent and isinstance(first.result, ex.Value):
+            if phase.inner[0] == extent and isinstance(first.result, ex.Value) and not first.crosses_rows:
                 wide.add(first.result), scores.add(first.result), phases.add(phase)  # type: ignore[func-returns-value]
         elif reads:
             if phase.inner[-1:] != (extent,) or any(

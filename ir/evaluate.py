@@ -151,16 +151,15 @@ def _reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tens
     return [x[..., 0] for x in state]
 
 
-def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: int) -> Tensor:
+def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: Sequence[int]) -> Tensor:
     """Each factor is evaluated along its own axes alone."""
     operands: list[Any] = []
     for factor in factors:
         shape = [size if ix.axis(k) in factor.symbols else 1 for k, size in enumerate(grid.shape)]
         operands += [_Grid(shape, grid.known, grid.faults)(factor), list(range(len(shape)))]
-    repeats = math.prod(grid.shape[kept:]) // math.prod(
-        torch.broadcast_shapes(*(x.shape for x in operands[::2]))[kept:]
-    )
-    return (torch.einsum(*operands, list(range(kept))) * repeats).expand(grid.shape[:kept])
+    covered = torch.broadcast_shapes(*(x.shape for x in operands[::2]))
+    repeats = math.prod(size for k, size in enumerate(grid.shape) if k not in kept and covered[k] != size)
+    return (torch.einsum(*operands, list(kept)) * repeats).expand([grid.shape[k] for k in kept])
 
 
 def _scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
@@ -200,8 +199,13 @@ def _execute(statement: kn.Statement, grid: _Grid, outer: int, shares: int) -> N
             grid.known[var] = grid(value)
         case kn.Store(buffer, address, value):
             grid.store(buffer, (address,), grid(value))
+        case kn.Dot(ex.Value() as buffer, address=address) if statement.crosses_rows:
+            kept = [k for k in range(len(grid.shape)) if ix.axis(k) in ix.symbols(address)]
+            sums = _contract(grid, statement.exprs, kept)
+            place = ix.substitute(address, dict(zip(map(ix.axis, kept), ix.axes(len(kept)), strict=True)))
+            _Grid(sums.shape, grid.known, grid.faults).store(buffer, (place,), sums)
         case kn.Dot(result):
-            grid.known[result] = _contract(grid, statement.exprs, outer + isinstance(result, ex.Value))
+            grid.known[result] = _contract(grid, statement.exprs, range(outer + isinstance(result, ex.Value)))
         case kn.Fold(variables, combiner, state, running):
             grid.known.update(
                 zip(variables, (_scan if running else _reduce)(combiner, list(map(grid, state)), outer), strict=True)
@@ -343,7 +347,7 @@ class Machine:
             chosen.store(step.output, step.at, chosen(step.update), step.combiner)
             results = [known[step.output]]
         elif isinstance(step, pg.Product):
-            results = [_contract(grid, step.exprs, len(step.output.shape))]
+            results = [_contract(grid, step.exprs, range(len(step.output.shape)))]
         else:
             results = list(map(grid, step.exprs))
         if isinstance(step, pg.Reduce):

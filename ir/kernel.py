@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Checked, Expr, Rewriter, Value, Var, indirect_exprs, walk
-from refcompiler.ir.index import Index, Shape, Symbol, axes
+from refcompiler.ir.index import Index, Shape, Symbol, axes, symbols
 
 T = TypeVar("T")
 Question = tuple[str, int | None]  # a kind of choice, and the number of the phase that it is for, if it is for one
@@ -119,15 +119,23 @@ class Dot:
     If `result` is a variable, all inner axes are summed, and the columns are the last outer axis. If it is a scratch
     array, the phase has two axes: the columns, by which the array is filled, and the one that is summed. `left` does
     not depend on the columns. Only devices with a `product_panel` get this statement.
+
+    With an `address`, it is the rows of a batch that are summed, and neither inner axis: result[address] is in a
+    buffer, and complete once the kernel ends. Only devices with `cross_row_products` get that.
     """
 
     result: Var | Value
     left: Expr
     right: Expr
+    address: Index | None = None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
         return self.left, self.right
+
+    @property
+    def crosses_rows(self) -> bool:
+        return self.address is not None
 
 
 Statement = Let | Store | Fold | Accumulate | Update | Dot
@@ -195,6 +203,8 @@ class Kernel:
                 found.add(statement.buffer)
             elif isinstance(statement, Accumulate):
                 found.update(statement.buffers)
+            elif isinstance(statement, Dot) and isinstance(statement.result, Value) and statement.crosses_rows:
+                found.add(statement.result)
         return frozenset(found)
 
     @cached_property
@@ -217,9 +227,9 @@ class Kernel:
 
     @cached_property
     def batch_axes(self) -> tuple[int, ...]:
-        """The outer axes, columns aside, on which the right operand of some Dot depends."""
-        numbered = enumerate(axes(len(self.outer) - self.is_product))
-        return tuple(k for k, axis in numbered if any(axis in dot.right.symbols for dot in self.dots))
+        """The outer axes, columns aside, on which the right operand or the address of some Dot depends."""
+        used = {x for dot in self.dots for x in (symbols(dot.address) if dot.crosses_rows else dot.right.symbols)}
+        return tuple(k for k, axis in enumerate(axes(len(self.outer) - self.is_product)) if axis in used)
 
     @property
     def row_axes(self) -> tuple[int, ...]:

@@ -150,6 +150,8 @@ def _statement(statement: kn.Statement) -> str:
             return f"{w.element(buffer, (address,))} = {w.expr(value)}"
         case kn.Fold(names, combiner, state, running):
             return f"{w.exprs(names)} = {'scan' if running else 'fold'} {combiner.name}({w.exprs(state)})"
+        case kn.Dot(ex.Value() as buffer, address=address) if statement.crosses_rows:
+            return f"{w.element(buffer, (address,))} = across rows dot({w.exprs(statement.exprs)})"
         case kn.Dot(result):
             return f"{result.name}{'[:]' * isinstance(result, ex.Value)} = dot({w.exprs(statement.exprs)})"
         case kn.Accumulate(buffers, address, combiner, state):

@@ -246,6 +246,7 @@ class Product(Loop):
     reduced: Shape
     by_rows: bool = False
     panel: int = 0  # what the device's `product_panel` said
+    across_rows: bool = False  # whether, by rows, it is the axis that it sums that makes the rows
 
     @property
     def writes(self) -> tuple[Value, ...]:

@@ -2,13 +2,15 @@
 
 A task is a block of rows. A Dot is done for the whole block, and the phases between two Dots a row at a time, so that
 a wide matrix exists only as a few rows in cache. Right operands are packed once for each batch that a thread meets.
+If a Dot sums over the rows, a task is all the blocks of a batch.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
-from refcompiler.backends.c import spelling, thin
+from refcompiler.backends.c import spelling, stages, thin
 from refcompiler.backends.c.expressions import Block
 from refcompiler.backends.c.operands import Operand
 from refcompiler.backends.c.product import TILE_ROWS, BlockWriter, uses_panels
@@ -18,7 +20,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index
 
-_ROWS = 48  # fewer would read the panels too often, and more would blunt a window
+_ROWS, _ROWS_OF_A_SWEEP = 48, 96  # fewer would read the panels too often, and more would blunt a window
 _ALIGNMENT = 64  # of a window: a whole number of panels, and of the vectors that a phase takes at once
 
 
@@ -42,39 +44,64 @@ def _row_variables(phases: list[kn.Phase]) -> list[ex.Var]:
     return found
 
 
+def _crosses_rows(phase: kn.Phase) -> bool:
+    return bool((dot := _dot_of(phase)) and dot.crosses_rows)
+
+
 class ChainWriter(BlockWriter):
     def __init__(self, name: str, kernel: kn.Kernel, width: int, panel: int) -> None:
-        super().__init__(name, kernel, width)
         self.panel = panel if uses_panels(kernel, panel) else 0
+        self.window = blocks.find_window(kernel) if self.panel else None
+        self.staged = stages.Stages(kernel, self.window, may_sweep=bool(self.panel))
+        super().__init__(name, self.staged.kernel, width)
         self.column, rows = ix.axis(len(kernel.outer)), ix.estimate(self.rows, kernel.hints)
-        runs = itertools.groupby(kernel.phases, lambda phase: _dot_of(phase))
-        self.segments = [list(phases) for _, phases in runs]
-        dots = [phase for phase in kernel.phases if _dot_of(phase)]
+        self.stage = self.staged.stages[0]  # the one being written
+        self.segments = [
+            [list(phases) for _, phases in itertools.groupby(stage.phases, lambda phase: _dot_of(phase))]
+            for stage in self.staged.stages
+        ]
+        dots = list(dict.fromkeys(phase for phase in self.kernel.phases if _dot_of(phase)))
+        self.totals = {phase: f"totals{k}" for k, phase in enumerate(filter(_crosses_rows, dots))}
         self.thin: dict[kn.Phase, thin.ThinProduct] = {}
         self.rights: dict[kn.Phase, Operand] = {}
         if self.panel:
-            sizes = [-(-rows // -(-rows // most) // TILE_ROWS) * TILE_ROWS for most in (_ROWS, _ROWS // 2, 2 * _ROWS)]
+            is_band = self.window and self.window.first != 0 and self.window.end != self.window.extent
+            usual = _ROWS_OF_A_SWEEP if self.staged.chunks and not is_band else _ROWS
+            sizes = [-(-rows // -(-rows // most) // TILE_ROWS) * TILE_ROWS for most in (usual, usual // 2, 2 * usual)]
             self.block = kernel.choose("tile", sizes[0], sizes)
-            self.rights = {phase: Operand(self.w, phase, self.column, panel) for phase in dots}
+            self.rights = {p: Operand(self.w, p, self.column, panel) for p in dots if p not in self.totals}
         else:
             rows = min(rows, thin.MOST_ROWS)
             self.thin = {p: thin.ThinProduct(self.w, p, self.column, rows, f"left{k}") for k, p in enumerate(dots)}
             self.block = self.thin[dots[0]].block
-        self.window = blocks.find_window(kernel) if self.panel else None
-        uses = [_uses(segment) for segment in self.segments]
+        uses = [_uses(segment) for segments in self.segments for segment in segments]
         # An array that a Dot touches, or that two segments do, is kept for every row of the block.
-        self.kept = [x for x in kernel.scratch if sum(x in used for used in uses) > 1 or x in _uses(dots)]
+        self.kept = [x for x in self.kernel.scratch if sum(x in used for used in uses) > 1 or x in _uses(dots)]
+        # A block is done again if its window proves unsafe, so that must be known before it adds to the totals.
+        self.checked_before = next(
+            (k for k, stage in enumerate(self.staged.stages) if any(map(_crosses_rows, stage.phases))), None
+        )
+        earlier = _row_variables([p for stage in self.staged.stages[: self.checked_before] for p in stage.phases])
+        self.checks = [*self.window.by_row, *self.staged.largest] if self.window else []
+        if any(isinstance(x, ex.Var) and x not in earlier for x in ex.walk(self.checks)):
+            self.window, self.checks = None, []
 
-    def _pitch(self, array: ex.Value) -> Index:
+    def _pitch(self, length: Index) -> Index:
         """Rows hold whole panels, and lie an odd number of cache lines apart."""
-        return ix.add(ix.mul(ix.ceildiv(array.shape[0], _ALIGNMENT), _ALIGNMENT), 16)
+        return ix.add(ix.mul(ix.ceildiv(length, _ALIGNMENT), _ALIGNMENT), 16)
+
+    def _pitch_of(self, array: ex.Value) -> Index:
+        return self._pitch(stages.CHUNK if array in self.staged.chunks else array.shape[0])
 
     def _depth(self, right: Operand) -> Index:
         return ix.mul(ix.ceildiv(right.length, right.grain), right.grain)
 
     def private_arrays(self) -> dict[ex.Value, Index]:
-        arrays = [x for x in self.kernel.scratch if x not in self.kept]
-        arrays += [self.array(f"{x.name}_rows", ix.mul(self.block, self._pitch(x)), x.dtype) for x in self.kept]
+        arrays = [
+            self.array(f"{x.name}_rows", ix.mul(self.block if x in self.kept else 1, self._pitch_of(x)), x.dtype)
+            for x in self.kernel.scratch
+        ]
+        arrays += [self.array(name, ix.mul(p.inner[1], self._pitch(p.inner[0]))) for p, name in self.totals.items()]
         for k, right in enumerate(self.rights.values()):
             arrays.append(
                 self.array(f"panels{k}", ix.mul(ix.ceildiv(right.columns, self.panel), self._depth(right), self.panel))
@@ -83,46 +110,101 @@ class ChainWriter(BlockWriter):
         return self.bytes_of(*arrays, *(product.left for product in self.thin.values()))
 
     def task_grid(self) -> list[tuple[str, Index, int]]:
-        return [*self.batch_grid(), ("turn", ix.ceildiv(self.rows, self.block), 1)]
+        return [*self.batch_grid(), ("turn", 1 if self.totals else ix.ceildiv(self.rows, self.block), 1)]
 
     def work(self) -> Index:
         return ix.mul(super().work(), 1 if self.panel else 2)
 
     def span(self, phase: kn.Phase) -> tuple[str, str]:
-        return ("low", "high") if self.window and phase in self.window.phases else super().span(phase)
+        if self.stage.extent is not None and self.stage.extent in phase.inner:
+            return "from", "to"
+        return ("low", "high") if self.window and phase in self.staged.windowed else super().span(phase)
 
     def task(self, task: Block) -> None:
         turns = ix.ceildiv(self.rows, self.block)
-        # Blocks are taken from both ends in turn, so that threads have equal work under a causal mask.
-        task.lines.append(f"i64 top = (turn % 2 ? {self.size(turns)} - 1 - turn / 2 : turn / 2) * {self.block};")
-        task.lines.append(f"i64 bottom = min_index(top + {self.block}, {self.size(self.rows)});")
+        flushes = self.panel and self._underflows()
+        task.lines += ["u32 rounding = flush_subnormals();"] * bool(flushes)
         if self.rights:
-            shared, test = self.once_for(task, turns)
+            shared, test = self.once_for(task, 1 if self.totals else turns)
             self._pack(shared)
             shared.close(test)
+        for phase, name in self.totals.items():
+            size = self.size(ix.mul(phase.inner[1], self._pitch(phase.inner[0])))
+            task.lines.append(f"__builtin_memset({name}, 0, 4 * {size});")
+        block = task.child(conditional=True)
+        self._block(block, self.size(turns))
+        block.close(f"for (; turn < {self.size(turns)}; turn++)" if self.totals else "")
+        for phase, name in self.totals.items():
+            self._deliver(phase, name, task)
+        task.lines += ["restore_rounding(rounding);"] * bool(flushes)
+
+    def _underflows(self) -> bool:
+        """Whether it sums exponentials, and keeps them to itself. Subnormal ones would make it many times slower."""
+        wide = next(phase.inner[0] for phase in self.kernel.phases if _dot_of(phase))
+        stores = (s for p in self.kernel.phases if p.inner == (wide,) for s in p.statements if isinstance(s, kn.Store))
+        has_exp = any(isinstance(node, ex.Op) and node.name in ("exp", "exp2") for node in self.kernel.nodes)
+        return has_exp and all(s.buffer in self.kernel.scratch for s in stores)
+
+    def _block(self, block: Block, turns: str) -> None:
+        # Blocks are taken from both ends in turn, so that threads have equal work under a causal mask.
+        block.lines.append(f"i64 top = (turn % 2 ? {turns} - 1 - turn / 2 : turn / 2) * {self.block};")
+        block.lines.append(f"i64 bottom = min_index(top + {self.block}, {self.size(self.rows)});")
+        variables = _row_variables(list(self.kernel.phases))
+        block.lines += [f"{self.w.scalar.type(var.dtype)} {var.name}_rows[{self.block}];" for var in variables]
         if self.window:
-            self._find_window(task, self.window)
-        attempt = task.child(conditional=True)
-        for number, segment in enumerate(self.segments):
-            if _dot_of(segment[0]):
-                (self._multiply if self.panel else self._multiply_few)(segment[0], attempt)
+            self._find_window(block, self.window)
+        attempt = block.child(conditional=True)
+        for number, stage in enumerate(self.staged.stages):
+            self.stage = stage
+            if number == self.checked_before:
+                self._check(attempt)
+            self._stage(self.segments[number], attempt)
+        if self.checked_before is None:
+            self._check(attempt)
+        attempt.lines += ["break;"] * bool(self.window)
+        attempt.close("for (;;)" if self.window else "")
+
+    def _check(self, attempt: Block) -> None:
+        if not self.window:
+            return
+        self.w.extents, extent = self.kernel.outer, self.size(self.window.extent)
+
+        def row(block: Block) -> None:
+            self._recall(block, {node for node in ex.walk(self.checks) if isinstance(node, ex.Var)})
+            block.lines += [f"sure &= !!{self.w.write(blocks.is_ordinary(x), block).text};" for x in self.checks]
+
+        attempt.lines.append("i32 sure = 1;")
+        self.each_row(attempt, "bottom - top", row)
+        attempt.lines.append(f"if (!sure && (low || high < {extent})) {{ low = 0, high = {extent}; continue; }}")
+
+    def _stage(self, segments: list[list[kn.Phase]], parent: Block) -> None:
+        stage, block = self.stage, parent.child(conditional=True)
+        for _, new, start in stage.carried:
+            first = self.w.write(start, parent).text
+            parent.lines.append(f"for (i64 r = 0; r < {self.block}; r++) {new.name}_rows[r] = {first};")
+        for segment in segments:
+            if not _dot_of(segment[0]):
+                self._rows(segment, block)
+            elif _crosses_rows(segment[0]):
+                self._add_across(segment[0], block)
             else:
-                self._rows(number, attempt)
-        if self.window:
-            extent = self.size(self.window.extent)
-            attempt.lines += [f"if (sure || (!low && high == {extent})) break;", f"low = 0, high = {extent};"]
-        attempt.close("for (i32 sure = 1;;)" if self.window else "")
+                (self._multiply if self.panel else self._multiply_few)(segment[0], block)
+        if stage.extent is None:
+            return block.close("")
+        low, high = ("low", "high") if self.window and stage.is_windowed else ("0", self.size(stage.extent))
+        block.lines.insert(0, f"i64 to = min_index(from + {stages.CHUNK}, {high});")
+        block.close(f"for (i64 from = {low}; from < {high}; from += {stages.CHUNK})")
 
     def _pack(self, block: Block) -> None:
         if self.window:
             block.lines.append("i32 sure = 1;")
-        for k, (phase, right) in enumerate(self.rights.items()):
+        for k, right in enumerate(self.rights.values()):
             self.w.extents, loop = right.extents, block.child(conditional=True)
             columns, length = self.size(right.columns), self.size(right.length)
             loop.lines.append(f"f32 *panel = panels{k} + start * {self.size(self._depth(right))};")
             loop.lines.append(f"i64 stop = min_index(start + {self.panel}, {columns});")
             right.pack(loop, self.panel, "panel", ("start", "stop"), ("0", length))
-            if self.window and phase in self.window.phases:
+            if self.window:
                 loop.lines.append(f"sure &= all_below(panel, {length} * {self.panel}, {blocks.MODERATE}f);")
             loop.close(f"for (i64 start = 0; start < {columns}; start += {self.panel})")
         if self.window:
@@ -173,33 +255,30 @@ class ChainWriter(BlockWriter):
             trial.close("for (int side = 0; side < 2; side++) while (low < high)")
         task.lines += ["if (low == high) low = high = 0;", f"if (doubts[0]) low = 0, high = {extent};"]
 
+    def _first_row(self, array: ex.Value) -> str:
+        return f"{array.name}_rows{' - from' * (array in self.staged.chunks)}"
+
+    def _recall(self, row: Block, variables: Iterable[ex.Var]) -> None:
+        carried = {old: new for old, new, _ in self.stage.carried}
+        for var in sorted(variables, key=lambda var: var.name):
+            kept = f"{carried.get(var, var).name}_rows[row - top]"
+            row.known[var] = self.w.declare(row, var.dtype, False, kept, var.name)
+
     def _enter(self, row: Block, phases: list[kn.Phase]) -> None:
         """Makes a row's arrays and earlier variables known."""
         used = _uses(phases)
-        for x in (x for x in self.kept if x in used):
-            place = f"{x.name}_rows + (row - top) * {self.size(self._pitch(x))}"
+        for x in (x for x in self.kernel.scratch if x in used):
+            place = self._first_row(x) + f" + (row - top) * {self.size(self._pitch_of(x))}" * (x in self.kept)
             row.lines.append(f"{spelling.memory_type(x.dtype)} *restrict {x.name} = {place};")
-        for var in _row_variables(list(self.kernel.phases[: self.kernel.phases.index(phases[0])])):
-            if var in used:
-                row.known[var] = self.w.declare(row, var.dtype, False, f"{var.name}_rows[row - top]", var.name)
+        lets = {s.var for phase in phases for s in phase.statements if isinstance(s, kn.Let)}
+        self._recall(row, {x for x in used if isinstance(x, ex.Var)} - {*_row_variables(phases), *lets})
 
-    def _rows(self, number: int, parent: Block) -> None:
-        w, phases = self.w, self.segments[number]
-        defined, later = _row_variables(phases), _uses([p for segment in self.segments[number + 1 :] for p in segment])
-        parent.lines += [
-            f"{w.scalar.type(var.dtype)} {var.name}_rows[{self.block}];" for var in defined if var in later
-        ]
-        checks = self.window.by_row if self.window else ()
-        is_last = not any(_dot_of(segment[0]) is None for segment in self.segments[number + 1 :])
-
+    def _rows(self, phases: list[kn.Phase], parent: Block) -> None:
         def body(row: Block) -> None:
             self._enter(row, phases)
             for phase in phases:
                 self.phase(phase, row)
-            row.lines += [f"{var.name}_rows[r] = {row.known[var].text};" for var in defined if var in later]
-            for x in checks:
-                if x in defined or (is_last and not isinstance(x, ex.Var)):
-                    row.lines.append(f"sure &= !!{w.write(blocks.is_ordinary(x), row).text};")
+            row.lines += [f"{var.name}_rows[r] = {row.known[var].text};" for var in _row_variables(phases)]
 
         self.each_row(parent, "bottom - top", body)
 
@@ -212,7 +291,7 @@ class ChainWriter(BlockWriter):
             product.copy_left(row, "r")
 
         self.each_row(parent, self.block, copy)
-        pitch, columns = self.size(self._pitch(result)), self.size(phase.inner[0])
+        pitch, columns = self.size(self._pitch_of(result)), self.size(phase.inner[0])
         product.multiply(parent, f"{result.name}_rows", pitch, "bottom - top", "0", columns)
 
     def _multiply(self, phase: kn.Phase, parent: Block) -> None:
@@ -228,11 +307,34 @@ class ChainWriter(BlockWriter):
 
         scope.lines.append(f"const f32 *rows[{self.block}];")
         self.each_row(scope, self.block, point)
-        spans = [f"0, {self.size(right.columns)}", f"0, {self.size(right.length)}"]
-        if self.window and phase in self.window.phases:
-            spans[dot.result not in self.window.scores] = "low, high"
+        columns, depths = f"0, {self.size(right.columns)}", f"0, {self.size(right.length)}"
+        fills_columns = self.stage.extent == right.columns or (self.window and dot.result in self.window.scores)
+        if fills_columns and self.span(phase)[0] != "0":
+            columns = ", ".join(self.span(phase))
+        else:
+            depths = ", ".join(self.span(phase))
         step, number = self.size(ix.stride_of(left.at[0], right.depth)), list(self.rights).index(phase)
-        sums = f"{dot.result.name}_rows, {self.size(self._pitch(dot.result))}"
+        resumes = int(self.stage.extent == right.length)
+        sums = f"{self._first_row(dot.result)}, {self.size(self._pitch_of(dot.result))}, {resumes}"
         panels = f"panels{number}, {self.size(self._depth(right))}"
-        scope.lines.append(f"multiply_block({sums}, rows, bottom - top, {step}, {panels}, {', '.join(spans)});")
+        scope.lines.append(f"multiply_block({sums}, rows, bottom - top, {step}, {panels}, {columns}, {depths});")
         scope.close("")
+
+    def _add_across(self, phase: kn.Phase, block: Block) -> None:
+        left, right = (load.value for x in phase.statements[0].exprs for load in ex.loads([x]))
+        operands = ", ".join(f"{self._first_row(x)}, {self.size(self._pitch_of(x))}" for x in (left, right))
+        totals = f"{self.totals[phase]}, {self.size(self._pitch(phase.inner[0]))}, {self.size(phase.inner[0])}"
+        block.lines.append(f"add_across({totals}, {operands}, bottom - top, {', '.join(self.span(phase))});")
+
+    def _deliver(self, phase: kn.Phase, totals: str, task: Block) -> None:
+        w, dot, place = self.w, _dot_of(phase), ix.axis(len(self.kernel.outer) + 1)
+        w.extents, loop = self.kernel.outer + phase.inner, task.child([place], conditional=True)
+
+        def body(block: Block, _copy: str) -> None:
+            assert dot and isinstance(dot.result, ex.Value)
+            total = f"&{totals}[{place} * {self.size(self._pitch(phase.inner[0]))} + {self.column}]"
+            read = w.declare(block, dot.result.dtype, True, f"load_f32x{w.width}({total}, {self.all_lanes})")
+            w.store(dot.result, dot.address, read, block)
+
+        self.vector_loops(loop, self.column, ("0", self.size(phase.inner[0])), phase.inner[0], 1, body)
+        loop.close(f"for (i64 {place} = 0; {place} < {self.size(phase.inner[1])}; {place}++)")

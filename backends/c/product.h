@@ -53,69 +53,98 @@ OUTLINE void pack_across(f32 *restrict panel, const f32 *source, i64 depth, i64 
 #define TILE_MULTIPLY(r, v, name)                                                                           \
     if (v < vectors)                                                                                        \
         __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(row##r[at])), "v"(columns[v]));
-#define TILE_RESUME(r, v, name) if (v < vectors) sum##r##v += IN_MEMORY_xW(f32xW, sums + r * pitch + v * W);
-#define TILE_STORE(r, v, name) if (v < vectors) IN_MEMORY_xW(f32xW, sums + r * pitch + v * W) = sum##r##v;
-
-/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][from + s * gap + k * step] * panel[s * length + k][n],
-   for the first `vectors` vectors of the panel. */
-INLINE void tile_loops(f32 *restrict sums, i64 pitch, int resume, const f32 *const *rows, i64 from, i64 runs, i64 gap,
-                       i64 length, i64 step, const f32 *restrict panel, struct lookahead *ahead, int vectors) {
-    const f32 *row0 = rows[0], *row1 = rows[1], *row2 = rows[2], *row3 = rows[3], *row4 = rows[4], *row5 = rows[5];
+#define TILE_RESUME(r, v, name) if (v < vectors && r < count) sum##r##v += IN_MEMORY_xW(f32xW, sums + r * pitch + v * W);
+#define TILE_STORE(r, v, name) if (v < vectors && r < count) IN_MEMORY_xW(f32xW, sums + r * pitch + v * W) = sum##r##v;
+#define TILE_BEGIN(rows)                                                                                    \
+    const f32 *row0 = (rows)[0], *row1 = (rows)[1], *row2 = (rows)[2], *row3 = (rows)[3], *row4 = (rows)[4], *row5 = (rows)[5]; \
     TILE(TILE_DECLARE)
-    for (i64 s = 0; s < runs; s++)
-        for (i64 k = length, at = from + s * gap; k; k--, at += step, panel += PANEL) {
-            f32xW columns[TILE_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) columns[v] = IN_MEMORY_xW(f32xW, panel + v * W);
-            TILE(TILE_MULTIPLY)
-            if (ahead && !(k & 3) && ahead->lines) {
-                __builtin_prefetch(ahead->at, 0, 2);
-                ahead->at += 64, ahead->lines--;
-                if (!--ahead->left) ahead->at += ahead->stride, ahead->left = ahead->run;
-            }
-        }
-    if (resume) { TILE(TILE_RESUME) }
+#define TILE_STEP                                                                                           \
+    f32xW columns[TILE_VECTORS];                                                                            \
+    UNROLL for (int v = 0; v < vectors; v++) columns[v] = IN_MEMORY_xW(f32xW, panel + v * W);               \
+    TILE(TILE_MULTIPLY)
+#define TILE_END                                                                                            \
+    if (resume) { TILE(TILE_RESUME) }                                                                       \
     TILE(TILE_STORE)
-}
 
+/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][s * gap + k * step] * panel[s * length + k][n] */
 OUTLINE void multiply_tile(f32 *restrict sums, int resume, const f32 *const *rows, i64 runs, i64 gap, i64 length, i64 step,
                            const f32 *restrict panel, struct lookahead *next) {
+    enum { vectors = TILE_VECTORS, count = TILE_ROWS, pitch = PANEL };
     struct lookahead ahead = *next;
-    tile_loops(sums, PANEL, resume, rows, 0, runs, gap, length, step, panel, &ahead, TILE_VECTORS);
+    TILE_BEGIN(rows)
+    for (i64 s = 0; s < runs; s++)
+        for (i64 k = length, at = s * gap; k; k--, at += step, panel += PANEL) {
+            TILE_STEP
+            if (!(k & 3) && ahead.lines) {
+                __builtin_prefetch(ahead.at, 0, 2);
+                ahead.at += 64, ahead.lines--;
+                if (!--ahead.left) ahead.at += ahead.stride, ahead.left = ahead.run;
+            }
+        }
+    TILE_END
     next->at = ahead.at, next->left = ahead.left, next->lines = ahead.lines;
 }
 
-/* A slice of a panel stays in the first cache while `count` rows pass it, and the rows fetch the next slice. */
-#define SLICE (W == 16 ? 64 : 256)
-#define MULTIPLY_SLICE(vectors)                                                                             \
-    OUTLINE void multiply_slice_##vectors(f32 *sums, i64 pitch, int resume, const f32 *const *rows, i64 count, i64 from, \
-                                          i64 length, i64 step, const f32 *panel) {                         \
-        const char *next = (const char *)(panel + length * PANEL);                                          \
-        for (i64 r = 0; r < count; r += TILE_ROWS) {                                                        \
-            for (int line = 0; line < 32; line++, next += 64) __builtin_prefetch(next, 0, 2);               \
-            tile_loops(sums + r * pitch, pitch, resume, rows + r, from, 1, 0, length, step, panel, 0, vectors); \
+/* The same for `count` rows and the first few vectors of a panel whose rows lie `stride` apart. Meanwhile it fetches
+   `pace` bytes from `next` on at each step. */
+#define MULTIPLY_VECTORS(n)                                                                                 \
+    OUTLINE void multiply_vectors_##n(f32 *restrict sums, i64 pitch, int resume, const f32 *const *rows, i64 count, i64 at, \
+                                      i64 length, i64 step, const f32 *panel, i64 stride, const char *next, i64 pace) { \
+        enum { vectors = n };                                                                               \
+        TILE_BEGIN(rows)                                                                                    \
+        for (; length > 0; length--, at += step, panel += stride, next += pace) {                           \
+            TILE_STEP                                                                                       \
+            __builtin_prefetch(next, 0, 2);                                                                 \
         }                                                                                                   \
+        TILE_END                                                                                            \
     }
-MULTIPLY_SLICE(1)
-MULTIPLY_SLICE(2)
+MULTIPLY_VECTORS(1)
+MULTIPLY_VECTORS(2)
 #if W == 16
-MULTIPLY_SLICE(3)
-MULTIPLY_SLICE(4)
+MULTIPLY_VECTORS(3)
+MULTIPLY_VECTORS(4)
+#define MULTIPLY_COLUMNS(n) (n <= W ? multiply_vectors_1 : n <= 2 * W ? multiply_vectors_2 : n <= 3 * W ? multiply_vectors_3 : multiply_vectors_4)
 #else
-#define multiply_slice_3 multiply_slice_2
-#define multiply_slice_4 multiply_slice_2
+#define MULTIPLY_COLUMNS(n) (n <= W ? multiply_vectors_1 : multiply_vectors_2)
 #endif
 
-/* Columns from `low` to `high` of a block of rows, summed from `first` to `end`. A panel is `depth` deep. */
-INLINE void multiply_block(f32 *sums, i64 pitch, const f32 *const *rows, i64 count, i64 step, const f32 *panels, i64 depth,
-                           i64 low, i64 high, i64 first, i64 end) {
+/* Columns from `low` to `high` of a block of rows, summed from `first` to `end`. A panel is `depth` deep. A slice of it
+   stays in the first cache while the rows pass it, and they fetch the next slice. */
+#define SLICE (W == 16 ? 64 : 256)
+OUTLINE void multiply_block(f32 *sums, i64 pitch, int resume, const f32 *const *rows, i64 count, i64 step, const f32 *panels,
+                            i64 depth, i64 low, i64 high, i64 first, i64 end) {
+    i64 pace = min_index((4 * PANEL * TILE_ROWS + count - 1) / count, 64);
     for (i64 n = low; n < high; n += PANEL)
         for (i64 k = first, length; k == first || k < end; k += max_index(length, 1)) {
             length = end - k < 2 * SLICE ? end - k : SLICE;
-            i64 left = high - n;
-            (left <= W ? multiply_slice_1 : left <= 2 * W ? multiply_slice_2 : left <= 3 * W ? multiply_slice_3 : multiply_slice_4)(
-                sums + n, pitch, k != first, rows, count, k * step, length, step, panels + n * depth + k * PANEL);
+            const f32 *panel = panels + n * depth + k * PANEL;
+            const char *next = (const char *)(panel + length * PANEL);
+            for (i64 r = 0; r < count; r += TILE_ROWS, next += pace * length)
+                MULTIPLY_COLUMNS(high - n)(sums + r * pitch + n, pitch, resume || k != first, rows + r, count - r, k * step,
+                                           length, step, panel, PANEL, next, pace);
         }
 }
+
+/* totals[j][n] += the sum over r < count of left[r][j] * right[r][n], for j from `low` to `high`. */
+OUTLINE void add_across(f32 *totals, i64 pitch, i64 columns, const f32 *left, i64 step, const f32 *right, i64 stride,
+                        i64 count, i64 low, i64 high) {
+    i64 pace = min_index((4 * pitch * TILE_ROWS + count - 1) / count, 64);
+    for (i64 n = 0; n < columns; n += PANEL)
+        for (i64 j = low; j < high; j += TILE_ROWS) {
+            const f32 *rows[TILE_ROWS];
+            UNROLL for (int r = 0; r < TILE_ROWS; r++) rows[r] = left + min_index(j + r, high - 1);
+            MULTIPLY_COLUMNS(columns - n)(totals + j * pitch + n, pitch, 1, rows, high - j, 0, count, step, right + n, stride,
+                                          (const char *)(totals + (j + TILE_ROWS) * pitch), pace);
+        }
+}
+
+/* Makes results that would be subnormal zero, and returns what undoes that. */
+INLINE u32 flush_subnormals(void) {
+    u32 before = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(before | 0x8000);
+    return before;
+}
+INLINE void restore_rounding(u32 before) { __builtin_ia32_ldmxcsr(before); }
 
 OUTLINE i32 all_below(const f32 *p, i64 count, f32 limit) {
     i32xW holds = ~(i32xW){0};

@@ -1,16 +1,13 @@
 """Writes a kernel whose Dots fill scratch arrays, as those of attention do, with no scratch at all.
 
 A program owns YBLOCK rows. A narrow array, such as a head of the result, is held in registers. A wide one exists a
-block of columns at a time, and each loop that needs it computes it again. So that there are few such loops, sums of
-exp(x - shift) run in the loop that finds the maximum of x: they are kept relative to the maximum so far.
+block of columns at a time: see ir/sweeps.py.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,7 +16,7 @@ from refcompiler.backends.triton.function import with_lane
 from refcompiler.backends.triton.product import DotWriter, matrix_dtype
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import power_of_two
-from refcompiler.ir import blocks
+from refcompiler.ir import blocks, sweeps
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
@@ -28,42 +25,6 @@ from refcompiler.ir.index import Index
 from refcompiler.ir.program import NARROW
 
 _SMALLEST_BLOCK = 16  # that tl.dot takes
-_WEIGHT = ex.Var("weight", torch.float32)  # exp(x - the maximum so far)
-
-
-@dataclass(frozen=True, eq=False)
-class _Work:
-    """A statement with its arrays written out, over one axis or none. A Dot's left operand runs along that axis too."""
-
-    statement: kn.Statement
-    extent: Index | None
-    is_windowed: bool = False
-    top: kn.Fold | None = None  # the maximum that it is relative to
-
-    @property
-    def results(self) -> tuple[ex.Var | ex.Value, ...]:
-        s = self.statement
-        return (
-            s.vars
-            if isinstance(s, kn.Fold)
-            else (s.var,)
-            if isinstance(s, kn.Let)
-            else (s.result,)
-            if isinstance(s, kn.Dot)
-            else ()
-        )
-
-
-def _relative(term: ex.Expr, x: ex.Expr, column: ix.Symbol) -> tuple[ex.Expr, ex.Expr, ex.Expr] | None:
-    """For a term that is exp(x - shift) times a row's factor: the same in terms of the weight, shift and factor."""
-    match term:
-        case ex.Op("exp", (ex.Op("sub", (same, shift)),)) if same is x and column not in shift.symbols:
-            return _WEIGHT, shift, ex.const(1, term.dtype)
-        case ex.Op("mul", (inner, factor)) if column not in factor.symbols and (found := _relative(inner, x, column)):
-            return (*found[:2], ex.op("mul", found[2], factor)) if found[0] is _WEIGHT else None
-        case ex.Cast(ex.Cast(ex.Op("exp") as inner, half)) if found := _relative(inner, x, column):
-            return ex.cast(ex.cast(_WEIGHT, half), term.dtype), *found[1:]
-    return None
 
 
 def _tiles(held: float) -> list[dict[str, int]]:
@@ -77,11 +38,10 @@ def _tiles(held: float) -> list[dict[str, int]]:
 class ChainWriter(DotWriter):
     def __init__(self, kernel: kn.Kernel, target: Target, parameters: Sequence[str], arguments: Mapping[ex.Expr, Code]):
         self.column, self.window = ix.axis(len(kernel.outer)), blocks.find_window(kernel, checks=False)
-        self.dots: dict[ex.Value, tuple[kn.Dot, Index, Index]] = {}  # with their columns and depth
-        self.factors: dict[ex.Value, ex.Expr] = {}  # what finishes the sums that were relative to a maximum
+        self.plan = sweeps.Sweeps(kernel, self.window, lambda extent: ix.proves_le(extent, NARROW))
+        self.dots, self.factors = self.plan.dots, self.plan.factors
         self.arrays: dict[tuple[ex.Value, Lane], Code] = {}
-        self.narrow: dict[Index, Lane | None] = {}
-        self.pending = self._written_out(kernel)
+        self.narrow: dict[Index, Lane | None] = dict.fromkeys(self.plan.narrow)
         registers = 0.0
         for dot, columns, depth in self.dots.values():
             is_half = matrix_dtype(*dot.exprs) != torch.float32
@@ -90,66 +50,6 @@ class ChainWriter(DotWriter):
         super().__init__(kernel, target, _tiles(registers), parameters, arguments)
         self.span = "0", ""
 
-    def _written_out(self, kernel: kn.Kernel) -> list[_Work]:
-        expand, found = blocks.Expander(kernel), list[_Work]()
-        for phase in kernel.phases:
-            is_windowed, extent = bool(self.window and phase in self.window.phases), (None, *phase.inner)[-1]
-            for s in phase.statements:
-                if isinstance(s, kn.Dot) and isinstance(s.result, ex.Value):
-                    left = ex.Rewriter({ix.axis(len(kernel.outer) + 1): self.column})(expand(s.left))
-                    s, (columns, depth) = replace(s, left=left), phase.inner
-                    self.dots[s.result] = s, columns, depth  # type: ignore[index]
-                    is_second = any(load.value in self.dots for load in ex.loads([left])) and ix.proves_le(
-                        columns, NARROW
-                    )
-                    self.narrow[columns if is_second or not ix.proves_le(depth, NARROW) else depth] = None
-                elif isinstance(s, kn.Fold):
-                    s = replace(s, state=tuple(map(expand, s.state)))
-                elif isinstance(s, kn.Store) and s.buffer not in kernel.scratch:
-                    s = replace(s, value=expand(s.value))
-                elif phase.inner:
-                    continue
-                found.append(_Work(s, extent, is_windowed))
-        found = [work for work in found if not (isinstance(work.statement, kn.Dot) and work.extent in self.narrow)]
-        return self._made_relative(found)
-
-    def _made_relative(self, works: list[_Work]) -> list[_Work]:
-        found: list[_Work] = []
-        for work in works:
-            s = work.statement
-            if isinstance(s, kn.Fold) and s.combiner.name == "softmax" and work.extent not in self.narrow:
-                peak, kind = kn.Fold(s.vars[:1], Combiner("max", (torch.float32,)), s.state[:1]), (torch.float32,)
-                if s.vars[0].dtype == torch.float32 and s.state[1] is ex.const(1, torch.float32):
-                    total = kn.Fold(s.vars[1:], Combiner("sum", kind), (_WEIGHT,))
-                    found += [replace(work, statement=peak), replace(work, statement=total, top=peak)]
-                    continue
-            is_sum = isinstance(s, kn.Dot) or (isinstance(s, kn.Fold) and s.combiner.name == "sum")
-            for top in (each.statement for each in found if is_sum and each.extent == work.extent not in self.narrow):
-                if not isinstance(top, kn.Fold) or top.combiner.name != "max" or top.vars[0].dtype != torch.float32:
-                    continue
-                if relative := _relative(s.exprs[0], top.state[0], self.column):
-                    term, shift, factor = relative
-                    factor = ex.op("mul", ex.op("exp", ex.op("sub", top.vars[0], shift)), factor)
-                    if isinstance(s, kn.Dot) and isinstance(s.result, ex.Value):
-                        self.factors[s.result] = factor
-                        found.append(replace(work, statement=replace(s, left=term), top=top))
-                    elif isinstance(s, kn.Fold):
-                        raw = ex.Var(f"{s.vars[0].name}_relative", torch.float32)
-                        found.append(replace(work, statement=replace(s, vars=(raw,), state=(term,)), top=top))
-                        found.append(_Work(kn.Let(s.vars[0], ex.op("mul", raw, factor)), None))
-                    break
-            else:
-                found.append(work)
-        return found
-
-    def _needs(self, exprs: Sequence[ex.Expr]) -> set[ex.Var | ex.Value]:
-        found: set[ex.Var | ex.Value] = {node for node in ex.walk(exprs) if isinstance(node, ex.Var)}
-        for array in (load.value for load in ex.loads(exprs) if load.value in self.dots):
-            dot, _, depth = self.dots[array]
-            found |= {array} | self._needs([dot.left] if depth in self.narrow else [])
-            found |= self._needs([self.factors[array]] if array in self.factors else [])
-        return found
-
     def phases(self) -> None:
         for extent in self.narrow:
             block = max(power_of_two(extent), _SMALLEST_BLOCK)
@@ -157,17 +57,11 @@ class ChainWriter(DotWriter):
             self.define_lanes(lane, None, extent)
         if self.window:
             self._find_window(self.window)
-        while self.pending:
-            first, later = self.pending[0], {result for work in self.pending for result in work.results}
-            if first.extent is None:
-                self._bind_arrays(first.statement.exprs, None)
-                self.phase(kn.Phase((), (self.pending.pop(0).statement,)))
-                continue
-            ready = [work for work in self.pending if later.isdisjoint(self._needs(work.statement.exprs))]
-            together = [work for work in ready if work.extent == first.extent and not work.top]
-            together += [work for work in ready if any(work.top is each.statement for each in together)]
-            self.pending = [work for work in self.pending if work not in together]
-            self._sweep(together, first.extent)
+        for works in self.plan.passes:
+            if (along := works[0].extent) is None:
+                self.phase(kn.Phase((), (works[0].statement,)))
+            else:
+                self._sweep(works, along)
 
     def _space(self, lane: Lane, extent: Index) -> Space:
         return with_lane(self.rows, lane, [len(self._kernel.outer)], (extent,))
@@ -197,7 +91,7 @@ class ChainWriter(DotWriter):
         space = with_lane(self._space(columns, width), down, [len(self._kernel.outer) + 1], (length,))
         return left, self.tile(dot.right, dtype, space, down, columns)
 
-    def _sweep(self, works: list[_Work], extent: Index) -> None:
+    def _sweep(self, works: list[sweeps.Work], extent: Index) -> None:
         """One pass along an axis."""
         held, body, here = self.narrow.get(extent), self.body, frozenset({self.row_lane})
         span = self.span if all(work.is_windowed for work in works) else ("0", "")
@@ -208,7 +102,7 @@ class ChainWriter(DotWriter):
             for work in works:
                 s, writer = work.statement, self.expressions(space)
                 if work.top:
-                    self._bound[_WEIGHT], correction = rescaled[work.top]
+                    self._bound[sweeps.WEIGHT], correction = rescaled[work.top]
                 if isinstance(s, kn.Dot) and isinstance(s.result, ex.Value):
                     columns = self.narrow[self.dots[s.result][1]]
                     assert columns is not None
@@ -245,9 +139,7 @@ class ChainWriter(DotWriter):
         self._combine(fold.combiner, [new], [top], [new])
         old_top, new_top, term = (ex.Var(name, torch.float32) for name in ("old top", "new top", "term"))
         self._bound.update({old_top: Code(top.text, inside), new_top: new, term: x, fold.vars[0]: top})
-        is_empty = ex.op("eq", new_top, ex.const(-math.inf, torch.float32))
-        shift, writer = ex.op("where", is_empty, ex.const(0, torch.float32), new_top), self.expressions(self.rows)
-        weights, correction = (writer.value(ex.op("exp", ex.op("sub", y, shift))) for y in (term, old_top))
+        weights, correction = (self.expressions(self.rows).value(sweeps.weight(y, new_top)) for y in (term, old_top))
         self.body.write(f"{top.text} = {new.text}", inside)
         return weights, correction
 

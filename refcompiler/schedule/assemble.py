@@ -11,7 +11,7 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule import rows
-from refcompiler.schedule.group import Dependency, Group, by_rows
+from refcompiler.schedule.group import Dependency, Group, across_rows, by_rows
 from refcompiler.schedule.nest import Nest
 from refcompiler.schedule.positions import Positions
 
@@ -45,7 +45,10 @@ class _Assembler:
             self._assign_phase(nest)
         self.stored = {value for nest in nests for value in nest.step.writes if escapes(value)}
         for nest in filter(by_rows, nests):
-            self._reserve(nest, nest.step.writes[0])
+            if across_rows(nest):
+                self.stored.update(nest.step.writes)
+            else:
+                self._reserve(nest, nest.step.writes[0])
         for flow in self.flows.values():
             if flow.value and self._goes_through_memory(flow) and (group.products or flow.value not in self.stored):
                 self._reserve(flow.earlier, flow.value)
@@ -140,6 +143,8 @@ class _Assembler:
             return statements.append(
                 kn.Accumulate(tuple(map(self._buffer, step.outputs)), addresses[0], step.combiner, exprs)
             )
+        if isinstance(step, pg.Product) and step.across_rows:
+            return statements.append(kn.Dot(self._buffer(step.output), exprs[0], exprs[1], addresses[0]))
         if isinstance(step, pg.Product):
             sums = self.scratch[step.output] if step.by_rows else self._var(step.output, "sum")
             statements.append(kn.Dot(sums, *exprs))

@@ -44,6 +44,11 @@ def by_rows(nest: Nest) -> bool:
     return isinstance(nest.step, pg.Product) and nest.step.by_rows
 
 
+def across_rows(nest: Nest) -> bool:
+    """Whether it is a product by rows that sums over them. Its result's last two axes are then the inner ones."""
+    return isinstance(nest.step, pg.Product) and nest.step.across_rows
+
+
 def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> tuple[bool, ...]:
     """Whether a reduction should stream through memory, with its reduced axes as the rows. The default is first."""
     if type(nest.step) is not pg.Reduce or not capabilities.cross_row_reductions:
@@ -68,10 +73,13 @@ class Group:
     def of(cls, nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int], crosses: bool) -> Group:
         kept = len(nest.extents) - nest.folded
         pieces = rows.whole(nest.extents, range(kept, len(nest.extents)) if crosses else range(kept - by_rows(nest)))
+        if across_rows(nest):
+            pieces = rows.whole(nest.extents, [*range(kept - 2), *range(kept, len(nest.extents))])
         return cls({nest: pieces}, frozenset([nest] if crosses else []), (), capabilities, hints)
 
     def inner(self, nest: Nest) -> Pieces:
-        return rows.others(self.members[nest], nest.extents) or ()
+        """Of a product by rows: its columns, and then the axis along which it reads a row."""
+        return (rows.others(self.members[nest], nest.extents) or ())[:: -1 if across_rows(nest) else 1]
 
     def written(self, nest: Nest) -> Pieces:
         """The inner pieces along which its results differ."""
@@ -154,7 +162,7 @@ class Group:
         dependencies = (*self.dependencies, *other.dependencies, *between)
         group = Group(members, self.crossing | other.crossing, dependencies, self.capabilities, self.hints)
         for dependency in between:
-            if dependency.value and dependency.earlier in group.crossing:
+            if dependency.value and (dependency.earlier in group.crossing or across_rows(dependency.earlier)):
                 raise Refused(f"{dependency.value} is complete only after all rows")
             if not group.same_row(dependency):
                 raise Refused(f"a row would touch another row's part of {dependency.value or 'an updated input'}")
@@ -176,6 +184,12 @@ class Group:
                 yield "a matrix product finishes its results tile by tile, not row by row"
             elif outer[-1] != self.members[product][-1].extent:
                 yield "a matrix product's columns would be split"
+        for crossing in filter(across_rows, self.products):
+            batch = ix.mul(*crossing.extents[: -2 - crossing.folded])
+            if any(self._batches(nest) != batch for nest in self.products if across_rows(nest)) or any(
+                ix.exact_div(batch, self._batches(nest)) is None for nest in self.products
+            ):
+                yield "their matrix products have different batches"
         if len(self.shares) > 1 or (self.shares and any(isinstance(nest.step, pg.Scan) for nest in self.members)):
             yield "they share out their rows differently"
         if looped and not any(nest in self.folds for nest in looped):
@@ -197,6 +211,13 @@ class Group:
             if self.products and any(len(inner[nest]) > 1 for nest in looped if not by_rows(nest)):
                 yield "a matrix product's columns would be split"
             yield from self._needs_scratch(looped)
+
+    def _batches(self, product: Nest) -> Index:
+        """How many runs of rows it has that each share one matrix."""
+        varying = ix.symbols(product.addresses[0]) if across_rows(product) else product.exprs[1].symbols
+        pieces = self.members[product]
+        ends = [k + 1 for k, piece in enumerate(pieces) if ix.axis(piece.axis) in varying]
+        return rows.count(pieces[: max(ends, default=0)])
 
     def _needs_scratch(self, looped: list[Nest]) -> Iterator[str]:
         """Without scratch, a later phase recomputes what it needs from an earlier one."""

@@ -58,7 +58,7 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
     """`frozen` values are the same on every call, so it costs nothing to store them in panels."""
     settler = _Settler(program)
     for step in program.steps:
-        if isinstance(step, pg.Product) and (device := targets(step.device)):
+        if isinstance(step, pg.Product) and not step.across_rows and (device := targets(step.device)):
             right = settler.right(step, device.capabilities.scratch, frozen)
             step = replace(step, left=settler.left(step), right=right)
         elif isinstance(step, pg.Extern) and step.mutates:

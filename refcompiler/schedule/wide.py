@@ -5,8 +5,9 @@ again, both are computed by rows, and the group rule puts them in one kernel wit
 
     s[i, j] = dot over d of q[i, d], k[j, d]      p[i, j] = exp(s[i, j] - top[i])      o[i, d] = dot over j of p, v
 
-What sums over the rows instead, as the gradients of k and v do, gets a copy of the chain that is laid out the other
-way round. Computing it again costs less than storing it.
+A product that sums over the rows instead, as the gradients of k and v do, joins that kernel where the device can give
+each batch to one thread. Otherwise it gets a copy of the chain that is laid out the other way round, for computing that
+again costs less than storing it.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from refcompiler.ir.array import Array
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import returned_values, with_loads_renamed
+
+_LEAST_SHARE = 0.72  # of the threads that whole batches must keep busy, since the turned chain repeats 2 products in 7
 
 
 class _Wide(NamedTuple):
@@ -119,7 +122,7 @@ class _Chains:
         elif isinstance(step, pg.Product) and wide and (found := self._wide_on_left(step)):
             row = found[1]
             fits = (wide.column == rank and wide.rows <= {*range(rank - 2), row}) or (
-                wide.turns and wide[:2] == ({rank}, row)
+                wide[:2] == ({rank}, row) and (wide.turns or self._can_cross(step, wide))
             )
             narrow = step.output.shape[2 * rank - 3 - row]
             if fits and narrow != 1 and self._panel(step, row, narrow) is not None:
@@ -132,6 +135,15 @@ class _Chains:
                 self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
         if step.writes[0] in self.wide:
             self.open.add(step.writes[0])
+
+    def _can_cross(self, step: pg.Product, wide: _Wide) -> bool:
+        device, batch = self.targets(step.device), step.output.shape[:-2]
+        assert device is not None
+        limits, count = device.capabilities, self._size(*batch)
+        is_busy = count >= _LEAST_SHARE * limits.parallel_rows * -(-count // limits.parallel_rows)
+        same_rows = all(seed.output.shape[:-1] == (*batch, *step.reduced) for seed in wide.seeds)
+        is_block = same_rows and all(self._panel(seed, len(batch), 1) for seed in wide.seeds)
+        return limits.cross_row_products and is_busy and is_block
 
     def _is_chained(self, wide: _Wide | None) -> bool:
         return wide is not None and not self.seeds.isdisjoint(wide.seeds)
@@ -149,7 +161,9 @@ class _Chains:
         elif isinstance(step, pg.Loop) and self._is_chained(wide := self.readers.get(step)) and wide:
             found = self._wide_on_left(step) if isinstance(step, pg.Product) else None
             step = self._by_rows(*found) if found else step
-            if wide.column < rank:
+            if wide.column < rank and isinstance(step, pg.Product) and self._can_cross(step, wide):
+                step = replace(step, across_rows=True)
+            elif wide.column < rank:
                 step = with_loads_renamed(step, {v: self._turn(v) for v in step.reads if v in self.wide})
             if isinstance(step, pg.Product) and found and found[1] == rank - 1:
                 sums = step.output.derived("turned")

@@ -1,6 +1,7 @@
 """Attention in every spelling: the answer is eager's, and no matrix of scores is stored."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -90,6 +91,28 @@ def test_written_out(one_target, fn):
 def test_scaled_dot_product(shape, keywords):
     report = CPU.check(lambda *qkv: F.scaled_dot_product_attention(*qkv, **keywords), *heads(**shape), tolerance=CLOSE)
     assert not report.library_calls
+
+
+@pytest.mark.parametrize(("fn", "count"), [(causal, 1), (causal, 16 * os.cpu_count()), (by_hand, 16 * os.cpu_count())])
+def test_long_rows_are_swept_in_chunks(fn, count):
+    report = CPU.check(fn, *(leaf(count, 1, length, 8) for length in (100, 530, 530)), tolerance=5 * CLOSE)
+    assert_stores_no_scores(report, count * 100 * 530)
+    assert "from += 256" in report.kernels[0].source
+    assert count == 1 or [kernel.source.count("add_across") for kernel in report.kernels][1] == 2
+
+
+def test_sweeps_meet_chunks_that_keep_nothing_and_nan():
+    q, k, v = heads(500, 24, keys=700)
+    keep = (torch.arange(700) // 300 == torch.arange(500)[:, None] % 4) & (torch.arange(700) < 690)
+    with torch.no_grad():
+        v[0, 0, -1, 3] = math.nan
+
+    def fn(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k, v, keep), F.scaled_dot_product_attention(q, k, v, is_causal=True)[
+            :, 1
+        ]
+
+    CPU.check(fn, q, k, v, keep, tolerance=CLOSE)
 
 
 def test_masks_with_rows_that_keep_nothing():
