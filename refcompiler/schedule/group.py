@@ -16,7 +16,7 @@ import torch
 from refcompiler.backends.device import Capabilities
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.expr import Value
+from refcompiler.ir.expr import Value, loads
 from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.schedule import rows
 from refcompiler.schedule.nest import Nest
@@ -180,6 +180,9 @@ class Group:
             if by_rows(product):
                 if self.crossing or any(isinstance(nest.step, pg.Scan) for nest in self.members):
                     yield "a matrix product works on a block of rows at once"
+                shared = {load.value for load in loads(product.exprs[1:])}
+                if any(d.later is product and d.value in shared for d in self.dependencies):
+                    yield "a matrix product reads all of its right operand before any row"
             elif len(looped) > 1 or len(self.folds) > 1 or any(d.later is product for d in self.dependencies):
                 yield "a matrix product finishes its results tile by tile, not row by row"
             elif outer[-1] != self.members[product][-1].extent:

@@ -75,7 +75,8 @@ class ProductProgram:
         name, order = f"{stem}{len(self.inputs)}", list(range(len(sizes)))
         if len(sizes) > 1 and not dense and self.chance(0.35):
             dim = self.random.randrange(max(len(sizes) - 3, 0), len(sizes) - 1)
-            order[dim : dim + 2] = order[dim + 1], order[dim]
+            if 1 not in (self.sizes.get(size, size) for size in sizes[dim : dim + 2]):  # its stride would mean nothing
+                order[dim : dim + 2] = order[dim + 1], order[dim]
         padding = 0 if dense else self.pick(0, 0, 0, 0, 3)
         self.inputs[name] = Input(sizes, dtype or self.dtype, span, scale, order, padding)
         return name

@@ -109,3 +109,11 @@ def test_filters_are_not_copied_for_their_own_gradient(stored):
     (call,) = (step for step in program.steps if isinstance(step, Extern))
     assert call.args[2].strides[1] == 1
     assert call.args[2].value in program.inputs or stored != "dense"
+
+
+def test_a_right_operand_that_is_also_returned_is_finished_first():
+    def fn(x, experts, chosen, w):
+        gathered = experts[chosen]
+        return (w @ torch.einsum("rd,rwd->rw", x, gathered).T).T.softmax(-1), gathered
+
+    CPU.check(fn, torch.randn(2, 64), torch.randn(3, 190, 64) / 8, torch.tensor([2, 0]), torch.randn(64, 190) / 14)
