@@ -63,7 +63,7 @@ def _contenders(case: Case, args: argparse.Namespace) -> list[str]:
     return [
         name
         for name, contender in CONTENDERS.items()
-        if (name in args.contenders if args.contenders else not contender.on_request)
+        if name in (args.contenders or CONTENDERS)
         and case.task in contender.tasks
         and not contender.unusable(args.device)
         and (name != "inductor-freezing" or _matches(case.name, args.freezing))

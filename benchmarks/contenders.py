@@ -39,7 +39,6 @@ class Contender:
     devices: tuple[str, ...] = DEVICES
     packages: tuple[str, ...] = ()
     draws_like_eager: bool = True
-    on_request: bool = False  # whether it runs only if it is named
 
     def unusable(self, device: torch.device) -> str | None:
         if device.type not in self.devices:
@@ -97,13 +96,6 @@ CONTENDERS: dict[str, Contender] = {
             ours=True,
             tasks=(Task.DROPOUT,),
             draws_like_eager=False,
-        ),
-        Contender(
-            "refcompiler-tuned",
-            partial(_refcompiler, mode="max-autotune-no-cudagraphs"),
-            rivals=("refcompiler",),
-            ours=True,
-            on_request=True,
         ),
         Contender(
             "inductor-graphs",

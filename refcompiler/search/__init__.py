@@ -191,7 +191,8 @@ class _Search:
             if runners is None:
                 return False
             contenders.append(Contender(runners))
-        return bool(first_look(contenders[0], contenders[1:])) and second_look(*contenders)
+        usual, other = contenders
+        return bool(first_look(usual, [other])) and second_look(usual, other, memory)
 
     # An emitter's choices
 
@@ -219,7 +220,7 @@ class _Search:
             together += [variants[k] | together[-1]] if variants[k].keys() - together[-1].keys() else []
         finalists += contenders(together[1:])
         order = first_look(usual, finalists) if len(finalists) > 1 else range(len(finalists))
-        return next((together[k] for k in order[:1] if second_look(usual, finalists[k])), {})
+        return next((together[k] for k in order[:1] if second_look(usual, finalists[k], memory)), {})
 
 
 def _size(kernel: Kernel) -> int:

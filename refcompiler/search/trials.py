@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import mmap
 import statistics
 import time
 from collections import defaultdict
@@ -28,6 +29,7 @@ from refcompiler.schedule import Schedule
 
 _PURE_CALLS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.convolution", "aten.convolution_backward")
 _MOST_BYTES = 64 << 20  # of the tensors that one piece of work takes turns with
+_LEAST_MAPPED = 1 << 20  # bytes; the allocator keeps smaller blocks, and may hand larger ones back to the system
 _PATTERN = 4099
 _SAMPLE_SECONDS, _LONG_SECONDS = 5e-4, 5e-3
 _ATTEMPTS, _MOST_WAITING = 5, 0.1
@@ -88,6 +90,8 @@ class Memory:
     """Tensors by name. Each repeat of a layer has cold weights of its own, and the first one's temporaries."""
 
     def __init__(self) -> None:
+        self.is_fresh = False  # whether a kernel's large results go to pages that were never touched
+        self.serves_library = False  # whose results we could not place there
         self._rows: dict[tuple[str, torch.dtype, int], torch.Tensor] = {}
         self._pattern = torch.rand(_PATTERN, generator=torch.Generator(), dtype=torch.float32, device=HOST) + 0.25
 
@@ -104,12 +108,19 @@ class Memory:
         lengths = [max(ix.estimate(buffer.numel, kernel.hints), 0) for buffer in kernel.buffers]
         scalars = [kernel.hints[x] if x.is_integer else 1.0 for x in kernel.scalars]
         size = sum(length * buffer.dtype.itemsize for length, buffer in zip(lengths, kernel.buffers, strict=True))
-        allocated = _allocated(plan)
-        calls = []
+        allocated, temporaries, calls = _allocated(plan), _temporaries(plan), []
+        read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
+        results = [k for k, x in enumerate(kernel.buffers) if x not in read and work.uses[0].tensors[k] in allocated]
+
+        def launch(*tensors: torch.Tensor) -> None:
+            if self.is_fresh:
+                tensors = tuple(_untouched(x) if k in results else x for k, x in enumerate(tensors))
+            launcher(*tensors, *scalars)
+
         for use in work.uses[: _MOST_BYTES // max(size, 1) + 1]:
-            names = (first if own in allocated else own for first, own in zip(work.uses[0].tensors, use.tensors))  # noqa: B905
+            names = (first if own in temporaries else own for first, own in zip(work.uses[0].tensors, use.tensors))  # noqa: B905
             tensors = map(self._row, names, (buffer.dtype for buffer in kernel.buffers), lengths)
-            calls.append(functools.partial(launcher, *tensors, *scalars))
+            calls.append(functools.partial(launch, *tensors))
         return _in_turn(calls, len(work.uses))
 
     def runners(
@@ -138,13 +149,13 @@ class Memory:
         return [*(self._calls(calls, scheduled.plan) for calls in alike.values()), *runners]
 
     def _calls(self, uses: Sequence[Any], plan: pl.Plan) -> Runner:
-        allocated, calls = _allocated(plan), []
+        temporaries, calls, self.serves_library = _temporaries(plan), [], True
         firsts = [x for x in pg.flat(uses[0]) if isinstance(x, _Tensor)]
         size = sum(x.length * x.dtype.itemsize for x in firsts)
         for path, *arguments in uses[: _MOST_BYTES // max(size, 1) + 1]:
             own = (x for x in pg.flat(arguments) if isinstance(x, _Tensor))
             names = {
-                x.name: first.name if x.name in allocated else x.name for x, first in zip(own, firsts, strict=True)
+                x.name: first.name if x.name in temporaries else x.name for x, first in zip(own, firsts, strict=True)
             }
 
             def real(x: Any, names: Mapping[str, str] = names) -> Any:
@@ -155,8 +166,18 @@ class Memory:
         return _in_turn(calls, len(uses))
 
 
+def _untouched(like: torch.Tensor) -> torch.Tensor:
+    if like.nbytes < _LEAST_MAPPED:
+        return like
+    return torch.frombuffer(mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE), dtype=like.dtype)
+
+
 def _allocated(plan: pl.Plan) -> set[str]:
     return {i.tensor for i in plan.instructions if isinstance(i, pl.Allocate)}
+
+
+def _temporaries(plan: pl.Plan) -> set[str]:
+    return _allocated(plan).difference(pl.tensors_in(plan.outputs))
 
 
 def _in_turn(calls: Sequence[Callable[[], object]], count: int) -> Runner:
@@ -232,8 +253,16 @@ def first_look(usual: Contender, others: Sequence[Contender]) -> list[int]:
     return sorted(ratio, key=ratio.__getitem__)
 
 
-def second_look(usual: Contender, other: Contender) -> bool:
-    """Whether it wins by the margin on new samples, and in more rounds than chance would give once in 300 times."""
+def second_look(usual: Contender, other: Contender, memory: Memory) -> bool:
+    """Whether it wins by the margin on new samples, and in more rounds than chance would give once in 300 times.
+
+    A real call may have to fault its results' pages in, which some orders of writing do badly. It must not lose then.
+    """
     race([usual, other], 24)
     ratios = _ratios(usual, other, 24)
-    return statistics.median(ratios) < _MARGIN and sum(ratio < 1 for ratio in ratios) >= 19
+    if statistics.median(ratios) >= _MARGIN or sum(ratio < 1 for ratio in ratios) < 19:
+        return False
+    memory.is_fresh = not memory.serves_library
+    race([usual, other], 12)
+    memory.is_fresh = False
+    return statistics.median(_ratios(usual, other, 12)) < 1

@@ -96,6 +96,7 @@ def test_a_busy_machine_keeps_the_defaults_and_says_so(clock, caplog):
         (itertools.repeat(0.96), False),
         (itertools.chain([0.5] * 12, itertools.repeat(1.0)), False),  # luck at the first look
         (itertools.cycle([0.8, 0.8, 1.3]), False),
+        (itertools.chain([0.8] * 36, itertools.repeat(1.1)), False),  # slower on fresh pages
     ],
 )
 def test_only_a_steady_gain_wins(times, wins, clock):
@@ -104,4 +105,4 @@ def test_only_a_steady_gain_wins(times, wins, clock):
 
     usual, other = contender(itertools.repeat(1.0)), contender(times)
     assert trials.first_look(usual, [other]) == [0]
-    assert trials.second_look(usual, other) == wins
+    assert trials.second_look(usual, other, trials.Memory()) == wins
