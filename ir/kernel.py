@@ -187,6 +187,11 @@ class Kernel:
         self.offers[kind, phase] = options
         return self.picks[kind, phase] if self.picks.get((kind, phase)) in options else default
 
+    def withdraw(self, keeping: str) -> None:
+        """For an emitter that starts again: takes back its questions, but for those of one kind."""
+        for question in [question for question in self.offers or () if question[0] != keeping]:
+            del self.offers[question]  # type: ignore[union-attr]
+
     @property
     def statements(self) -> Iterator[Statement]:
         return (statement for phase in self.phases for statement in phase.statements)

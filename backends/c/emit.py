@@ -39,6 +39,7 @@ def _writers(name: str, kernel: Kernel, lanes: int, vector_bytes: int) -> tuple[
 def emit(name: str, kernel: Kernel, vector_bytes: int) -> KernelSource:
     # A kernel has one lane count, set by its widest type. We find that by writing it.
     for lanes in (vector_bytes // 4, vector_bytes // 8):
+        kernel.withdraw(keeping="vector")
         writers, choice = _writers(name, kernel, lanes, vector_bytes)
         text = "".join(writer.text() for writer in writers) + choice
         fits = all(writer.w.widest == 4 for writer in writers) and lanes == vector_bytes // 4

@@ -147,6 +147,8 @@ def _probe(cc: str, path: str) -> Toolchain:
             break
         macros = dict([*line.split(" ", 2)[1:], ""][:2] for line in output.splitlines() if line.startswith("#define"))
         if status == 0 and "__GNUC__" in macros:
+            # GCC 12 carries a vector to a later iteration, past the stores in between that overlap only part of it.
+            command += () if "__clang__" in macros else ("-fno-predictive-commoning",)
             has_avx512 = all(f"__AVX512{part}__" in macros for part in ("F", "BW", "DQ", "VL"))
             vector_bytes = (
                 64 if has_avx512 else 32 if all(f"__{x}__" in macros for x in ("AVX2", "FMA", "F16C")) else 16

@@ -107,8 +107,10 @@ def _remembered(device: Device, about: object, find: Callable[[], dict[Any, Any]
     return found
 
 
-def _worth_trying(choice: Choice) -> Sequence[Any]:
-    """The other options, less those that could only add work."""
+def _worth_trying(choice: Choice, is_alone: bool = False) -> Sequence[Any]:
+    """The other options, less those that could only add work, or that a trial would flatter."""
+    if choice.kind == "threads":  # among other kernels, the threads are awake already and their caches hold its data
+        return [count for count in choice.options[1:] if is_alone or count > choice.options[0]]
     if choice.kind == "split":
         wanted = torch.get_num_threads() * 4 / max(math.prod(choice.shape), 1)
         return [min(choice.options[1:], key=lambda count: abs(count - wanted))] if wanted > 1 else []
@@ -211,7 +213,8 @@ class _Search:
 
         usual = Contender([memory.launches(work, scheduled.plan, self.launchers[kernel])])
         choices = [decision.choice for decision in emit("trial", {})[1]]
-        variants = [{(choice.kind, choice.phase): option} for choice in choices for option in choice.options[1:]]
+        is_alone = len(scheduled.plan.kernels) == 1
+        variants = [{(x.kind, x.phase): option} for x in choices for option in _worth_trying(x, is_alone)]
         tried = contenders(variants)
         promising = first_look(usual, tried)
         # The best alone, and then with the best option of each further choice.

@@ -23,7 +23,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
-from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.kernel import Kernel, Update
 from refcompiler.runtime import host
 from refcompiler.schedule import Schedule
 
@@ -67,8 +67,8 @@ def is_timeable(work: Work) -> bool:
     sweeps = [phase for phase in kernel.phases if phase.inner] or kernel.phases
     statements = [statement for phase in sweeps for statement in phase.statements]
     nodes = ex.walk(expr for statement in statements for expr in statement.exprs)
-    addresses = [index for node in nodes for index in node.indices] + [getattr(s, "address", 0) for s in statements]
-    return not any(True for _ in ex.indirect_exprs(addresses))
+    addresses = [index for node in nodes for index in node.indices]
+    return not ex.indirect_exprs([*addresses, *(s.address for s in statements if isinstance(s, Update))])
 
 
 @dataclass(frozen=True)

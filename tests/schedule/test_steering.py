@@ -91,6 +91,20 @@ def test_a_policy_is_asked_again_with_a_warm_cache():
         assert asked
 
 
+@pytest.mark.parametrize(
+    ("fn", "picks"),
+    [
+        (lambda x: x.unfold(1, 16, 4) * 2, {"vector": 8, "unroll": 2}),  # its gradient's vectors partly overlap
+        (lambda x: x.sum(), {"stream": True, "tile": 16, "unroll": 4}),  # a task shorter than an iteration
+    ],
+)
+def test_choices_that_go_badly_together(fn, picks):
+    def policy(choice):
+        return picks[choice.kind] if picks.get(choice.kind) in choice.options else choice.options[0]
+
+    CPU.check(fn, leaf(8, 96), options={"schedule_policy": policy}, tolerance=1e-4)
+
+
 def test_random_choices_keep_the_answer(one_target):
     def step(x, gain, rows):
         y = F.layer_norm(x.transpose(0, 1) * 2, gain.shape, gain)
