@@ -84,6 +84,8 @@ class EagerTraits:
     wide_scatters: frozenset[str] = frozenset({"embedding", "index_put"})
     # Whether every sort is stable, and asking for the top-k of some rows waits for no device.
     sorts_on_host: bool = False
+    # Whether a division by a constant is a product with its reciprocal. CUDA's and XPU's are.
+    divides_by_reciprocal: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class Occupancy(NamedTuple):
 
     programs: int | None = None  # the size of its grid, where the device has such a thing
     held: int = 0  # the longest row that stays in registers from one phase to the next
+    tile: tuple[int, int] | None = None  # the rows and columns of a product that one program computes
+    repeats: Sequence[int] = ()  # how often each Dot is computed, where a device has no scratch to keep its result
 
 
 class Offset(NamedTuple):

@@ -1,5 +1,7 @@
 """Builds kernels to sm_80 and sm_90 cubins with no GPU, and fails on a spill, a narrow load or an inexact instruction.
 
+A matrix product must also use the matrix units, and pipeline its loads.
+
 python -m tools.build_cuda                  the kernels of small models and of the benchmark programs
 python -m tools.build_cuda --plans          those of the traffic suite, at a GPU's sizes
 python -m tools.build_cuda --folder DIR     the kernel files in a folder
@@ -42,6 +44,9 @@ def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
     except Exception as error:  # Triton raises many kinds, and one kernel must not end the survey
         return [], [f"does not build: {error!r}"]
     problems = [problem for cubin in built for problem in cubin.problems]
+    for cubin in built if "tl.dot(" in text else ():
+        problems += [f"no matrix instruction on sm_{cubin.architecture}"] * (not cubin.uses_matrix_units)
+        problems += [f"no pipelined load on sm_{cubin.architecture}"] * (not cubin.pipelines_loads)
     if is_contiguous_pointwise(text):
         main = built[: len(cubins.ARCHITECTURES)]
         problems += [f"no 128-bit load on sm_{cubin.architecture}" for cubin in main if 128 not in cubin.load_bits]

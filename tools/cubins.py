@@ -5,12 +5,13 @@ import subprocess
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refcompiler.backends.triton import compat
 from refcompiler.backends.triton.spec import Entry, LaunchSpec, Variant
 
 ARCHITECTURES = (80, 90)
+_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # that one program may have on an A100 and on an H100
 
 _INEXACT = re.compile(r"\.approx\b|\.ftz\b|^div\.full")
 _FUSED = re.compile(r"^(fma|mad)\.(rn\.)?b?f\d+")
@@ -26,6 +27,7 @@ class Cubin:
     architecture: int
     registers: int
     spilled_bytes: int
+    shared_bytes: int
     load_bits: frozenset[int]  # the width of each load from global memory
     inexact: tuple[str, ...]  # our instructions that are approximate, flush denormals, or fuse unasked
     ptx: str = field(repr=False)
@@ -33,7 +35,17 @@ class Cubin:
     @property
     def problems(self) -> list[str]:
         spills = [f"spills {self.spilled_bytes} bytes"] if self.spilled_bytes else []
+        if self.shared_bytes > _SHARED_BYTES[self.architecture]:
+            spills.append(f"needs {self.shared_bytes} bytes of shared memory")
         return [f"{self.function} on sm_{self.architecture}: {problem}" for problem in [*spills, *self.inexact]]
+
+    @property
+    def uses_matrix_units(self) -> bool:
+        return bool(re.search(r"\b(wg)?mma[._]", self.ptx))
+
+    @property
+    def pipelines_loads(self) -> bool:
+        return "cp.async" in self.ptx
 
 
 def build(text: str, architecture: int, entry: Entry | None = None, variant: Variant | None = None) -> Cubin:
@@ -41,13 +53,11 @@ def build(text: str, architecture: int, entry: Entry | None = None, variant: Var
     spec = LaunchSpec.from_text(text)
     entry, variant = entry or spec.main, variant or spec.variant(spec.hints)
 
-    def compile_to_ptx(source: str) -> str:
+    def compiled(source: str) -> Any:
         target = compat.GPUTarget("cuda", architecture, 32)
-        return compat.compile_function(compat.execute(source), spec, entry, entry.configs[0], variant, target).asm[
-            "ptx"
-        ]
+        return compat.compile_function(compat.execute(source), spec, entry, entry.configs[0], variant, target)
 
-    ptx = compile_to_ptx(text)
+    ptx = (binary := compiled(text)).asm["ptx"]
     instructions = _instructions(ptx, text)
     loads = [_load_bits(each.opcode) for each in instructions if each.opcode.startswith("ld.global")]
     # The math library builds accurate functions from approximate instructions, as it does in eager's kernels.
@@ -55,27 +65,27 @@ def build(text: str, architecture: int, entry: Entry | None = None, variant: Var
     if suspects and "libdevice." in text:
         # Inlining loses the lines of some of its instructions, so look again with its calls taken out.
         bare = re.sub(r"libdevice\.\w+\((\w+)[^)]*\)", r"tl.floor(\1)", text)
-        suspects = [each for each in _instructions(compile_to_ptx(bare), bare) if each.is_inexact]
+        suspects = [each for each in _instructions(compiled(bare).asm["ptx"], bare) if each.is_inexact]
     inexact = dict.fromkeys(f"{each.opcode} for `{each.line}`" for each in suspects)
-    return Cubin(entry.function, architecture, *_assemble(ptx), frozenset(loads), tuple(inexact), ptx)
+    usage = *_resources(binary), binary.metadata.shared
+    return Cubin(entry.function, architecture, *usage, frozenset(loads), tuple(inexact), ptx)
 
 
-def _assemble(ptx: str) -> tuple[int, int]:
+def _resources(binary: Any) -> tuple[int, int]:
     """Registers and spilled bytes. A cubin gives only its stack, which also holds the tables of sin and cos."""
-    (target,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [
-            compat.ptxas_path(),
-            "-v",
-            "--fmad=false",
-            f"--gpu-name={target}",
-            "kernel.ptx",
-            "-o",
-            "kernel.cubin",
-        ]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    (registers,) = re.findall(r"Used (\d+) registers", log)
+
+        def run(tool: str, *arguments: str) -> str:
+            done = subprocess.run([compat.nvidia_tool(tool), *arguments], cwd=folder, capture_output=True, check=True)
+            return (done.stdout + done.stderr).decode()
+
+        Path(folder, "kernel.cubin").write_bytes(binary.asm["cubin"])
+        ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", run("cuobjdump", "-res-usage", "kernel.cubin"))
+        if stack == "0":
+            return int(registers), 0
+        Path(folder, "kernel.ptx").write_text(ptx := binary.asm["ptx"])
+        (target,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
+        log = run("ptxas", "-v", "--fmad=false", f"--gpu-name={target}", "kernel.ptx", "-o", "again.cubin")
     return int(registers), sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
 
 
@@ -86,6 +96,8 @@ class _Instruction(NamedTuple):
 
     @property
     def is_inexact(self) -> bool:
+        if "tl.exp2(" in self.line or "tf32x3" in self.line:  # these ask for what they get
+            return False
         if not _FUSED.match(self.opcode):
             return bool(_INEXACT.search(self.opcode) or _FUSABLE.match(self.opcode))
         # sm_80 has only fma in bfloat16, and writes a sum as x * 1 + y, a difference with -1, a product as x * y + -0.

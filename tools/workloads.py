@@ -16,8 +16,8 @@ from benchmarks.gpu_workloads import GPU_WORKLOADS
 from benchmarks.models import Positional
 from benchmarks.programs import PROGRAMS
 from benchmarks.workload import Workload
-from refcompiler.backends.device import BuildOptions, Device, EagerTraits, KernelSource, Launcher
-from refcompiler.backends.triton.device import EmulatedDevice, GpuFamily
+from refcompiler.backends.device import BuildOptions, Device, KernelSource, Launcher
+from refcompiler.backends.triton.device import EmulatedDevice, GpuDevice, GpuFamily
 
 _TRANSFORMER = {
     "vocab_size": 1000,
@@ -87,7 +87,7 @@ def compiled_for(device: Device, workload: Workload) -> Callable[..., Any]:
 class AsOnGpu(EmulatedDevice):
     """Emulates the very source that a GPU's tensors get, where `emulate=True` follows the CPU's eager mode."""
 
-    eager = EagerTraits()
+    eager = GpuDevice.eager
 
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)

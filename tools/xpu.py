@@ -4,7 +4,7 @@ It needs no GPU, only Linux on x86-64. The first run installs Intel's packages i
 
     cases    runs the hand-built kernels of tests/backends/triton
     build    builds the kernels of small models and of the benchmark programs, as tools.build_cuda does
-    run      runs those workloads on small inputs, forward and backward
+    run      runs those workloads on small inputs, forward and backward; not products, which take minutes to load
     forced   runs the GPU workloads of tools.forced, with the schedules of large sizes forced on
 """
 
@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.accuracy import Reference
+from benchmarks.gpu_products import GPU_PRODUCTS
 from refcompiler.backends.device import BuildOptions
 from refcompiler.backends.xpu import XPU
 from tools import environments, forced, spirv, workloads
@@ -66,7 +67,7 @@ def _runs(names: Sequence[str]) -> Iterator[Outcome]:
     from tools.opencl import OpenCLDevice
 
     device = OpenCLDevice(_WITHOUT_FP64)
-    for name in names:
+    for name in (name for name in names if name not in GPU_PRODUCTS):
         workload, before = workloads.WORKLOADS[name](small=True), device.driver.loaded
         verdict = Reference(workload).check(workloads.compiled_for(device, workload))
         kernels = device.driver.loaded - before

@@ -13,7 +13,7 @@ import torch
 
 from refcompiler.backends.triton.expressions import Code, Lane, Space, call
 from refcompiler.backends.triton.function import with_lane
-from refcompiler.backends.triton.product import DotWriter, matrix_dtype
+from refcompiler.backends.triton.product import SMALLEST_BLOCK, DotWriter, matrix_dtype
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import power_of_two
 from refcompiler.ir import blocks, sweeps
@@ -24,15 +24,20 @@ from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index
 from refcompiler.ir.program import NARROW
 
-_SMALLEST_BLOCK = 16  # that tl.dot takes
+_TILES = [(128, 64, 8), (64, 64, 4), (64, 32, 4), (64, 16, 4), (32, 16, 8), (16, 16, 8)]  # rows, columns, warps
 
 
-def _tiles(held: float) -> list[dict[str, int]]:
-    """`held` is how many registers a row takes."""
-    sizes = [(128, 64, 8), (64, 64, 4), (64, 32, 4), (128, 32, 8), (32, 32, 4), (32, 16, 8), (16, 16, 8)]
-    first = 1 if held <= 128 else 2 if held <= 200 else 4 if held <= 400 else 5 if held <= 800 else 6
-    ordered = [sizes[first], *(size for k, size in enumerate(sizes) if k != first and first - 2 < k < first + 3)]
-    return [{"YBLOCK": y, "RBLOCK": r, "num_warps": warps, "num_stages": 2} for y, r, warps in ordered]
+def _tiles(held: float, is_light: bool) -> list[dict[str, int]]:
+    """`held` is how many registers a row takes. A step is light with halves and heads of up to 128.
+
+    The default is the largest tile that builds with no spill. An H100's fastest matrix instructions need 64 rows.
+    """
+    limits = (128, 400, 512, 800) if is_light else (0, 128, 512, 800)
+    first = 1 + sum(held > limit for limit in limits)
+    sizes = [_TILES[first], _TILES[first - 1], *_TILES[first + 1 : first + 2], (32, 32, 4)]
+    configs = [{"YBLOCK": y, "RBLOCK": r, "num_warps": warps, "num_stages": 2} for y, r, warps in sizes]
+    smallest = {**configs[0], "YBLOCK": SMALLEST_BLOCK, "RBLOCK": SMALLEST_BLOCK, "num_stages": 1}
+    return [configs[0], {**configs[0], "num_stages": 3}, *configs[1:], smallest]
 
 
 class ChainWriter(DotWriter):
@@ -47,12 +52,14 @@ class ChainWriter(DotWriter):
             is_half = matrix_dtype(*dot.exprs) != torch.float32
             registers += power_of_two(columns) * (1 if is_half else 1.5) if columns in self.narrow else 0
             registers += power_of_two(depth) * (0.5 if is_half else 2) if depth in self.narrow else 0
-        super().__init__(kernel, target, _tiles(registers), parameters, arguments)
+        self.in_halves = all(matrix_dtype(*dot.exprs) != torch.float32 for dot, _, _ in self.dots.values())
+        tiles = _tiles(registers, self.in_halves and max(self.narrow) <= 128)
+        super().__init__(kernel, target, tiles, parameters, arguments)
         self.span = "0", ""
 
     def phases(self) -> None:
         for extent in self.narrow:
-            block = max(power_of_two(extent), _SMALLEST_BLOCK)
+            block = max(power_of_two(extent), SMALLEST_BLOCK)
             lane = self.narrow[extent] = self.new_lanes(str(block), masked=block != extent)
             self.define_lanes(lane, None, extent)
         if self.window:
@@ -74,6 +81,7 @@ class ChainWriter(DotWriter):
         dot, _, depth = self.dots[array]
         if (array, lane) not in self.arrays:
             left, right = self._operands(dot, lane, self.narrow[depth])  # type: ignore[arg-type]
+            self.repeats[array] += 1
             text = self.dot_text(left, right, matrix_dtype(*dot.exprs))
             self.arrays[array, lane] = self.body.assign(text, frozenset({self.row_lane, lane}), "scores")
         sums = self.arrays[array, lane]
@@ -96,6 +104,8 @@ class ChainWriter(DotWriter):
         held, body, here = self.narrow.get(extent), self.body, frozenset({self.row_lane})
         span = self.span if all(work.is_windowed for work in works) else ("0", "")
         tops, partials = {work.top: None for work in works if work.top}, dict[kn.Fold, list[Code]]()
+        # Its error is a thousandth of the rounding to half precision that follows, and it is a quarter of the work.
+        body.rough_exp = self.in_halves and not any(isinstance(work.statement, kn.Store) for work in works)
         with nullcontext(held) if held else self.steps(extent, *span) as lane:
             space, inside, rescaled = self._space(lane, extent), frozenset({lane}), dict[kn.Fold, tuple[Code, Code]]()
             stores: list[tuple[kn.Store, Code]] = []
@@ -108,6 +118,7 @@ class ChainWriter(DotWriter):
                     assert columns is not None
                     sums = self.arrays[s.result, columns] = self.zeros("sums", columns)
                     left, right = self._operands(s, columns, lane)
+                    self.repeats[s.result] += 1
                     start = Code(f"{sums.text} * {correction.text}") if work.top else sums
                     body.write(f"{sums.text} = {self.dot_text(left, right, matrix_dtype(*s.exprs), start)}", inside)
                     continue
@@ -127,6 +138,7 @@ class ChainWriter(DotWriter):
                     else:
                         partials[s] = state if held else self._accumulate(s, state, frozenset())
             self._store(stores, self.expressions(space), (), frozenset(space.lanes))
+        body.rough_exp = False
         for fold, state in partials.items():
             totals = self._reduce(fold.combiner, state, [var.name for var in fold.vars], 1, here)
             self._bound.update(zip(fold.vars, totals, strict=True))

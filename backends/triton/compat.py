@@ -33,6 +33,8 @@ _OPTIONS = {
     "sanitize_overflow": False,  # integers wrap
 }
 _MOST_RACES = 4
+_LEAST_SHARED_BYTES = 1 << 14  # every GPU has that, and asking one for its properties is slow
+_MOST_REGISTERS, _REGISTER_FILE = 255, 1 << 16  # of a thread and of a multiprocessor, on every NVIDIA GPU
 
 
 # Compiling and launching
@@ -105,6 +107,8 @@ def compile_function(
     hints = {(k,): [["tt.divisibility", ALIGNMENT]] for k, name in enumerate(signature) if name in variant.divisible}
     source = ASTSource(namespace[entry.function], signature, fixed, hints)
     options = {**_OPTIONS, "num_warps": config["num_warps"], "num_stages": config.get("num_stages", 1)}
+    if "num_stages" in config:  # or ptxas may spill a product's registers to fit one more program on a processor
+        options["maxnreg"] = min(_MOST_REGISTERS, _REGISTER_FILE // (32 * config["num_warps"]))
     with _NO_INTEL_FAST_MATH if target.backend == "xpu" else contextlib.nullcontext():
         for _ in range(_MOST_RACES):
             try:
@@ -124,6 +128,12 @@ def stream_getter() -> Callable[[int], int]:
     return triton.runtime.driver.active.get_current_stream
 
 
+def fits(binary: Any, index: int) -> bool:
+    """Whether that GPU has the shared memory for it, of which a product's tiles take much."""
+    shared, driver = binary.metadata.shared, triton.runtime.driver.active
+    return shared <= _LEAST_SHARED_BYTES or shared <= driver.utils.get_device_properties(index)["max_shared_mem"]
+
+
 def load(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """Loads a binary on the current device. Launch it with `run(programs, 1, 1, stream, *handles, *arguments)`.
 
@@ -139,8 +149,9 @@ def backend_names() -> set[str]:
     return set(triton.backends.backends)
 
 
-def ptxas_path() -> str:
-    return triton.knobs.nvidia.ptxas.path
+def nvidia_tool(name: str) -> str:
+    """The path of "ptxas" or "cuobjdump"."""
+    return getattr(triton.knobs.nvidia, name).path
 
 
 # Interpreting

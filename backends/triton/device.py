@@ -16,6 +16,7 @@ from refcompiler.backends.device import (
     BuildOptions,
     Capabilities,
     Device,
+    EagerTraits,
     GraphDriver,
     KernelSource,
     Launcher,
@@ -26,6 +27,7 @@ from refcompiler.backends.device import (
 from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
+from refcompiler.backends.triton.product import MOST_THIN_ROWS
 from refcompiler.backends.triton.spec import LaunchSpec, program_count
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir.errors import DeviceError
@@ -33,7 +35,7 @@ from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES
 
 _MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
-_SMALLEST_TILE, _MOST_THIN_ROWS, _LARGEST_PRODUCT = 32, 64, 1 << 32
+_SMALLEST_TILE, _LARGEST_PRODUCT = 32, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ class _TritonDevice(Device):
 
     def occupancy(self, source: KernelSource) -> Occupancy:
         spec = LaunchSpec.from_text(source.text)
-        return Occupancy(program_count(spec.main, spec.main.configs[0], spec.hints), spec.main.held)
+        config, repeats = spec.main.configs[0], source.settings.get("repeats", ())
+        tile = (config["YBLOCK"], config.get("XBLOCK", 1)) if repeats else None
+        return Occupancy(program_count(spec.main, config, spec.hints), spec.main.held, tile, repeats)
 
     def fingerprint(self) -> str:
         atomics = sorted(map(str, self.target.atomic_add))
@@ -89,10 +93,14 @@ class _TritonDevice(Device):
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         if shape.by_rows:  # a program for each few rows of a batch would leave most of a tile idle
             return 0 if shape.rows >= _SMALLEST_TILE // 2 else None
-        if shape.expanded and dtype.is_floating_point and shape.rows <= _MOST_THIN_ROWS:
+        if shape.expanded and dtype.is_floating_point and shape.rows <= MOST_THIN_ROWS:
             return 0
         # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.
-        fits = shape.batch == 1 and min(shape[1:4]) >= _SMALLEST_TILE and shape.multiplications <= _LARGEST_PRODUCT
+        fits = (
+            shape.batch == 1
+            and min(shape.columns, shape.depth) >= _SMALLEST_TILE
+            and shape.multiplications <= _LARGEST_PRODUCT
+        )
         return 0 if autotune and fits and dtype in HALVES else None
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
@@ -101,6 +109,8 @@ class _TritonDevice(Device):
 
 
 class GpuDevice(_TritonDevice):
+    eager = EagerTraits(divides_by_reciprocal=True)
+
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)
         self._faults: dict[int, FaultFlags] = {}

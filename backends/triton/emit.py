@@ -58,7 +58,8 @@ def emit(name: str, kernel: Kernel, target: Target) -> KernelSource:
     imports = "import triton\nimport triton.language as tl\n"
     if "libdevice." in code:
         imports += "from triton.language.extra import libdevice\n"
-    return KernelSource(name, f"{imports}\n{code}\n{spec.to_text()}")
+    settings = {"repeats": [functions[0].repeats[dot.result] for dot in kernel.dots]} if kernel.dots else {}
+    return KernelSource(name, f"{imports}\n{code}\n{spec.to_text()}", settings)
 
 
 def _functions(

@@ -12,7 +12,7 @@ import torch
 
 from refcompiler.backends.triton import compat, interpreter
 from refcompiler.backends.triton.faults import FLAG_BYTES, decode
-from refcompiler.backends.triton.spec import FAULTS, Config, Entry, LaunchSpec, evaluate, program_count
+from refcompiler.backends.triton.spec import FAULTS, Config, Entry, LaunchSpec, Size, evaluate, program_count
 
 # The interpreter's time goes by instructions, hardly by elements, so blocks grow until a launch has no more than this
 # many programs and a loop this many turns. That leaves enough of both to show a race or a wrong carry.
@@ -28,12 +28,16 @@ def _enlarged(entry: Entry, sizes: Mapping[str, int]) -> Config:
         length = max(entry.held, config.get("RBLOCK", 1))
         return math.prod(config[block] for block in entry.blocks if block != "RBLOCK") * length < _LARGEST_BLOCK
 
+    def can_double(block: str, extent: Size) -> bool:
+        """A product's program has one batch, and no mask along a lane that its blocks fill."""
+        size = evaluate(extent, sizes)
+        return "BBLOCK" not in config or (block != "BBLOCK" and size % (2 * config[block]) != config[block])
+
     for block, extent in entry.loops.items():
-        while evaluate(extent, sizes) > _MOST_TURNS * config[block] and has_room():
+        while evaluate(extent, sizes) > _MOST_TURNS * config[block] and has_room() and can_double(block, extent):
             config[block] *= 2
     while program_count(entry, config, sizes) > _MOST_PROGRAMS + len(entry.parts) and has_room():
-        # A product's program has one batch, whatever its blocks are.
-        counts = {block: evaluate(n, sizes) / config[block] for block, n in entry.grid.items() if block != "BBLOCK"}
+        counts = {block: evaluate(n, sizes) / config[block] for block, n in entry.grid.items() if can_double(block, n)}
         if max(counts.values(), default=0) <= 1:
             break
         config[max(counts, key=counts.__getitem__)] *= 2

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,6 +56,7 @@ class Body:
         self.lines: list[str] = []
         self.helpers: set[str] = set()
         self.rank, self.target = rank, target
+        self.rough_exp = False  # whether the hardware's approximation will do for now
         self._names = {*parameters, "tl", "triton", "libdevice", "range", "float", *spelling.HELPERS}
         self._assigned: dict[str, Code] = {}
         self._temporaries = itertools.count()
@@ -168,6 +170,9 @@ class ExpressionWriter:
                 return Code(spelling.typed_constant(node))
             case ex.Op("where", (condition, *choices)):
                 return self._select(self.value(condition, guards), choices, [guards, guards])
+            case ex.Op("exp", (operand,)) if self._body.rough_exp and node.dtype == torch.float32:
+                code = self.value(operand, guards)
+                return Code(f"tl.exp2({code.text} * {math.log2(math.e)})", code.lanes)
             case ex.Op(name, args):
                 dtype = args[0].dtype
                 codes = self._operands(args, [guards] * len(args), spelling.takes_literals(name, dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -47,6 +48,7 @@ class FunctionWriter:
         has_inner_lane = bool(tiling.persistent) or "RBLOCK" in tiling.configs[0]
         self.body = Body(parameters, 2 if kernel.dots else len(tiling.grid) + has_inner_lane, target)
         self.helpers: dict[str, str] = {}
+        self.repeats: Counter[Var | ex.Value] = Counter()  # how often each Dot's result has been computed
         self._bound = dict(arguments)
         self._sizes = ExpressionWriter(self.body, Space(), {})
         self._grid = {name: ix.mul(*(extents[axis] for axis in axes)) for name, axes in tiling.grid.items()}

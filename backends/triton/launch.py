@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -106,6 +107,17 @@ class GpuLauncher:
         trailing = (*flags, *compat.constants(entry, config, variant.wide).values())
         return _Call(run, program_count(entry, config, sizes), handles, trailing)
 
+    def _fitting(self, variant: Variant) -> list[Config]:
+        """The candidates that this GPU can run, or else the first other configuration that it can."""
+        main = self._spec.main
+
+        def fits(config: Config) -> bool:
+            return compat.fits(self._binary(main, config, variant), self._gpu.index)
+
+        if not (found := list(filter(fits, self._candidates)) or list(itertools.islice(filter(fits, main.configs), 1))):
+            raise BuildError(f"kernel {self._name} needs more shared memory than this GPU has")
+        return found
+
     def _prepare(self, key: tuple[object, ...], args: Sequence[Any], addresses: Sequence[int]) -> _Call:
         spec = self._spec
         sizes = spec.sizes(args)
@@ -113,6 +125,7 @@ class GpuLauncher:
         if spec.ordered and torch.are_deterministic_algorithms_enabled():
             call = self._call(spec.ordered, spec.ordered.configs[0], variant, sizes)
         else:
+            self._candidates = self._fitting(variant)
             has_work = program_count(spec.main, self._candidates[0], sizes) > 0
             if len(self._candidates) > 1 and has_work and not self._gpu.runtime.is_current_stream_capturing():
                 self._tune(args, variant, sizes)

@@ -6,7 +6,7 @@ operands are expressions, so a dequantized weight exists only in registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,7 +15,7 @@ from refcompiler.backends.triton import spelling
 from refcompiler.backends.triton.expressions import Code, Lane, Space, call
 from refcompiler.backends.triton.function import PROGRAM, FunctionWriter, with_lane
 from refcompiler.backends.triton.target import Target
-from refcompiler.backends.triton.tiling import Tiling
+from refcompiler.backends.triton.tiling import Tiling, power_of_two
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index
@@ -24,8 +24,9 @@ from refcompiler.ir.ops import HALVES
 
 # Rows, columns, depth, warps and stages. The first is the default.
 _TILES = [(64, 64, 32, 4, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 4), (64, 128, 32, 4, 4), (64, 64, 64, 4, 3)]
-_THIN_TILES = [(16, 32, 128, 4, 3), (16, 64, 64, 4, 3), (16, 16, 128, 2, 4), (32, 32, 64, 4, 3)]
-LARGEST_BLOCK = 128
+# With few rows, one tile has them all, and what counts is how much of the right operand is on its way.
+_THIN_TILES = [(64, 128, 4, 3), (32, 128, 4, 4), (16, 128, 2, 4), (32, 64, 4, 3), (16, 64, 2, 2)]
+SMALLEST_BLOCK, MOST_THIN_ROWS = 16, 64  # the first is the least that tl.dot takes
 
 
 def matrix_dtype(left: ex.Expr, right: ex.Expr) -> torch.dtype:
@@ -57,13 +58,16 @@ class DotWriter(FunctionWriter):
             starts[name], rest = f"{rest} % {count.text} * {block}", f"{rest} // {count.text}"
         lanes = {"b": Lane(self.body.assign(rest, frozenset(), "batch").text, None, "1", None)}
         for dimension, name in enumerate(list(grid)[1:]):
-            is_even = ix.exact_div(self._grid[name], LARGEST_BLOCK) is not None
-            lanes[name] = self._new_lane(name, dimension, f"{name.upper()}BLOCK", masked=not is_even)
+            block = f"{name.upper()}BLOCK"
+            lanes[name] = self._new_lane(name, dimension, block, self._overhangs(block, self._grid[name]))
             self._define_lane(lanes[name], starts[name], self._grid[name])
         for name, lane in lanes.items():
             self.rows = with_lane(self.rows, lane, grid[name], tuple(kernel.outer[k] for k in grid[name]))
         self.row_lane = lanes["y"]
         self._upright: dict[Lane, Lane] = {}
+
+    def _overhangs(self, block: str, extent: Index) -> bool:
+        return ix.exact_div(extent, max(config[block] for config in self._tiling.configs)) is None
 
     def new_lanes(self, block: str, masked: bool) -> Lane:
         """A lane along a block's rows, with a twin down its columns for a right operand."""
@@ -76,11 +80,16 @@ class DotWriter(FunctionWriter):
         self._define_lane(self._upright[lane], start, extent)
 
     @contextmanager
-    def steps(self, extent: Index, first: str = "0", end: str = "") -> Iterator[Lane]:
-        lane, start = self.new_lanes("RBLOCK", ix.exact_div(extent, LARGEST_BLOCK) is None), self.body.fresh("start")
-        whole = self.loop_extent(extent)
-        with self.body.loop(f"for {start} in range({first}, {end or whole}, RBLOCK):", lane, self._upright[lane]):
+    def steps(
+        self, extent: Index, first: str = "0", end: str = "", coarse: Collection[tuple[int, Lane]] = ()
+    ) -> Iterator[Lane]:
+        """Each of `coarse` is a lane that takes one step for so many of the loop's."""
+        lane, start = self.new_lanes("RBLOCK", self._overhangs("RBLOCK", extent)), self.body.fresh("start")
+        whole, lanes = self.loop_extent(extent), (lane, self._upright[lane], *(each for _, each in coarse))
+        with self.body.loop(f"for {start} in range({first}, {end or whole}, RBLOCK):", *lanes):
             self.define_lanes(lane, start, extent)
+            for run, each in coarse:
+                self._define_lane(each, f"{start} // {run}", ix.floordiv(extent, run))
             yield lane
 
     def tile(self, x: ex.Expr, dtype: torch.dtype, space: Space, depth: Lane, other: Lane) -> Code:
@@ -106,23 +115,66 @@ class DotWriter(FunctionWriter):
         return sums
 
 
+def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, ...]]:
+    rows, batch = (ix.mul(*(kernel.outer[k] for k in axes)) for axes in (kernel.row_axes, kernel.batch_axes))
+    rows, columns = (ix.estimate(count, kernel.hints) for count in (rows, ix.mul(batch, kernel.outer[-1])))
+    if rows > MOST_THIN_ROWS:
+        return list(_TILES)
+    height, is_half = max(power_of_two(rows), SMALLEST_BLOCK), matrix_dtype(*kernel.dots[0].exprs) in HALVES
+    first = 0 if columns >= 64 * target.programs // 2 else 1 if columns >= 32 * target.programs // 2 else 2
+    thin = [_THIN_TILES[first], *_THIN_TILES[:first], *_THIN_TILES[first + 1 :]]
+    return [(height, width, depth if is_half else depth // 2, *rest) for width, depth, *rest in thin]
+
+
 class TileWriter(DotWriter):
     def __init__(self, kernel: Kernel, target: Target, parameters: Sequence[str], arguments: Mapping[ex.Expr, Code]):
-        rows = ix.estimate(ix.mul(*(kernel.outer[k] for k in kernel.row_axes)), kernel.hints)
         names = "YBLOCK", "XBLOCK", "RBLOCK", "num_warps", "num_stages"
-        tiles = [dict(zip(names, tile, strict=True)) for tile in (_THIN_TILES if rows <= 32 else _TILES)]
+        tiles = [dict(zip(names, tile, strict=True)) for tile in _tiles(kernel, target)]
         super().__init__(kernel, target, tiles, parameters, arguments)
+
+    def _run_of(self, load: ex.Load, extent: Index) -> tuple[int, ex.Load] | None:
+        """For a load that stays the same over runs of the depth, as packed weights and their scales do: the length of
+        a run, and the load with one step for each.
+        """
+        outer, run = self._kernel.outer, min(config["RBLOCK"] for config in self._tiling.configs)
+        step, within = ix.axes(2, len(outer))
+        while run > 1 and step in load.symbols and not load.children:
+            if (count := ix.exact_div(extent, run)) is not None:
+                extents = (*outer, count, run)
+                address = ix.substitute(load.at[0], {step: ix.add(ix.mul(step, run), within)}, extents)
+                if within not in ix.symbols(address) and ix.proves_within(address, load.value.numel, extents):
+                    return run, ex.Load(load.value, (address,))
+            run //= 2
+        return None
+
+    def _spread(self, load: ex.Load, run: int, lane: Lane, extent: Index, down: Lane) -> Code:
+        """Each element is loaded once, so that loads are wide enough to be pipelined, and repeated in registers."""
+        space = with_lane(self.rows, lane, [len(self._kernel.outer)], (ix.floordiv(extent, run),))
+        code, columns = self.expressions(space).value(load), self.rows.lanes[-1]
+        width = columns.block if columns in code.lanes else "1"
+        text = (
+            f"tl.reshape(tl.broadcast_to({code.text}[:, None, :], [{lane.block}, {run}, {width}]), [RBLOCK, {width}])"
+        )
+        return self.body.assign(text, code.lanes - {lane} | {down})
 
     def phases(self) -> None:
         kernel, columns = self._kernel, self.rows.lanes[-1]
         (dot,), (extent,), summed = kernel.dots, kernel.phases[0].inner, [len(kernel.outer)]
         assert isinstance(dot.result, ex.Var)
         sums, dtype = self.zeros(dot.result.name, columns), matrix_dtype(*dot.exprs)
-        with self.steps(extent) as depth:
+        runs = {load: found for load in ex.loads([dot.right]) if (found := self._run_of(load, extent))}
+        masked = self._overhangs("RBLOCK", extent)
+        coarse = {run: self._new_lane(f"k{run}", 0, f"RBLOCK // {run}", masked) for run in dict(runs.values())}
+        self.repeats[dot.result] = 1
+        with self.steps(extent, coarse=coarse.items()) as depth:
             down = self._upright[depth]
+            for load, (run, once) in runs.items():
+                self._bound[load] = self._spread(once, run, coarse[run], extent, down)
             left = self.tile(dot.left, dtype, with_lane(self.rows, depth, summed, (extent,)), depth, self.row_lane)
             right = self.tile(dot.right, dtype, with_lane(self.rows, down, summed, (extent,)), down, columns)
             self.body.write(f"{sums.text} = {self.dot_text(left, right, dtype, sums)}", frozenset({depth}))
+        for load in runs:
+            del self._bound[load]
         self._bound[dot.result] = sums
         for phase in kernel.phases[1:]:
             self.phase(phase)

@@ -14,11 +14,29 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, as_array
 from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.ops import HALVES
 from refcompiler.lower.builder import Builder, position
 from refcompiler.lower.graph import lower
 from refcompiler.lower.registry import Unsupported
 
 _GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
+
+
+class _Unrounded(ex.Rewriter):
+    """The graph was traced on a score of the queries' dtype, but eager runs it on a float32 one."""
+
+    def __init__(self, scores: set[ex.Expr]) -> None:
+        super().__init__()
+        self._scores = scores  # and their gradient
+
+    def _rewrite(self, node: ex.Expr) -> ex.Expr:
+        match node:
+            case ex.Cast(ex.Cast(x, half), dtype) if half in HALVES and dtype == x.dtype == torch.float32:
+                if not self._scores.isdisjoint(ex.walk([x])):
+                    return self(x)
+            case ex.Cast(ex.Op("where", (condition, *choices)) as x, torch.float32) if x.dtype in HALVES:
+                return ex.op("where", self(condition), *(self(ex.cast(each, node.dtype)) for each in choices))
+        return super()._rewrite(node)
 
 
 class Modifier:
@@ -46,6 +64,10 @@ class Modifier:
             if isinstance(step, pg.Loop | pg.Extern) and (not isinstance(step, pg.Map) or step.symbols - sizes.keys()):
                 raise Unsupported(f"its function has an op that is not pointwise: {step.origins[-1].op}")
         done: dict[tuple[ex.Value, Shape], ex.Expr] = {}
+        numbers = (x for own, x in given.items() if isinstance(own, ex.Value) and not own.shape)
+        unrounded = _Unrounded(
+            {x.expand(shape).expr for x in numbers if x.shape == shape and x.dtype.is_floating_point}
+        )
 
         def element(value: ex.Value, at: Shape) -> ex.Expr:
             if (value, at) not in done:
@@ -59,13 +81,9 @@ class Modifier:
             return done[value, at]
 
         def array(x: Any) -> Array | None:
-            return (
-                Array(shape, element(x.value, x.at))
-                if isinstance(x, pg.Ref)
-                else None
-                if x is None
-                else as_array(x, torch.int64)
-            )
+            if not isinstance(x, pg.Ref):
+                return None if x is None else as_array(x, torch.int64)
+            return Array(shape, unrounded(Array(shape, element(x.value, x.at)).widen().expr))
 
         found, results = map(array, self.program.outputs), []
         for node, count in zip(self.results, self.counts, strict=True):

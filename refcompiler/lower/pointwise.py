@@ -135,6 +135,9 @@ def _floor_divide(x: Array, y: Array) -> Array:
 
 @lowers(aten.div, aten.true_divide)
 def div(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Array:
+    if b.target.eager.divides_by_reciprocal and isinstance(y, int | float) and y and not rounding_mode:
+        x, y = _factors(b, x, 1 / y)
+        return x * y
     whole_tensors = isinstance(y, Array) and y.numel != 1
     x, y = _factors(b, x, y)
     if rounding_mode == "floor":

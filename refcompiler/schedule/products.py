@@ -73,13 +73,14 @@ def _written_out(call: pg.Extern, strides: dict[ex.Value, Shape]) -> list[pg.Ste
 
 
 def _is_expanded(value: ex.Value, maps: Mapping[ex.Value, pg.Map], size: int, hints: Mapping[ix.Symbol, int]) -> bool:
-    """Whether a Map makes it out of integers or by a gather, so that not storing it saves most of the traffic."""
+    """Whether a Map makes it out of narrower numbers or by a gather, so that not storing it saves most traffic."""
     pending, seen = [value], set[ex.Value]()
     while pending:
         if (step := maps.get(pending.pop())) and step.output not in seen:
             seen.add(step.output)
             large = [load for load in step.loads if 16 * ix.estimate(load.value.numel, hints) >= size]
-            if any(load.children or load.dtype in (torch.int8, torch.uint8, torch.int32) for load in large):
+            narrow = {torch.int8, torch.uint8, torch.int32, *(HALVES if value.dtype == torch.float32 else ())}
+            if any(load.children or load.dtype in narrow for load in large):
                 return True
             pending += [load.value for load in large]
     return False

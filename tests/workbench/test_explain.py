@@ -188,6 +188,18 @@ def test_a_kernel_tells_its_programs_and_what_it_reads_again():
     assert kernel((8, 64), "cpu").programs is None
 
 
+def test_attention_counts_what_its_mask_leaves_and_each_block_of_rows_reads_the_keys():
+    def causal(q, k, v):
+        position = torch.arange(q.shape[-2])
+        return (q @ k.mT).masked_fill(position[:, None] < position, -torch.inf).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 2, 512, 64)
+    (kernel,) = refcompiler.explain(causal, device="cuda")(q, k, v).kernels
+    assert (kernel.bytes_moved, kernel.bytes_written) == (4 * q.nbytes, q.nbytes)
+    assert kernel.flops == pytest.approx(2 * 2 * q.numel() * 512 / 2, rel=0.05)
+    assert kernel.bytes_reread == pytest.approx((kernel.programs / 2 / 2 - 1) * (k.nbytes + v.nbytes), rel=0.05)
+
+
 def training_step(model, x, scale):
     hidden = torch.nn.functional.dropout(model(x)).sin()
     torch._dynamo.graph_break()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from refcompiler.ir.errors import UsageError
+from refcompiler.ir.expr import unwidened
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.ir.plan import Call, Launch
@@ -109,12 +110,12 @@ def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list
         for source in sources:
             own, kernel = launches[source.name, where], kernels[source.name]
             origins = tuple(dict.fromkeys(origin for launch in own for origin in launch.origins))
-            programs, held = device.occupancy(source)
-            read, reread, written = kernel_bytes(kernel, held)
+            occupancy = device.occupancy(source)
+            programs, (read, reread, written) = occupancy.programs, kernel_bytes(kernel, occupancy)
             about = source.name, device.name, source.text, graph.role, len(own), origins
             loops = format_kernel(kernel, source.name)
             choices = _choices(deciding[source.name], [d for origin in own[0].origins for d in deciding[origin]])
-            cost = Cost(flops := kernel_flops(kernel), read + written, _arithmetic_dtype(kernel), where)
+            cost = Cost(flops := kernel_flops(kernel, occupancy), read + written, _arithmetic_dtype(kernel), where)
             timing = stopwatch.of_kernel(graph.executable, source.name, cost) if stopwatch else Timing()
             found.append(
                 KernelReport(*about, loops, read + written, written, reread, programs, flops, *timing, choices)
@@ -130,8 +131,9 @@ def _choices(own: Iterable[Decision], earlier: Iterable[Decision]) -> tuple[Take
 
 def _arithmetic_dtype(kernel: Kernel) -> torch.dtype:
     """Only a matrix product computes in halves."""
-    dtypes = {buffer.dtype for buffer in kernel.buffers} & (FLOATS | HALVES if kernel.is_product else FLOATS)
-    return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    operands = {unwidened(x).dtype for dot in kernel.dots for x in dot.exprs} & (FLOATS | HALVES)
+    dtypes = operands or {buffer.dtype for buffer in kernel.buffers} & FLOATS
+    return (max if operands else min)(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
 def op_of(call: Call) -> str:

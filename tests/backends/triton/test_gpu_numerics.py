@@ -34,7 +34,7 @@ def scans(x):
 
 
 def scalars(x):
-    return x + 0.3, x - 0.3, 0.3 * x, torch.add(x, x, alpha=0.3)
+    return x + 0.3, x - 0.3, 0.3 * x, torch.add(x, x, alpha=0.3), x / 0.3
 
 
 def intermediates(x):
@@ -58,10 +58,12 @@ def narrow_scatters(x):
 PROGRAMS = {
     "wide_accumulation": [(statistics, F32), (scans, F32)],
     "rounds_scalars": [(scalars, BF16)],
+    "divides_by_reciprocal": [(scalars, F32)],
     "narrow_intermediates": [(intermediates, BF16), (intermediates, F16)],
     "channels_last_group_norm": [(group_norm, F32)],
     "fused_dropout": [(dropout_gradient, BF16)],
     "wide_scatters": [(narrow_scatters, BF16)],
+    "sorts_on_host": [],  # it decides only whether there is a kernel
     "stacked_uniques": [],  # it concerns the layout of a library call's result, and no kernel
 }
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import refcompiler
 from refcompiler.backends import cuda, registry, xpu
 from refcompiler.backends.device import BuildOptions, KernelSource
 from refcompiler.backends.triton import compat
@@ -215,6 +216,16 @@ def test_autotuning_does_not_run_under_capture(device, machine):
     launcher(*args)
     assert len(machine.launches) == 1
     machine.runtime.synchronize.assert_not_called()
+
+
+def test_a_product_takes_smaller_tiles_where_shared_memory_is_short():
+    args = torch.randn(64, 256).half(), torch.ones(256, 512, dtype=torch.int8)
+    (kernel,) = refcompiler.explain(lambda x, w: x @ w.half(), device="cuda")(*args).kernels
+    with recording.machine("cuda") as machine:
+        machine.get_device_properties = lambda index: {"max_shared_mem": 20_000}
+        (launcher,) = cuda.device().build([KernelSource(kernel.name, kernel.source)], BuildOptions(None))
+        launcher(*args, torch.empty(64, 512).half())
+    assert machine.launches[0].args["RBLOCK"] < LaunchSpec.from_text(kernel.source).main.configs[0]["RBLOCK"]
 
 
 def test_build_error_names_the_kernel(device):

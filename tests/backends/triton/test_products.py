@@ -1,14 +1,16 @@
-"""Matrix products as `tl.dot`, under max-autotune."""
+"""Matrix products as `tl.dot`: under max-autotune, with narrow weights, and in attention."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 import refcompiler
+from benchmarks.accuracy import relative_error
 from refcompiler.backends.cuda import CUDA
 from tests.harness import Target
-from tools import cubins
-from tools.workloads import AsOnGpu
+from tools import build_cuda, cubins
+from tools.workloads import AsOnGpu, kernels_of
 
 MODE = "max-autotune-no-cudagraphs"
 
@@ -63,3 +65,35 @@ def test_other_modes_call_the_library():
 def test_it_builds_without_spills(architecture):
     kernel = Target("cuda", True).explain(layer, mode=MODE)(*operands(torch.bfloat16)).kernels[0]
     assert cubins.build(kernel.source, architecture).problems == []
+
+
+def unpacked(x, words, scales):
+    """Eight codes in a word along the depth, with a scale for each 24 of them."""
+    codes = (words[:, None] >> 4 * torch.arange(8, device=x.device, dtype=torch.int32)[:, None]) & 15
+    return x @ ((codes.view(len(scales), 24, -1).to(x.dtype) - 8) * scales[:, None]).flatten(0, 1)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (37, torch.float16), (3, torch.float32)])
+def test_packed_weights_are_widened_in_registers(one_target, rows, dtype):
+    x, scales = (torch.randint(-2, 3, shape).to(dtype) for shape in [(rows, 168), (7, 70)])
+    words = torch.randint(-(2**31), 2**31, (21, 70), dtype=torch.int32)
+    report = one_target.check(unpacked, x, words, scales, tolerance=0)
+    assert one_target.name == "cpu" or (len(report.kernels) == 1 and not report.library_calls)
+
+
+def test_packed_weights_are_loaded_ahead_and_by_vectors():
+    (kernel,) = kernels_of("linear_int4_1_rows", CUDA)
+    built, problems = build_cuda.check(kernel.text)
+    assert not problems and all(8 not in cubin.load_bits for cubin in built)
+
+
+def test_flex_attention_modifies_the_scores_of_halves_in_float32(one_target):
+    """The length is a multiple of the largest block, so no lane has a mask, and of no larger one."""
+
+    def modify(score, batch, head, i, j):
+        return torch.where(i >= j, 1.1 * score + 40, score)
+
+    q, k, v = (one_target.copy((2 * torch.randn(1, 1, 640, 16)).bfloat16()) for _ in range(3))
+    positions = torch.arange(640, device=q.device)
+    exact = modify(q.double() @ k.double().mT / 4, 0, 0, positions[:, None], positions).softmax(-1) @ v.double()
+    assert relative_error(one_target.compile(lambda *qkv: flex_attention(*qkv, modify))(q, k, v), exact) < 3e-3
