@@ -56,7 +56,8 @@ def optimize(
     def for_compiled_autograd() -> Any:
         return context(torch._dynamo.config.compiled_autograd_kwargs_override.get("fullgraph", fullgraph))
 
-    return context(fullgraph)(original_of(fn))
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # PyTorch 2.11 would leave that method off
+        return context(fullgraph)(original_of(fn))
 
 
 def original_of(fn: Any) -> Any:

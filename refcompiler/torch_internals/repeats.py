@@ -170,7 +170,7 @@ def _described(values: Any) -> tuple[list[FakeTensor], object]:
             return type(x), x.node.expr
         if isinstance(x, int | float | None):
             return repr(x)
-        if is_traceable_wrapper_subclass(x):
+        if is_traceable_wrapper_subclass(x) and isinstance(x, torch.Tensor):
             names, context = x.__tensor_flatten__()
             parts = [getattr(x, name) for name in names]
             return type(x), repr([names, context]), x.dtype, x.requires_grad, describe([x.shape, x.stride(), parts])
