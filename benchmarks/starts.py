@@ -48,8 +48,10 @@ def next_token(network: Any, prompt: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def save(tell: Tell, model: str, layers: int | None, path: Path) -> None:
+    import refcompiler
+
     network, (prompt, _), _ = _network(model, layers)
-    compiled = torch.compile(next_token, backend="refcompiler", fullgraph=True)
+    compiled = refcompiler.compile(next_token, fullgraph=True)
     compiled.aot_compile(((network, prompt), {})).save_compiled_function(str(path))
 
 

@@ -52,7 +52,7 @@ def unroll_windows(program: pg.Program) -> pg.Program:
 def _only_term(step: pg.Reduce) -> ex.Expr | None:
     """The sum of where(i == chosen, term, 0) over i, if neither `chosen` nor `term` depends on i."""
     (body, *_), axis = step.body, ix.axis(len(step.outputs[0].shape))
-    casts = []
+    casts: list[torch.dtype] = []
     while isinstance(body, ex.Cast):  # 0 stays 0 in any dtype
         body, casts = body.operand, [body.dtype, *casts]
     if step.combiner.name != "sum" or len(step.reduced) != 1 or not (isinstance(body, ex.Op) and body.name == "where"):

@@ -126,7 +126,7 @@ class _Rewriter:
         return is_column and self.count(tuple(extents[k] for k in run)) >= _LEAST_REUSE
 
     def _with_tables(self, step: pg.Loop, order: list[int], run: list[int]) -> pg.Loop:
-        extents, tables = step.extents, {}
+        extents, tables = step.extents, dict[ex.Load, ex.Load]()
         lazy = set(
             ex.walk(x for node in ex.walk(step.exprs) if isinstance(node, ex.Guarded) for x in node.operands[1:])
         )

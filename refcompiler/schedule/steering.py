@@ -101,7 +101,7 @@ class Steering:
         reads = dict.fromkeys(value for step in steps for value in step.reads if value not in writes)
         exprs = [expr for step in steps for expr in step.exprs]
         facts = _facts(origins, shape, [largest.extents[k] for k in inner], list(reads), writes, exprs, hints)
-        choice = Choice(kind, options, largest.device.type, *facts, repeats=repeats)
+        choice = Choice(kind, tuple(options), largest.device.type, *facts, repeats=repeats)
         self.decisions.append(Decision(choice, pick := self._ask(choice), origins))
         return pick
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import threading
@@ -19,6 +20,7 @@ from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, high
 from torch.nn.attention import flex_attention
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
+from refcompiler.torch_internals.saving import savable_guards
 
 OptimizedModule = eval_frame.OptimizedModule  # what `torch.compile` returns for a module
 
@@ -50,6 +52,7 @@ def optimize(
         made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
         if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
             made.callback.__class__, made.callback.explain = _Tracer, explain
+            made._hooks = dataclasses.replace(made._hooks, guard_filter_fn=savable_guards)  # read only for saving
             made._isolate_recompiles_id = _OUR_COMPILES
         return made
 

@@ -80,6 +80,26 @@ def test_a_module_trains_after_loading(monkeypatch):
         as_a_later_release(monkeypatch)
 
 
+def wrapped(function):
+    """As transformers wraps a function that a kernel may replace."""
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return Wrapper()
+
+
+def applies(module, x):
+    return module(x) + 1
+
+
+def test_a_module_whose_class_has_no_name_is_saved(path):
+    x = torch.randn(4)
+    save(refcompiler.compile(applies, fullgraph=True), path, wrapped(sine), x)
+    assert_close(load(path)(wrapped(sine), x), x.sin() + 1)
+
+
 def selects(x):
     return x * x.max().item(), x[x > 0] * 2
 
