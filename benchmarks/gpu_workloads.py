@@ -62,7 +62,8 @@ def adamw_many(make: Maker) -> Workload:
     def program(*tensors: Tensor) -> tuple[()]:
         weights, gradients, means, squares, steps = (list(tensors[k::5]) for k in range(5))
         settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
-        flags = {"foreach": True, "capturable": True, "amsgrad": False, "maximize": False}
+        capturable = torch.compiler.is_compiling() or not weights[0].is_cpu  # eager refuses it on the CPU
+        flags = {"foreach": True, "capturable": capturable, "amsgrad": False, "maximize": False}
         adamw(weights, gradients, means, squares, [], steps, **flags, **settings)
         return ()
 
