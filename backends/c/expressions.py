@@ -6,6 +6,7 @@ An expression is a vector if it differs between lanes, and otherwise stays a sca
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -50,6 +51,19 @@ class Code(NamedTuple):
     text: str  # a name or a literal
     is_vector: bool
     block: Block | None  # where it is declared
+
+
+def _steps(index: Index, axis: Symbol) -> tuple[float, float]:
+    """The least and the most by which an index grows with each step along an axis."""
+    least = most = 0.0
+    for atom, factor in ix.linear(index)[0].items():
+        if axis not in ix.leaves(atom):
+            continue
+        if type(factor) is not int or not (atom == axis or isinstance(atom, ix.Min | ix.Max)):
+            return -math.inf, math.inf
+        ends = [1.0] if atom == axis else [end for operand in ix.operands(atom) for end in _steps(operand, axis)]
+        least, most = least + min(factor * end for end in ends), most + max(factor * end for end in ends)
+    return least, most
 
 
 class ExpressionWriter:
@@ -205,7 +219,13 @@ class ExpressionWriter:
             return True, f"load_even_{self.vector.in_memory(dtype)}(&{name}[{first}])"
         if dtype.itemsize >= 4 and node.value in self.kernel.buffers and (offsets := self._offsets(node.at[0], block)):
             return True, f"gather_{self.vector.in_memory(dtype)}({name}, {offsets}, {block.on})"
-        return True, self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
+        by_lanes = self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
+        if node.value in self.kernel.buffers and not node.children and _steps(node.at[0], block.lane)[1] == 1:
+            # No lane is more than one past its neighbour, so the ends tell whether all are, as within a padded row.
+            first, last = self.index(node.at[0], block), self.index(node.at[0], block, str(self.width - 1))
+            whole = f"load_{self.vector.in_memory(dtype)}(&{name}[{first}], {block.on})"
+            return True, f"({last}) - ({first}) == {self.width - 1} ? {whole} : {by_lanes}"
+        return True, by_lanes
 
     def _offsets(self, address: Index, block: Block) -> str | None:
         """An address as a vector, if it is read from data and what is left of it moves evenly across the lanes."""

@@ -78,10 +78,22 @@ INLINE f32xW scaled_exp_f32xW(f32xW r, f32xW n) {
 }
 /* Lanes that would underflow skip the arithmetic, which some processors do slowly. Masked softmax has many. */
 INLINE f32xW exp_f32xW(f32xW x) {
+#if HAS_AVX512
+    lanes stays;
+    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(stays) : "v"(x), "v"(splat_f32xW(-104)));
+    __asm__("vminps %1, %2, %0%{%3%}%{z%}" : "=v"(x) : "v"(x), "v"(splat_f32xW(89)), "Yk"(stays)); /* it keeps a NaN */
+#else
     i32xW vanishes = x < -104;
     x = min_f32xW((f32xW)((i32xW)x & ~vanishes), splat_f32xW(89));
+#endif
     f32xW n = mad_f32xW(x, splat_f32xW(0x1.715476p0f), 0x1.8p23f) - 0x1.8p23f;
-    return (f32xW)((i32xW)scaled_exp_f32xW(add_times_f32xW(add_times_f32xW(x, n, -0x1.62e4p-1f), n, -0x1.7f7d1cp-20f), n) & ~vanishes);
+    f32xW r = add_times_f32xW(add_times_f32xW(x, n, -0x1.62e4p-1f), n, -0x1.7f7d1cp-20f);
+#if HAS_AVX512
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(r) : "v"(small_expm1_f32xW(r) + 1), "v"(n), "Yk"(stays));
+    return r;
+#else
+    return (f32xW)((i32xW)scaled_exp_f32xW(r, n) & ~vanishes);
+#endif
 }
 INLINE f32xW exp2_f32xW(f32xW x) {
     x = max_f32xW(min_f32xW(x, splat_f32xW(129)), splat_f32xW(-151));

@@ -173,11 +173,37 @@ NARROW_xW(u8xW, u8, "vpmovzxbd", "vpmovdb")
 INLINE i32xW load_boolxW(const u8 *p, lanes on) { return load_u8xW(p, on) != 0; }
 INLINE void store_boolxW(u8 *p, i32xW x, lanes on) { store_u8xW(p, x & 1, on); }
 
+/* From Ice Lake and Zen 4 on, a permutation of bytes is one operation, where shifting and resizing are two or three. */
+#if HAS_AVX512 && defined(__AVX512VBMI__) && W == 16
+INLINE f32xW load_bf16xW(const u16 *p, lanes on) {
+    f32xW r;
+    if (!KNOWN_ALL_xW(on)) return (f32xW)((u32xW)load_u16xW(p, on) << 16);
+    __asm__("vpermb %g1, %2, %0%{%3%}%{z%}"
+            : "=v"(r) : "v"(IN_MEMORY_xW(u16xW, p)), "v"(lane_xW() * 0x2020000 + 0x1000000), "Yk"(0xccccccccccccccccull));
+    return r;
+}
+INLINE void store_bf16xW(u16 *p, f32xW x, lanes on) {
+    if (!KNOWN_ALL_xW(on)) return store_u16xW(p, (i32xW)((u32xW)x >> 16), on);
+    __asm__("vpermb %1, %2, %g0" : "=v"(IN_MEMORY_xW(u16xW, p)) : "v"(x), "v"(lane_xW() * 0x8080808 + 0x7060302));
+}
+#else
 INLINE f32xW load_bf16xW(const u16 *p, lanes on) { return (f32xW)((u32xW)load_u16xW(p, on) << 16); }
 INLINE void store_bf16xW(u16 *p, f32xW x, lanes on) { store_u16xW(p, (i32xW)((u32xW)x >> 16), on); }
+#endif
 INLINE f32xW round_bf16xW(f32xW x) {
+#if HAS_AVX512
+    /* Adds half a unit, except to an even number that is exact or a tie, and cuts. A NaN keeps what `r` starts with. */
+    f32xW r = splat_f32xW(NAN);
+    lanes number, moves;
+    __asm__("vcmpordps %1, %1, %0" : "=Yk"(number) : "v"(x));
+    __asm__("vptestmd %2, %1, %0" : "=Yk"(moves) : "v"(x), "v"((i32xW){0} + 0x17fff));
+    __asm__("vpaddd %2, %0, %0%{%1%}" : "+v"(x) : "Yk"(moves), "v"((i32xW){0} + 0x8000));
+    __asm__("vpandd %3, %2, %0%{%1%}" : "+v"(r) : "Yk"(number), "v"(x), "v"((u32xW){0} + 0xffff0000));
+    return r;
+#else
     u32xW bits = (u32xW)x;
     return (f32xW)((bits + 0x7fff + (bits >> 16 & 1) | (u32xW)(x != x)) & 0xffff0000);
+#endif
 }
 INLINE void round_and_store_bf16xW(u16 *p, f32xW x, lanes on) {
 #if HAS_AVX512 && defined(__AVX512BF16__) && W == 16

@@ -18,6 +18,7 @@ from refcompiler.ir.array import (
     where,
 )
 from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.expr import indirect_exprs
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder, position
@@ -157,7 +158,12 @@ def scatter_reduce(
     if not x.dtype.is_floating_point:
         raise Unsupported("a mean of integers")
     start, one = as_array(int(include_self), torch.int32), as_array(1, torch.int32)
-    counts = b.scatter(start.expand(x.shape), at, one.expand(update.shape), "sum", valid)
+    # Where whole slices move, their elements share one count.
+    own, used = own_indices(update.shape), valid.expr.symbols.union(*(node.symbols for node in indirect_exprs(at)))
+    whole = [i == own[k] and i not in used and x.shape[k] == update.shape[k] for k, i in enumerate(at)]
+    shape, domain = ([1 if w else size for w, size in zip(whole, t.shape, strict=True)] for t in (x, update))
+    at = [0 if w else i for w, i in zip(whole, at, strict=True)]
+    counts = b.scatter(start.expand(shape), at, one.expand(domain), "sum", Array(tuple(domain), valid.expr))
     return result.widen() / counts.max(1).to(result.widen().dtype)
 
 

@@ -15,6 +15,8 @@ from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import elementwise, fitted, promote
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims
 
+_MULTIPLIED_OUT = range(-4, 9)  # the whole powers whose products stay within 4 epsilons
+
 for _name in "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan neg abs".split():  # noqa: SIM905
     elementwise(getattr(aten, _name))(functools.partial(apply, _name))
 for _name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"):
@@ -172,6 +174,8 @@ def power(b: Builder, base: Operand, exponent: Operand) -> Array:
             return _whole_power(x, int(exponent))
         if floating and exponent in (-1, -2):
             return 1 / _whole_power(x, int(-exponent))
+        if floating and exponent in _MULTIPLIED_OUT:
+            return _whole_power(x if exponent > 0 else 1 / x, int(abs(exponent)))
         # A root and a power differ at -0.0 and -inf.
         if floating and abs(exponent) == 0.5 and not (b.dtype == torch.float16 and b.target.eager.narrow_intermediates):
             return sqrt(x) if exponent > 0 else 1 / sqrt(x)

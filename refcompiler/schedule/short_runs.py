@@ -19,7 +19,7 @@ from refcompiler.ir.array import Array
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule.group import Group
 
-_LONGEST_SHORT_RUN, _SMALLEST_STEP = 48, 1 << 14
+_LONGEST_SHORT_RUN, _SMALLEST_STEP, _LANES = 48, 1 << 14, 16
 _LEAST_REUSE = 16  # how much smaller than the step a table or a partial result must be
 _CACHED = 1 << 15  # the elements that can be read in any order at no cost
 
@@ -123,9 +123,12 @@ class _Rewriter:
             return self.count(tuple(divisors)) <= _LONGEST_SHORT_RUN
         slow = ix.axis(run[0])
         is_column = slow in terms and fast not in ix.symbols(address) and extents[run[0]] != 1
-        return is_column and self.count(tuple(extents[k] for k in run)) >= _LEAST_REUSE
+        fills_vectors = ix.exact_div(extents[run[-1]], _LANES) is not None
+        return is_column and not fills_vectors and self.count(tuple(extents[k] for k in run)) >= _LANES
 
     def _with_tables(self, step: pg.Loop, order: list[int], run: list[int]) -> pg.Loop:
+        if any(load.children for load in step.loads):
+            return step  # a position that lanes share must not become one for each, which is a gather
         extents, tables = step.extents, dict[ex.Load, ex.Load]()
         lazy = set(
             ex.walk(x for node in ex.walk(step.exprs) if isinstance(node, ex.Guarded) for x in node.operands[1:])
@@ -134,12 +137,7 @@ class _Rewriter:
             used = [k for k in order if ix.axis(k) in load.symbols or k == run[-1]]
             shape = tuple(extents[k] for k in used)
             is_small = _LEAST_REUSE * self.count(shape) <= self.count(extents)
-            if (
-                is_small
-                and load not in lazy
-                and not load.children
-                and self._cuts(self._address(load, extents), run, extents)
-            ):
+            if is_small and load not in lazy and self._cuts(self._address(load, extents), run, extents):
                 body = ex.Rewriter({ix.axis(k): ix.axis(dim) for dim, k in enumerate(used)}, shape)(load)
                 if (body, shape) not in self.tables:
                     table = self.tables[body, shape] = step.writes[0].derived(f"table{len(tables)}", shape, load.dtype)

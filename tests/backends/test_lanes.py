@@ -66,3 +66,19 @@ def test_row_scatters_give_the_same_bits_on_any_number_of_threads(shape):
             compiled(x, to + 1, y)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_a_padded_row_is_read_in_vectors_between_its_ends(mode):
+    x = torch.randn(2, 3, 9, 77).bfloat16()
+    report = CPU.check(lambda x: F.pad(x, (19, 3, 2, 1), mode), x, tolerance=0)
+    assert "? load_bf16" in report.kernels[0].source
+
+
+def test_rows_that_are_scattered_whole_share_their_count():
+    def fn(x, to, y):
+        means = x.scatter_reduce(0, to[:, None].expand(9, 20), y, "mean", include_self=False)
+        return means, x.scatter_reduce(0, to[:, None].expand(9, 7), y, "mean"), x.index_reduce(0, to, y, "mean")
+
+    report = CPU.check(fn, torch.randn(6, 20), torch.randint(6, (9,)), torch.randn(9, 20))
+    assert any("int32[6]" in kernel.loops for kernel in report.kernels)
