@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, launch, library, product, thin, toolchain
+from refcompiler.backends.c import emit, launch, library, library_wins, product, thin, toolchain
 from refcompiler.backends.device import (
     BatchEntry,
     BuildOptions,
@@ -18,6 +18,7 @@ from refcompiler.backends.device import (
     KernelSource,
     Launcher,
     ProductShape,
+    Typical,
 )
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.index import Symbol
@@ -71,6 +72,9 @@ class Cpu(Device):
         # oneDNN converts any other image to a blocked layout and back, on every call.
         return torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)
 
+    def library_wins(self, op: str, operands: Sequence[Typical], result: Typical) -> bool:
+        return op in library_wins.TESTS and library_wins.TESTS[op](operands, result)
+
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         tools = toolchain.find()
         panel = product.panel_width(tools.vector_bytes)
@@ -88,7 +92,8 @@ class Cpu(Device):
             return panel
         if handicap > 1 or not (saves_a_call or shape.multiplications >= _SMALLEST_PRODUCT):
             return None
-        filled = shape.columns / (math.ceil(shape.columns / panel) * panel)  # a part-filled panel wastes its lanes
+        lanes = tools.vector_bytes // 4
+        filled = shape.columns / (math.ceil(shape.columns / lanes) * lanes)  # a part-filled vector wastes its lanes
         is_brief = saves_a_call and shape.multiplications < filled * _BRIEF_PRODUCT
         return panel if is_brief or (shape.depth >= 16 and filled >= 0.75) else None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -120,6 +121,18 @@ class ProductShape(NamedTuple):
         return self.batch * self.rows * self.columns * self.depth
 
 
+class Typical(NamedTuple):
+    """A tensor, with the sizes that were traced."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
 class Occupancy(NamedTuple):
     """How a launch is spread over a device."""
 
@@ -221,6 +234,10 @@ class Device(abc.ABC):
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""
+        return False
+
+    def library_wins(self, op: str, operands: Sequence[Typical], result: Typical) -> bool:
+        """Whether an op that has nothing to fuse with is faster as a library call. `result` is its largest."""
         return False
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:

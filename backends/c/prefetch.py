@@ -87,6 +87,17 @@ def ahead(kernel: kn.Kernel, lanes_are_rows: bool) -> dict[tuple[ex.Value, Index
     return found
 
 
+def for_epilogue(kernel: kn.Kernel, rows: int) -> dict[tuple[ex.Value, Index], Index]:
+    """What a product does with its next tile of so many rows arrives while that is summed."""
+    if not kernel.row_axes:
+        return {}
+    column, row = ix.axis(len(kernel.outer) - 1), ix.axis(kernel.row_axes[-1])
+    streams = (
+        x for phase in kernel.phases[1:] for x in _streams(kernel, phase, column) if ix.stride_of(x.address, row)
+    )
+    return {(x.buffer, x.address): _ahead(x, row, rows).address for x in streams}
+
+
 def for_window(window: Window, kernel: kn.Kernel, width: int) -> Index | None:
     """How far ahead to fetch, if a window's rows are short and follow one another."""
     itemsize, span = window.buffer.dtype.itemsize, ix.estimate(window.span, kernel.hints)

@@ -66,24 +66,32 @@ OUTLINE void pack_across(f32 *restrict panel, const f32 *source, i64 depth, i64 
     if (resume) { TILE(TILE_RESUME) }                                                                       \
     TILE(TILE_STORE)
 
-/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][s * gap + k * step] * panel[s * length + k][n] */
-OUTLINE void multiply_tile(f32 *restrict sums, int resume, const f32 *const *rows, i64 runs, i64 gap, i64 length, i64 step,
-                           const f32 *restrict panel, struct lookahead *next) {
-    enum { vectors = TILE_VECTORS, count = TILE_ROWS, pitch = PANEL };
-    struct lookahead ahead = *next;
-    TILE_BEGIN(rows)
-    for (i64 s = 0; s < runs; s++)
-        for (i64 k = length, at = s * gap; k; k--, at += step, panel += PANEL) {
-            TILE_STEP
-            if (!(k & 3) && ahead.lines) {
-                __builtin_prefetch(ahead.at, 0, 2);
-                ahead.at += 64, ahead.lines--;
-                if (!--ahead.left) ahead.at += ahead.stride, ahead.left = ahead.run;
-            }
-        }
-    TILE_END
-    next->at = ahead.at, next->left = ahead.left, next->lines = ahead.lines;
-}
+/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][s * gap + k * step] * panel[s * length + k][n],
+   for the first few vectors of the panel. */
+#define MULTIPLY_TILE(n)                                                                                    \
+    OUTLINE void multiply_tile_##n(f32 *restrict sums, int resume, const f32 *const *rows, i64 runs, i64 gap, i64 length, \
+                                   i64 step, const f32 *restrict panel, struct lookahead *next) {           \
+        enum { vectors = n, count = TILE_ROWS, pitch = PANEL };                                             \
+        struct lookahead ahead = *next;                                                                     \
+        TILE_BEGIN(rows)                                                                                    \
+        for (i64 s = 0; s < runs; s++)                                                                      \
+            for (i64 k = length, at = s * gap; k; k--, at += step, panel += PANEL) {                        \
+                TILE_STEP                                                                                   \
+                if (!(k & 3) && ahead.lines) {                                                              \
+                    __builtin_prefetch(ahead.at, 0, 2);                                                     \
+                    ahead.at += 64, ahead.lines--;                                                          \
+                    if (!--ahead.left) ahead.at += ahead.stride, ahead.left = ahead.run;                    \
+                }                                                                                           \
+            }                                                                                               \
+        TILE_END                                                                                            \
+        next->at = ahead.at, next->left = ahead.left, next->lines = ahead.lines;                            \
+    }
+MULTIPLY_TILE(1)
+MULTIPLY_TILE(2)
+#if W == 16
+MULTIPLY_TILE(3)
+MULTIPLY_TILE(4)
+#endif
 
 /* The same for `count` rows and the first few vectors of a panel whose rows lie `stride` apart. Meanwhile it fetches
    `pace` bytes from `next` on at each step. */

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from refcompiler.backends.c import thin
+from refcompiler.backends.c import prefetch, thin
 from refcompiler.backends.c.expressions import Block
 from refcompiler.backends.c.loops import KernelWriter
 from refcompiler.backends.c.operands import Operand
@@ -22,6 +22,7 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index
 
 TILE_ROWS = 6
+_TILE_VECTORS = {64: 4, 16: 2}  # by the width of a panel
 _DEEPEST_SLICE = 1024
 _STRIDED_SLICE = 256  # when each step of the sum is a new cache line of the rows
 _MOST_ROWS = 528
@@ -161,12 +162,20 @@ class TileWriter(_EpilogueWriter):
         fits = ix.proves_le(self.length, self.slice) and ix.proves_le(ix.mul(*inner), 2 * deepest)
         self.one_slice = fits and (self.packed or self.runs == 1)  # a panel is copied one run at a time
         self.block = self._rows_per_block(ix.estimate(ix.mul(*inner), kernel.hints))
+        self.w.ahead = prefetch.for_epilogue(kernel, TILE_ROWS)
+
+    def task_grid(self) -> list[tuple[str, Index, int]]:
+        """Batches whose results lie within a row's, as a convolution's groups do, take a block of rows in turn."""
+        *batch, top, start = super().task_grid()
+        outside = sum(k < max(self.kernel.row_axes, default=0) for k in self.kernel.batch_axes)
+        return [*batch[:outside], top, *batch[outside:], start]
 
     def _is_in_panels(self, address: Index) -> bool:
         columns, lane = self.kernel.outer[-1], ix.mod(self.column, self.panel, self.kernel.outer)
         rest = ix.linear(ix.sub(address, lane))[0]
         whole = ix.floordiv(self.column, self.panel, self.kernel.outer)
-        is_filled = ix.exact_div(columns, self.panel) is not None or whole in rest
+        grain = self.panel if ix.is_symbolic(columns) else self.panel // _TILE_VECTORS[self.panel]
+        is_filled = ix.exact_div(columns, grain) is not None or whole in rest
         if ix.stride_of(address, self.summed[-1]) != self.panel or not is_filled:
             return False
         return all(atom == whole or self.column not in ix.symbols(atom) for atom in rest)
@@ -213,6 +222,14 @@ class TileWriter(_EpilogueWriter):
             f"ahead = look_at({self._address(main, block)} + {onward}, {extents}, {stride}, {main.dtype.itemsize});",
         ]
 
+    def _multiply(self) -> str:
+        """The last panel may take fewer vectors than the others."""
+        columns, vectors = self.kernel.outer[-1], _TILE_VECTORS[self.panel]
+        last = vectors if ix.is_symbolic(columns) else (columns - 1) % self.panel * vectors // self.panel + 1
+        if last == vectors or columns < self.panel:
+            return f"multiply_tile_{last}"
+        return f"(stop - start < {self.panel} ? multiply_tile_{last} : multiply_tile_{vectors})"
+
     def task(self, task: Block) -> None:
         length, self.w.extents = self.size(self.length), self.right.extents
         self.begin(task)
@@ -231,8 +248,14 @@ class TileWriter(_EpilogueWriter):
         self.each_row(
             tile, TILE_ROWS, lambda row: row.lines.append(f"rows[r] = {self._address(self.left, row)};"), "first"
         )
+        if self.runs == self.step == 1:
+            # Once the next panel is fetched, the first to meet these rows fetches those of the next tile.
+            apart = "(rows[1] - rows[0])"
+            next_rows = f"look_at(rows[{TILE_ROWS - 1}] + {apart}, {TILE_ROWS}, max_index(depth - 16, 0), {apart}, 4)"
+            piece.lines.append("i32 fetches_rows = 0;")
+            tile.lines.append(f"if (!start && (fetches_rows |= !ahead.lines)) ahead = {next_rows};")
         steps = f"{runs_at_once}, {self.size(self.gap)}, depth, {self.size(self.step)}"
-        tile.lines.append(f"multiply_tile(tile, {run} || {offset}, rows, {steps}, columns, &ahead);")
+        tile.lines.append(f"{self._multiply()}(tile, {run} || {offset}, rows, {steps}, columns, &ahead);")
         self.epilogue(tile, "tile", "first", f"last * min_index({TILE_ROWS}, bottom - first)")
         tile.close(f"for (i64 first = top; first < bottom; first += {TILE_ROWS})")
         piece.close(

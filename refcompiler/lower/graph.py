@@ -158,7 +158,7 @@ class _GraphLowering:
         if library.has_out_variant(op) and safety.eager_refuses(node):
             reason = safety.REFUSED
         args, kwargs = library.for_host(b, env, (node.args, dict(node.kwargs)))
-        return library.call(b, op, args, kwargs, given, traced, reason)
+        return library.call(b, op, args, kwargs, given, traced, reason, stays=b.origin in self.declined)
 
     def _write_back(self, node: fx.Node, given: list[torch.Tensor]) -> Array:
         b, destination = self.b, node.args[0]

@@ -97,7 +97,14 @@ def describe(b: Builder, tensor: torch.Tensor, name: str) -> tuple[Value, list[t
 
 
 def call(
-    b: Builder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], given: list[Any], traced: Any, reason: str
+    b: Builder,
+    op: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    given: list[Any],
+    traced: Any,
+    reason: str,
+    stays: bool = False,
 ) -> Any:
     """Emits the call, whose tensor arguments were `given` when traced. Returns its results, with Arrays for tensors."""
     reveals: list[tuple[ix.Symbol, Value, str]] = []
@@ -124,7 +131,7 @@ def call(
     aliases = mutates or not path.startswith("aten.") or not all(map(is_plain, made))
     aliases = aliases or any(internals.share_storage(x, y) for x in made for y in given if is_plain(y))
     step = pg.Extern(
-        pg.Operator(path), args, kwargs, results, reason, tuple(reveals), aliases, mutates, origins=(b.origin,)
+        pg.Operator(path), args, kwargs, results, reason, tuple(reveals), aliases, mutates, stays, origins=(b.origin,)
     )
     # Describing the results may have named sizes. They come first, up to one that needs what the call reveals.
     while position < len(b.steps) and b.steps[position].symbols.isdisjoint(step.binds):

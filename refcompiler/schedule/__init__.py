@@ -67,7 +67,7 @@ def _schedule(
         program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     frozen = frozen_values(program, boundary.weights)
-    program = take_convolutions(settle_operands(program, targets, frozen), targets, options.autotune, frozen, steering)
+    program = take_convolutions(settle_operands(program, targets, frozen), targets, options, frozen, steering)
     program = take_depthwise(program, targets)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)

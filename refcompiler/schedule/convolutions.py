@@ -1,10 +1,21 @@
-"""Takes channels-last convolutions back from the library, as products that read their windows where they lie."""
+"""Takes convolutions and their gradients back from the library, as products that read their windows where they lie.
+
+Groups are a batch of products. So are the *phases* of a transposed convolution: with a stride of 2, its even and its
+odd results are each a plain convolution with half of the taps. An image's gradient is a convolution of the other kind.
+
+    y = call convolution(x, w,          ->      sums[j, r, o] = dot over t, c of x[j + t - 1, c], w[c, o, r + 2 - 2*t]
+            stride=2, transposed)               y[i, o]       = sums[i // 2, i % 2, o]
+"""
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,134 +24,303 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range
-from refcompiler.ir.index import Index
+from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.index import Index, Shape
+from refcompiler.options import Options
+from refcompiler.schedule.inline import Pins, inline
 from refcompiler.schedule.layout import channels_last
 from refcompiler.schedule.operands import Temporaries
-from refcompiler.schedule.products import array_of, finish, multiply
+from refcompiler.schedule.products import array_of
 from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
+
+# With larger images, or a single tap, the library's gradient for the filters is the faster.
+_MOST_PIXELS_PER_FILTER = 8
 
 
 class _Declined(Exception):
     """The call stays with the library."""
 
 
+class _Walk(NamedTuple):
+    """How windows move along one dimension of an image."""
+
+    size: int  # of the filter
+    stride: int
+    pad: int
+    dilation: int
+    transposed: bool
+
+    @property
+    def phases(self) -> int:
+        return self.stride if self.transposed else 1
+
+    @property
+    def taps(self) -> int:
+        """In each phase."""
+        return self.size // self.phases
+
+    def start(self, window: Index, phase: Index) -> Index:
+        """Where a window's first tap falls in the image."""
+        if not self.transposed:
+            return ix.sub(ix.mul(window, self.stride), self.pad)
+        return ix.add(window, ix.floordiv(ix.add(phase, self.pad), self.stride), (1 - self.taps) * self.dilation)
+
+    def weight(self, tap: Index, phase: Index) -> Index:
+        if not self.transposed:
+            return tap
+        return ix.add(ix.mod(ix.add(phase, self.pad), self.stride), ix.mul(ix.sub(self.taps - 1, tap), self.stride))
+
+    def reach(self, windows: Index) -> Index:
+        """The end of what so many windows cover."""
+        return ix.add(self.start(ix.sub(windows, 1), self.phases - 1), (self.taps - 1) * self.dilation + 1)
+
+
 def take_convolutions(
-    program: pg.Program, targets: Targets, autotune: bool, frozen: frozenset[ex.Value], steering: Steering
+    program: pg.Program, targets: Targets, options: Options, frozen: frozenset[ex.Value], steering: Steering
 ) -> pg.Program:
-    rewriter = _Rewriter(program, targets, autotune, frozen)
+    rewriter = _Rewriter(program, targets, options.autotune, frozen, steering)
     methods: dict[str, Any] = {
         "aten.convolution.default": rewriter.convolution,
         "aten.convolution_backward.default": rewriter.convolution_backward,
     }
     for step in program.steps:
-        mark = len(rewriter.steps)
-        try:
-            if not isinstance(step, pg.Extern) or step.op.path not in methods or not step.writes or step.stays:
-                raise _Declined
-            rewriter.call = step
-            methods[step.op.path](*step.args)
-            products = [each for each in rewriter.steps[mark:] if isinstance(each, pg.Product)]
-            if products and not steering.choose("generate", (True, False), products, program):
-                raise _Declined
-        except _Declined:
-            rewriter.steps[mark:] = [step]
-    return remove_dead_steps(rewriter.result())
+        if not (isinstance(step, pg.Extern) and step.op.path in methods and rewriter.take(step, methods[step.op.path])):
+            rewriter.steps.append(step)
+    program = remove_dead_steps(rewriter.result())
+    # An image that is made only to be copied with padding is made in its copy.
+    readers = Counter(value for step in program.steps for value in step.reads)
+    free = {value for value in rewriter.copied if readers[value] == 1}
+    return (
+        inline(program, pins=Pins(stored=frozenset(program.strides.keys() - free)))
+        if free and options.inlining
+        else program
+    )
+
+
+def _padded(image: Array, shape: Shape, at: Sequence[Index], walks: Sequence[_Walk]) -> Array:
+    """Zero where `at` is outside the image. A plain convolution with no padding stays inside."""
+    places = zip(at[2:], image.shape[2:], walks, strict=True)
+    tests = [in_range(shape, i, size) for i, size, walk in places if walk.pad or walk.transposed or walk.dilation > 1]
+    element = image.reindex(shape, at)
+    return guarded(functools.reduce(operator.and_, tests), element, 0) if tests else element
 
 
 class _Rewriter(Temporaries):
     call: pg.Extern
 
-    def __init__(self, program: pg.Program, targets: Targets, autotune: bool, frozen: frozenset[ex.Value]) -> None:
+    def __init__(
+        self, program: pg.Program, targets: Targets, autotune: bool, frozen: frozenset[ex.Value], steering: Steering
+    ) -> None:
         super().__init__(program)
-        self.targets, self.autotune, self.frozen = targets, autotune, frozen
+        self.targets, self.autotune, self.frozen, self.steering = targets, autotune, frozen, steering
         self.writers = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
+        self.copied: set[ex.Value] = set()
 
-    def _panel(self, result: ex.Value, *sizes: Index) -> int:
+    def take(self, call: pg.Extern, method: Any) -> bool:
+        self.call, mark = call, len(self.steps)
+        if call.writes and not call.stays and self.attempt(method, *call.args):
+            products = [step for step in self.steps[mark:] if isinstance(step, pg.Product)]
+            if self.steering.choose("generate", (True, False), products, self.program):
+                return True
+        del self.steps[mark:]
+        return False
+
+    def attempt(self, method: Any, *args: Any) -> bool:
+        mark = len(self.steps)
+        try:
+            method(*args)
+        except _Declined:
+            del self.steps[mark:]
+            return False
+        return True
+
+    def _typical(self, *sizes: Index) -> int:
+        return ix.estimate(ix.mul(*sizes), self.program.hints)
+
+    def _panel(self, *sizes: Index) -> int:
+        """For a product with this batch, rows, columns and depth."""
+        result = self.call.writes[0]
         device = self.targets(result.device)
-        if device is None or result.dtype != torch.float32 or not all(ix.proves_le(1, size) for size in sizes):
+        if device is None or result.dtype != torch.float32 or not ix.proves_le(1, sizes[-1]) or not self._typical(*sizes):
             raise _Declined
-        rows, columns, depth = (ix.estimate(size, self.program.hints) for size in sizes)
-        return device.product_panel(ProductShape(1, rows, columns, depth), result.dtype, self.autotune) or 0
+        panel = device.product_panel(ProductShape(*map(self._typical, sizes)), result.dtype, self.autotune)  # type: ignore[arg-type]
+        if not panel or 1 in sizes[2:]:
+            raise _Declined
+        return panel
 
-    def _filters(self, ref: pg.Ref) -> Array:
-        """The filters as they were before the layout pass copied them for the library."""
+    def _original(self, ref: pg.Ref) -> Array:
+        """A tensor as it was before the layout pass copied it for the library."""
         copy = self.writers.get(ref.value)
         if copy is None or not isinstance(copy.body, ex.Load) or copy.body.value in self.program.storage.values():
             return array_of(ref)
         return Array(copy.output.shape, copy.body).reindex(ref.shape, ref.at)
 
-    def _correlate(
-        self,
-        result: ex.Value,
-        image: Array,
-        filters: Array,
-        strides: Sequence[Index],
-        pads: Sequence[Index],
-        bias: Any = None,
-    ) -> None:
-        """In channels-last, a row of a window is one run of memory, so windows are read where they lie."""
-        count, channels, height, width = result.shape
-        panel = self._panel(result, ix.mul(count, height, width), channels, ix.mul(*filters.shape[1:]))
-        if not panel or self.strides[result] != channels_last(result.shape) or 1 in (channels, filters.shape[1]):
-            raise _Declined
-        if any(pads):
-            shape = (
-                *image.shape[:2],
-                *(ix.add(size, ix.mul(pad, 2)) for size, pad in zip(image.shape[2:], pads, strict=True)),
-            )
-            at = list(map(ix.sub, pg.own_indices(shape), (0, 0, *pads)))
-            inside = in_range(shape, at[2], image.shape[2]) & in_range(shape, at[3], image.shape[3])
-            image = self.store(self.call, "padded", guarded(inside, image.reindex(shape, at), 0), channels_last(shape))
-        weights = filters.permute([2, 3, 1, 0])
-        steps = self.steps_through(ex.loads([weights.expr])[0], weights.shape)[2:]
-        is_plain = weights.shape[:2] == (1, 1) and 1 in steps and 0 not in steps and None not in steps
-        if not is_plain or ex.loads([weights.expr])[0].value in self.frozen:
-            weights = self.in_panels(self.call, weights, panel)
-        domain = (*result.shape, *weights.shape[:3])
-        n, _, y, x, down, right, channel = pg.own_indices(domain)
-        windows = image.reindex(
-            domain, [n, channel, ix.add(ix.mul(y, strides[0]), down), ix.add(ix.mul(x, strides[1]), right)]
-        )
-        step, sums = multiply(self.call, result, windows, weights.placed([4, 5, 6, 1], 7), 3, self.strides)
-        self.steps += finish(self.call, result, step, sums if bias is None else sums + array_of(bias).placed([1], 4))
+    def _sums(self, role: str, domain: Shape, order: Sequence[int], left: Array, right: Array) -> Array:
+        """The result has the first dimensions of the domain, in this order in memory, and the others are summed."""
+        sums = self.call.writes[0].derived(role, domain[: len(order)])
+        self.strides[sums] = ix.dense_strides(sums.shape, order)
+        self.steps.append(pg.Product(sums, left.expr, right.expr, domain[len(order) :], origins=self.call.origins))
+        return Array.of(sums)
 
-    def _settings(self, image: pg.Ref, filters: pg.Ref, *settings: Any) -> tuple[list[int], list[int]]:
-        strides, pads, dilations, transposed, _, groups = settings
-        if len(image.shape) != 4 or image.strides != channels_last(image.shape) or transposed or groups != 1:
+    def _finish(self, result: ex.Value, total: Array, bias: pg.Ref | None = None) -> None:
+        total = total if bias is None else total + array_of(bias).placed([1], total.rank)
+        self.steps.append(pg.Map(result, total.expr, origins=self.call.origins))
+
+    def _by_pixels(self, image: Array) -> Array:
+        """With its channels as neighbours in memory. The layout pass has seen to that, except for sequences."""
+        if image.rank > 3 or not isinstance(image.expr, ex.Load) or self.steps_through(image.expr, image.shape)[1] == 1:
+            return image
+        return self.store(self.call, "turned", image, ix.dense_strides(image.shape, [0, 2, 1]))
+
+    def _windows(self, image: Array, groups: int, walks: Sequence[_Walk], domain: Shape) -> Array:
+        """Over the domain of `_correlate`. A row of a window must be one run of memory, or else the image is copied."""
+        n, group, *rest = pg.own_indices(domain)
+        rank, width, gap = len(walks), domain[-1], walks[-1].dilation
+        starts = list(map(_Walk.start, walks, rest[: 2 * rank : 2], rest[1 : 2 * rank : 2]))
+        taps, channel = rest[-1 - rank : -1], rest[-1]
+        at = [ix.add(start, ix.mul(tap, walk.dilation)) for start, tap, walk in zip(starts, taps, walks, strict=True)]
+        in_place = _padded(image, domain, [n, ix.add(ix.mul(group, width), channel), *at], walks)
+        if isinstance(in_place.expr, ex.Load):
+            *_, across, step = self.steps_through(in_place.expr, domain)
+            if step == 1 and (across == width or walks[-1].taps == 1):
+                return in_place
+        # The copy is padded. Each group lies apart in it, and so does each remainder of the last dimension's dilation.
+        firsts = [walk.start(0, 0) for walk in walks]
+        *outer, last = map(ix.sub, map(_Walk.reach, walks, domain[2 : 2 + 2 * rank : 2]), firsts)
+        shape = (domain[0], groups, *outer, gap, ix.ceildiv(last, gap), width)
+        *own, remainder, quotient, own_channel = pg.own_indices(shape)
+        places = map(ix.add, [*own[2:], ix.add(ix.mul(quotient, gap), remainder)], firsts)
+        source = _padded(image, shape, [own[0], ix.add(ix.mul(own[1], width), own_channel), *places], walks)
+        start = ix.sub(starts[-1], firsts[-1])
+        along = ix.mod(start, gap, domain), ix.add(ix.floordiv(start, gap, domain), taps[-1])
+        order = [0, *range(2, rank + 1), 1, *range(rank + 1, rank + 4)]
+        copy = self.store(self.call, "padded", source.expand(shape), ix.dense_strides(shape, order))
+        self.copied.update(load.value for load in ex.loads([image.expr]) if rank > 1)
+        return copy.reindex(domain, [n, group, *map(ix.sub, at[:-1], firsts), *along, channel])
+
+    def _correlate(self, result: ex.Value, image: Array, filters: Array, walks: Sequence[_Walk], bias: Any) -> None:
+        """Pixels are the rows, and channels the columns. `filters` is [group, out, in, taps...]."""
+        (groups, columns, width, *_), (count, _, *sizes), rank = filters.shape, result.shape, len(walks)
+        phases, taps = [walk.phases for walk in walks], [walk.taps for walk in walks]
+        windows = list(map(ix.ceildiv, sizes, phases))
+        panel = self._panel(groups * math.prod(phases), ix.mul(count, *windows), columns, width * math.prod(taps))
+        if width == 1:
             raise _Declined
-        if set(dilations) != {1} or not all(type(x) is int for x in (*strides, *pads, *filters.shape)):
+        shape = (groups, *phases, *taps, width, columns)
+        group, *own, channel, column = pg.own_indices(shape)
+        weights = filters.reindex(shape, [group, column, channel, *map(_Walk.weight, walks, own[rank:], own[:rank])])
+        (load,) = ex.loads([weights.expr])[:1]
+        steps = self.steps_through(load, shape)[-2:]
+        is_plain = math.prod(filters.shape[3:]) == 1 and 1 in steps and 0 not in steps and None not in steps
+        if not is_plain or load.value in self.frozen:
+            weights = self.in_panels(self.call, weights, panel)
+        kept = (count, groups, *(size for pair in zip(windows, phases, strict=True) for size in pair), columns)
+        domain = (*kept, *taps, width)
+        right = weights.placed([1, *range(3, len(kept), 2), *range(len(kept), len(domain)), len(kept) - 1], len(domain))
+        order = [0, *range(2, len(kept) - 1), 1, len(kept) - 1]
+        sums = self._sums("sums", domain, order, self._windows(image, groups, walks, domain), right)
+        n, channel, *places = pg.own_indices(result.shape)
+        (group, column), *pairs = (
+            (ix.floordiv(i, size, result.shape), ix.mod(i, size, result.shape))
+            for i, size in zip((channel, *places), (columns, *phases), strict=True)
+        )
+        self._finish(result, sums.reindex(result.shape, [n, group, *pg.flat(pairs), column]), bias)
+
+    def _convolve(
+        self, result: ex.Value, image: pg.Ref, filters: pg.Ref, groups: int, walks: Sequence[_Walk], bias: Any = None
+    ) -> None:
+        if any(walk.phases > 1 and (walk.size % walk.phases or walk.dilation > 1) for walk in walks):
+            raise _Declined  # the phases would differ in their taps
+        weights = self._original(filters).reshape((groups, filters.shape[0] // groups, *filters.shape[1:]))
+        weights = weights.permute([0, 2, 1, *range(3, weights.rank)]) if walks[0].transposed else weights
+        self._correlate(result, self._by_pixels(array_of(image)), weights, walks, bias)
+
+    def _filters_gradient(self, result: ex.Value, small: Array, large: Array, groups: int, walks: list[_Walk]) -> None:
+        """`small` has a pixel for each window of `large`."""
+        pixels, (channels, columns, *taps) = (small.shape[0], *small.shape[2:]), result.shape
+        domain = (groups, *taps, channels // groups, columns, ix.mul(*pixels))
+        self._panel(groups * math.prod(taps), *domain[-3:])
+        if len(taps) == 1 or math.prod(taps) == 1 or self._typical(*pixels) > _MOST_PIXELS_PER_FILTER * domain[-3]:
             raise _Declined
-        return (list(strides) * 2)[-2:], (list(pads) * 2)[-2:]
+        group, *own_taps, row, column, pixel = pg.own_indices(domain)
+        n, *places = ix.unflatten(pixel, pixels, domain)
+        left = small.reindex(domain, [n, ix.add(ix.mul(group, domain[-3]), row), *places])
+        at = (ix.add(w.start(i, 0), ix.mul(t, w.dilation)) for w, i, t in zip(walks, places, own_taps, strict=True))
+        right = _padded(large, domain, [n, ix.add(ix.mul(group, columns), column), *at], walks)
+        if not isinstance(left.expr, ex.Load) or None in self.steps_through(left.expr, domain):
+            raise _Declined
+        rank = len(domain) - 1
+        sums = self._sums("filter_sums", domain, range(rank), left, right)
+        self._finish(result, sums.permute([0, rank - 2, rank - 1, *range(1, rank - 2)]).reshape(result.shape))
+
+    def _bias_gradient(self, result: ex.Value, gradient: Array) -> None:
+        terms, add = gradient.permute([1, 0, *range(2, gradient.rank)]), Combiner("sum", (gradient.dtype,))
+        self.steps.append(pg.Reduce((result,), add, (terms.expr,), terms.shape[1:], origins=self.call.origins))
+
+    def _walks(self, image: pg.Ref, filters: pg.Ref, *settings: Any) -> list[_Walk]:
+        (*lists, transposed, _, groups), rank = settings, len(image.shape) - 2
+        tensors = [x for x in self.call.args if isinstance(x, pg.Ref)]
+        if any(x.strides is None or x.value.dtype != torch.float32 for x in tensors):
+            raise _Declined
+        if len(filters.shape) != rank + 2 or not (
+            rank == 1 or (rank == 2 and image.strides == channels_last(image.shape))
+        ):
+            raise _Declined
+        if not all(type(x) is int for x in (*pg.flat(lists), *filters.shape, groups)) or 0 in filters.shape:
+            raise _Declined
+        strides, pads, dilations = ((list(each) * rank)[-rank:] for each in lists)
+        channels = filters.shape[0] if transposed else filters.shape[1] * groups
+        if (
+            min(pads) < 0
+            or min(*strides, *dilations, groups) < 1
+            or filters.shape[0] % groups
+            or image.shape[1] != channels
+        ):
+            raise _Declined
+        return [_Walk(*each, transposed) for each in zip(filters.shape[2:], strides, pads, dilations, strict=True)]
 
     def convolution(self, image: pg.Ref, filters: pg.Ref, bias: pg.Ref | None, *settings: Any) -> None:
-        strides, pads = self._settings(image, filters, *settings)
-        self._correlate(self.call.results, array_of(image), self._filters(filters), strides, pads, bias)
+        walks, result = self._walks(image, filters, *settings), self.call.results
+        if bias is not None and bias.shape != result.shape[1:2]:
+            raise _Declined
+        self._convolve(result, image, filters, settings[-1], walks, bias)
 
     def convolution_backward(self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref, _: Any, *settings: Any) -> None:
-        """The image's gradient is a convolution with the filters turned round. That of 1x1 filters is a product."""
-        strides, pads = self._settings(image, filters, *settings[:-1])
-        wanted, results = list(settings[-1]), list(self.call.results)
-        reach = [size - 1 - pad for size, pad in zip(filters.shape[2:], pads, strict=True)]
-        if strides != [1, 1] or min(reach) < 0 or not wanted[0]:
+        walks, groups = self._walks(image, filters, *settings[:-1]), settings[-2]
+        of_image, of_filters, of_bias = left = list(self.call.results)
+        opposite = [walk._replace(transposed=not walk.transposed) for walk in walks]
+        small, large, plain = (image, gradient, opposite) if walks[0].transposed else (gradient, image, walks)
+        if not self._fit(small.shape, large.shape, filters.shape, groups, plain):
             raise _Declined
-        weights = self._filters(filters)
-        out, channel, y, x = pg.own_indices(weights.shape)
-        turned = weights.reindex(
-            weights.shape, [out, channel, ix.sub(weights.shape[2] - 1, y), ix.sub(weights.shape[3] - 1, x)]
-        )
-        self._correlate(results[0], array_of(gradient), turned.permute([1, 0, 2, 3]), strides, reach)
-        wanted[0], results[0] = False, None
-        if any(wanted):
-            args = (gradient, image, self._stand_in(filters, weights), *self.call.args[3:-1], wanted)
-            self.steps.append(replace(self.call, args=args, results=results))
+        if of_image and self.attempt(self._convolve, of_image, gradient, filters, groups, opposite):
+            left[0] = None
+        if of_filters and self.attempt(
+            self._filters_gradient, of_filters, array_of(small), array_of(large), groups, plain
+        ):
+            left[1:] = None, None
+            if of_bias:
+                self._bias_gradient(of_bias, array_of(gradient))
+        if left == list(self.call.results):
+            raise _Declined
+        if any(left):
+            filters = filters if left[0] else self._stand_in(filters)
+            args = (gradient, image, filters, *self.call.args[3:-1], [x is not None for x in left])
+            self.steps.append(replace(self.call, args=args, results=left))
 
-    def _stand_in(self, filters: pg.Ref, original: Array) -> pg.Ref:
+    def _fit(self, small: Shape, large: Shape, filters: Shape, groups: int, walks: Sequence[_Walk]) -> bool:
+        """Tracing takes a gradient of any shape."""
+        if len(small) != len(large) or (*small[:2], large[1]) != (large[0], filters[0], filters[1] * groups):
+            return False
+        ends = zip(map(_Walk.reach, walks, small[2:]), large[2:], walks, strict=True)
+        return all(self._typical(reach) <= self._typical(size) + walk.pad for reach, size, walk in ends)
+
+    def _stand_in(self, filters: pg.Ref) -> pg.Ref:
         """The filters' gradient depends on their layout alone, so the original's memory will do in place of a copy."""
-        load, shape = original.expr, filters.shape
+        load, shape = self._original(filters).expr, filters.shape
         if not isinstance(load, ex.Load) or load.value is filters.value or load.value.shape != shape:
             return filters
-        if self.strides[load.value] != ix.dense_strides(shape):
+        if len(shape) != 4 or self.strides[load.value] != ix.dense_strides(shape):
             return filters
         position = ix.flatten(pg.own_indices(shape), channels_last(shape))
         return pg.Ref(load.value, shape, ix.unflatten(position, shape), channels_last(shape))

@@ -69,7 +69,7 @@ def _total(terms: Sequence[Array]) -> Array:
 
 def _window(call: pg.Step) -> _Window | None:
     """None unless the call is a valid depthwise convolution, or its gradient."""
-    if not isinstance(call, pg.Extern) or call.op.path not in (_FORWARD, _BACKWARD) or not call.writes:
+    if not isinstance(call, pg.Extern) or call.op.path not in (_FORWARD, _BACKWARD) or not call.writes or call.stays:
         return None
     arguments = call.args if call.op.path == _FORWARD else call.args[1:-1]
     image, filters, bias, strides, pads, dilations, _, _, groups = arguments

@@ -31,7 +31,7 @@ def _is_whole(ref: pg.Ref) -> bool:
 
 def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
     """The arguments that a step would rather have channels-last."""
-    if not isinstance(step, pg.Extern) or step.aliases:
+    if not isinstance(step, pg.Extern) or step.aliases or step.stays:
         return ()
     refs = step.args[: _IMAGE_ARGUMENTS.get(step.op.path, 0)]
     device = targets(refs[0].value.device) if refs else None
