@@ -142,7 +142,7 @@ class _Rewriter(Temporaries):
         """For a product with this batch, rows, columns and depth."""
         result = self.call.writes[0]
         device = self.targets(result.device)
-        if device is None or result.dtype != torch.float32 or not ix.proves_le(1, sizes[-1]) or not self._typical(*sizes):
+        if device is None or not ix.proves_le(1, sizes[-1]) or not self._typical(*sizes):
             raise _Declined
         panel = device.product_panel(ProductShape(*map(self._typical, sizes)), result.dtype, self.autotune)  # type: ignore[arg-type]
         if not panel or 1 in sizes[2:]:
