@@ -2,7 +2,8 @@
 
 A processor's own prefetcher stops at each page, so every stream through a large buffer is fetched a little ahead. A row
 of several phases reads in one burst and writes in another, and leaves memory idle in between. So its heaviest phase
-fetches the next row's inputs, and the lines that this row will write. A tiled kernel fetches its next tile.
+fetches the next row's inputs, and the lines that this row will write. A tiled kernel fetches its next tile, and a
+gather the rows that it will pick.
 """
 
 from __future__ import annotations
@@ -32,13 +33,7 @@ def _streams(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch
     loads = ex.loads(expr for statement in phase.statements for expr in statement.exprs)
     accesses = [Prefetch(load.value, load.at[0], False) for load in loads if not load.children]
     accesses += [Prefetch(s.buffer, s.address, True) for s in phase.statements if isinstance(s, kn.Store)]
-    return [
-        access
-        for access in accesses
-        if access.buffer in kernel.buffers
-        and ix.stride_of(access.address, along) == 1
-        and ix.estimate(access.buffer.shape[0], kernel.hints) * access.buffer.dtype.itemsize >= _SMALLEST_BUFFER
-    ]
+    return [x for x in accesses if _is_large(x.buffer, kernel) and ix.stride_of(x.address, along) == 1]
 
 
 def _ahead(access: Prefetch, axis: Symbol, steps: int) -> Prefetch:
@@ -60,6 +55,31 @@ def _further(access: Prefetch, kernel: kn.Kernel, extents: ix.Shape, lanes: int)
     if step is not None and ix.sub(step, extents[lanes]) == 0:
         return ix.add(access.address, _DISTANCE // itemsize)
     return ix.add(access.address, ix.mul(step, -(-_DISTANCE // run))) if step else None
+
+
+def picked_rows(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch]:
+    """The phase's accesses that run along rows of large buffers which an input picks, whatever its conditions say."""
+    nodes = list(ex.walk(expr for statement in phase.statements for expr in statement.exprs))
+    lazy = set(ex.walk(side for node in nodes if isinstance(node, ex.Guarded) for side in node.operands[1:]))
+    accesses = [Prefetch(x.value, x.at[0], False) for x in nodes if isinstance(x, ex.Load) and x not in lazy]
+    accesses += [Prefetch(s.buffer, s.address, True) for s in phase.statements if isinstance(s, kn.Update)]
+
+    def is_picked(address: Index) -> bool:
+        data = list(ex.walk(ex.indirect_exprs([address])))
+        changing = (*kernel.written, *kernel.scratch)
+        is_steady = not any(isinstance(x, ex.Var) or (isinstance(x, ex.Load) and x.value in changing) for x in data)
+        return bool(data) and is_steady and all(along not in x.symbols for x in data)
+
+    return [
+        x
+        for x in accesses
+        if _is_large(x.buffer, kernel) and is_picked(x.address) and ix.stride_of(x.address, along) == 1
+    ]
+
+
+def _is_large(buffer: ex.Value, kernel: kn.Kernel) -> bool:
+    size = ix.estimate(buffer.shape[0], kernel.hints) * buffer.dtype.itemsize
+    return buffer in kernel.buffers and size >= _SMALLEST_BUFFER
 
 
 def ahead(kernel: kn.Kernel, lanes_are_rows: bool) -> dict[tuple[ex.Value, Index], Index]:
@@ -84,6 +104,13 @@ def ahead(kernel: kn.Kernel, lanes_are_rows: bool) -> dict[tuple[ex.Value, Index
             seen.add(access.buffer)
             if (further := _further(access, kernel, extents, lanes)) is not None:
                 found[access.buffer, access.address] = further
+        if lanes > 0 and lanes == len(extents) - 1 and not isinstance(phase.statements[0], kn.Update):
+            row, run = ix.axis(lanes - 1), max(ix.estimate(extents[lanes], kernel.hints), 1)
+            for buffer, address, _ in picked_rows(kernel, phase, ix.axis(lanes)):
+                later = ix.add(row, -(-_DISTANCE // (run * buffer.dtype.itemsize)))
+                if run <= _LONG_RUN // buffer.dtype.itemsize and row in ex.index_value(address).symbols:
+                    within = ix.minimum(later, ix.sub(extents[lanes - 1], 1))
+                    found[buffer, address] = ex.Rewriter({row: within}).index(address)
     return found
 
 

@@ -187,7 +187,8 @@ class TileWriter(_EpilogueWriter):
         most = min(max(_ROW_BLOCK_BYTES // (4 * depth), 96), _MOST_ROWS) if self.packed else _MOST_ROWS
         others = ix.mul(*(kernel.outer[k] for k in kernel.batch_axes), ix.ceildiv(kernel.outer[-1], self.panel))
         others, blocks, cores = ix.estimate(others, kernel.hints), -(-rows // most), os.cpu_count() or 1
-        while blocks * others % cores and blocks * others < 8 * cores and rows // (blocks + 1) >= 8 * TILE_ROWS:
+        fewest = TILE_ROWS * (2 if others < cores and depth > _DEEPEST_SLICE else 8)
+        while blocks * others % cores and blocks * others < 8 * cores and rows // (blocks + 1) >= fewest:
             blocks += 1
         counts = blocks, -(-blocks // 2), 2 * blocks, 4 * blocks
         sizes = [max(-(-rows // count // TILE_ROWS), 1) * TILE_ROWS for count in counts]

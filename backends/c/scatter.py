@@ -14,7 +14,8 @@ from dataclasses import replace
 
 import torch
 
-from refcompiler.backends.c.expressions import Block
+from refcompiler.backends.c import prefetch
+from refcompiler.backends.c.expressions import Block, Code
 from refcompiler.backends.c.loops import KernelWriter
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -24,6 +25,7 @@ from refcompiler.ir.index import Index
 _SHARES = 256
 _BLOCK_BYTES = 1024  # rows that start in one block have one owner, so that threads seldom write to one cache line
 _GOLDEN_RATIO = 0x9E3779B1  # of 2^32. Its multiples spread any run of blocks evenly over the shares
+_LISTED, _AHEAD, _MOST_LINES = 512, 6, 8
 _ENOUGH_BATCHES, _NARROWEST_SHARED_ROW = 16, 16
 
 
@@ -64,6 +66,39 @@ class ScatterWriter(KernelWriter):
 
     def task_grid(self) -> list[tuple[str, Index, int]]:
         return [("share", _SHARES, 1)] if self.has_owners else super().task_grid()
+
+    def phase(self, phase: kn.Phase, row: Block) -> None:
+        """A thread first lists its own among some updates. So it guesses no branch, and knows which rows come next."""
+        (update,), w, (number, column) = phase.statements, self.w, ix.axes(2)
+        assert isinstance(update, kn.Update)
+        if not self.has_owners or len(phase.inner) != 2 or column in update.condition.symbols:
+            return super().phase(phase, row)
+        w.extents, (count, columns) = phase.inner, phase.inner
+        batch = row.child(conditional=True)
+        batch.lines.append(f"i64 own[{_LISTED}], listed = 0;")
+        listing = batch.child([number], conditional=True)
+        is_wanted = w.write(update.condition, listing).text
+        listing.lines.append(f"own[listed] = {number}, listed += {is_wanted};")
+        end = f"min_index(first + {_LISTED}, {self.size(count)})"
+        listing.close(f"for (i64 {number} = first; {number} < {end}; {number}++)")
+
+        each = batch.child(conditional=True)
+        coming, now = (each.child([number], conditional=True) for _ in range(2))
+        coming.lines.append(f"i64 {number} = own[k + {_AHEAD}];")
+        for buffer, address, for_writing in prefetch.picked_rows(self.kernel, phase, column):
+            line = 64 // buffer.dtype.itemsize
+            stop = f"min_index({self.size(columns)}, {_MOST_LINES * line})"
+            coming.lines.append(
+                f"for (i64 {column} = 0; {column} < {stop}; {column} += {line}) "
+                f"__builtin_prefetch(&{buffer.name}[{w.index(address, coming)}], {int(for_writing)});"
+            )
+        coming.close(f"if (k + {_AHEAD} < listed)")
+        now.lines.append(f"i64 {number} = own[k];")
+        now.known[update.condition] = Code("1", False, None)
+        self.vector_loops(now, column, ("0", self.size(columns)), columns, 1, lambda x, _: self.statements(phase, x))
+        now.close("if (k >= 0)")
+        each.close(f"for (i64 k = -{_AHEAD}; k < listed; k++)")
+        batch.close(f"for (i64 first = 0; first < {self.size(count)} && {self.size(columns)}; first += {_LISTED})")
 
     def task(self, task: Block) -> None:
         """One pass serves all of a thread's shares."""

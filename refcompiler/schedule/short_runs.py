@@ -137,7 +137,10 @@ class _Rewriter:
             used = [k for k in order if ix.axis(k) in load.symbols or k == run[-1]]
             shape = tuple(extents[k] for k in used)
             is_small = _LEAST_REUSE * self.count(shape) <= self.count(extents)
-            if is_small and load not in lazy and self._cuts(self._address(load, extents), run, extents):
+            is_safe = load not in lazy or all(
+                ix.proves_within(*pair, extents) for pair in zip(load.at, load.value.shape, strict=True)
+            )
+            if is_small and is_safe and self._cuts(self._address(load, extents), run, extents):
                 body = ex.Rewriter({ix.axis(k): ix.axis(dim) for dim, k in enumerate(used)}, shape)(load)
                 if (body, shape) not in self.tables:
                     table = self.tables[body, shape] = step.writes[0].derived(f"table{len(tables)}", shape, load.dtype)

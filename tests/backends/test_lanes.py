@@ -82,3 +82,15 @@ def test_rows_that_are_scattered_whole_share_their_count():
 
     report = CPU.check(fn, torch.randn(6, 20), torch.randint(6, (9,)), torch.randn(9, 20))
     assert any("int32[6]" in kernel.loops for kernel in report.kernels)
+
+
+def test_rows_that_indices_pick_are_fetched_ahead():
+    def fn(x, source, target):
+        return torch.zeros_like(x).index_add(0, target, x[source]), x[target] * 2
+
+    x, ends = torch.randint(9, (7000, 40)).float(), torch.randint(7000, (2, 1100))
+    report = CPU.check(fn, x, *ends, tolerance=0)
+    assert sum("__builtin_prefetch(&in" in kernel.source for kernel in report.kernels) == 2
+    ends[1, -1] = 7000
+    with pytest.raises(IndexError):
+        CPU.compile(fn)(x, *ends)

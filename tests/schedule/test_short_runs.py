@@ -28,3 +28,11 @@ def test_symbolic_sizes_and_other_reductions():
     counted = Counted(CPU, fn)
     for size in (40, 45, 3):
         counted.check(image(2, 24, size, size + 1))
+
+
+def test_a_group_norm_that_fills_a_convolutions_padded_copy_walks_whole_pixels():
+    model = nn.Sequential(nn.GroupNorm(16, 32), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1)).requires_grad_(False)
+    report = CPU.check(model, image(2, 32, 37, 41).detach(), tolerance=1e-3)
+    kernels = report.graphs[0].plan.kernels.values()
+    (padding,) = (k for k in kernels if not k.dots and any(x.shape[0] == 2 * 32 * 39 * 43 for x in k.buffers))
+    assert padding.outer[-1] == 32 and len(padding.buffers) > 2
