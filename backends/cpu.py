@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, launch, library, library_wins, product, thin, toolchain
+from refcompiler.backends.c import emit, launch, library, library_wins, pairs, product, thin, toolchain
 from refcompiler.backends.device import (
     BatchEntry,
     BuildOptions,
@@ -66,7 +66,8 @@ class Cpu(Device):
         return toolchain.find().fingerprint
 
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
-        return emit.emit(name, kernel, toolchain.find().vector_bytes)
+        tools = toolchain.find()
+        return emit.emit(name, kernel, tools.vector_bytes, tools.instruction_sets)
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # oneDNN converts any other image to a blocked layout and back, on every call.
@@ -85,6 +86,8 @@ class Cpu(Device):
             return 0 if shape.by_rows or pays else None
         if not panel or not dtype.is_floating_point:
             return None
+        if dtype == torch.bfloat16 and shape.along_depth and pairs.has_pairs(tools.instruction_sets):
+            return 0 if shape.expanded or shape.multiplications >= _SMALLEST_PRODUCT else None
         # The library multiplies bf16 without widening it, where the processor can.
         speedups = (speedup for name, speedup in _BF16_SPEEDUPS.items() if name in tools.instruction_sets)
         handicap = max(speedups, default=1) if dtype == torch.bfloat16 else 1

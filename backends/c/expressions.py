@@ -75,6 +75,12 @@ class ExpressionWriter:
         self.ahead: dict[tuple[ex.Value, Index], Index] = {}  # what to prefetch along with an access
         self._numbers = itertools.count()
 
+    def with_width(self, width: int) -> ExpressionWriter:
+        """Another writer for the same function."""
+        other = ExpressionWriter(self.kernel, width)
+        other._numbers = self._numbers
+        return other
+
     def fresh(self, stem: str = "t") -> str:
         return f"{stem}{next(self._numbers)}"
 
@@ -134,6 +140,9 @@ class ExpressionWriter:
             if spelling.is_approximated(node.name, node.dtype):
                 self.widest = max(self.widest, node.dtype.itemsize)
             return is_vector, spell.op(node.name, operands[-1].dtype, args)
+        match node:  # a table of 16 looks at a lane's low bits alone
+            case ex.Cast(ex.Op("and", (bits, ex.Const(15))), torch.float32) if is_vector and self.width == 16:
+                return True, f"nibbles_x16({self.as_vector(self.write(bits, block), bits.dtype)})"
         convert = spell.cast if isinstance(node, ex.Cast) else spell.bitcast
         return is_vector, convert(args[0], operands[0].dtype, node.dtype)
 

@@ -38,9 +38,11 @@ def _for_width(name: str, lanes: int) -> str:
 def translation_unit(sources: Sequence[KernelSource]) -> str:
     """A whole C file for some kernels."""
     products = {source.settings["product_lanes"] for source in sources if "product_lanes" in source.settings}
-    widths = sorted(products.union(source.settings["lanes"] for source in sources))
+    pairs = {source.settings["has_tiles"] for source in sources if "has_tiles" in source.settings}
+    widths = sorted(products.union((source.settings["lanes"] for source in sources), [16] * len(pairs)))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
     headers += [_for_width("product.h", lanes) for lanes in products]
+    headers += [f"#define HAS_TILES {has_tiles}\n{_header('pairs.h')}" for has_tiles in pairs]
     if imports := vector_math.declarations("".join(source.text for source in sources)):
         headers += [_header("imports.h"), *imports]
     return "\n".join([_header("common.h"), *headers, *(source.text for source in sources)])

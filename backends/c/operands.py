@@ -8,7 +8,7 @@ need no code of their own.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 class Operand:
-    def __init__(self, w: ExpressionWriter, phase: kn.Phase, column: Symbol, panel: int) -> None:
+    def __init__(self, w: ExpressionWriter, phase: kn.Phase, column: Symbol, panel: int, least_span: int = 1) -> None:
         (dot,) = phase.statements
         assert isinstance(dot, kn.Dot)
         self.w, self.expr, self.extents = w, dot.right, w.kernel.outer + phase.inner
@@ -42,8 +42,9 @@ class Operand:
         self.period, self.group_length = 1, 1
         if self.along_depth:
             self.period = max((d for d in divisors if d <= _LONGEST_PERIOD and width % d == 0), default=1)
-            wanted = [width * self.period, _CACHE_LINE // loads[0].dtype.itemsize * self.period, *divisors]
-            self.span = max(n for n in wanted if n % wanted[0] == 0 and n <= width * _MOST_VECTORS)
+            least, line = max(width * self.period, least_span), _CACHE_LINE // loads[0].dtype.itemsize * self.period
+            spans = [n for n in (least, line // 2, line, *divisors) if n % least == 0 and n <= width * _MOST_VECTORS]
+            self.span = max(spans, key=lambda n: (ix.exact_div(self.length, n) is not None, n))
         else:
             self.span = panel
             self.group_length = max((d for d in divisors if ix.exact_div(self.length, d) and d <= 256), default=1)
@@ -74,8 +75,8 @@ class Operand:
     def axis(self) -> Symbol:
         return self.depth if self.along_depth else self.column
 
-    def parts(self) -> list[Part]:
-        """Also puts the writer in the extents that they are written in."""
+    def parts(self, other: ex.Expr | None = None) -> list[Part]:
+        """Or those of an `other` operand, in the same order. Puts the writer in the extents that they need."""
         width, period, extents = self.w.width, self.period, list(self.extents)
         mapping = {}
         if self.group_length > 1:
@@ -85,7 +86,7 @@ class Operand:
         self.w.extents, found = tuple(extents), []
         for offset in (start + phase for start in range(0, self.span, width * period) for phase in range(period)):
             mapping[self.axis] = ix.add(ix.mul(self.step, self.span), ix.mul(self.lane, period), offset)
-            found.append(Part(offset, ex.Rewriter(mapping, self.w.extents)(self.expr)))
+            found.append(Part(offset, ex.Rewriter(mapping, self.w.extents)(other or self.expr)))
         return found
 
     @property
@@ -112,9 +113,18 @@ class Operand:
         inside.close(f"if ({on})")
         return zero
 
-    def depth_loops(self, parent: Block, first: str, end: str, body: Callable[[Block, str], None]) -> None:
+    def depth_loops(
+        self,
+        parent: Block,
+        first: str,
+        end: str,
+        body: Callable[[Block, str], None],
+        after_group: Callable[[Block], None] = lambda block: None,
+    ) -> None:
         """For lanes along the columns. What a group shares is computed once. `body` also gets the depth."""
         group, length = parent.child([self.group]), self.group_length
+        if length > 1:
+            self.prefetch(group, self.parts(), self.step, 1, is_main=False)
         inside = (group if length > 1 else parent).child([self.depth])
         lanes = inside.child(lane=self.lane)
         body(lanes, f"({length} * {self.group} + {self.depth})" if length > 1 else str(self.depth))
@@ -122,13 +132,40 @@ class Operand:
         first, end, count = (first, end, None) if length == 1 else ("0", str(length), (first, end))
         inside.close(f"for (i64 {self.depth} = {first}; {self.depth} < {end}; {self.depth}++)")
         if count:
+            after_group(group)
             g = self.group
             group.close(f"for (i64 {g} = ({count[0]}) / {length}; {length} * {g} < {count[1]}; {g}++)")
 
-    def streams(self, parts: list[Part]) -> Iterator[ex.Load]:
-        """One load for each cache line that a step reads of the largest tensor."""
-        found = [load for load in ex.loads(part.expr for part in parts) if self.main and load.value is self.main.value]
-        return iter(found[:: max(_CACHE_LINE // (self.w.width * found[0].dtype.itemsize), 1)] if found else ())
+    def depth_steps(self, parent: Block, body: Callable[[Block, bool], None]) -> None:
+        """For lanes along the depth. `body` is also told if some lanes of the step may be past the end."""
+        s, length = self.step, ix.parenthesize(self.w.index(self.length, Block()))
+        for masked in (False, True)[: 1 + self.is_ragged]:
+            body(step := parent.child([s], conditional=True), masked)
+            first, end = (f"{length} / {self.span}", f"({length} + {self.span - 1})") if masked else ("0", length)
+            step.close(f"for (i64 {s} = {first}; {s} < {end} / {self.span}; {s}++)")
+
+    def is_contiguous(self, load: ex.Load, second: ex.Expr) -> bool:
+        """Whether two parts are one stretch of memory."""
+        follows = isinstance(second, ex.Load) and ix.sub(second.at[0], load.at[0]) == self.w.width
+        return follows and ix.stride_of(load.at[0], self.lane) == 1
+
+    def prefetch(self, block: Block, parts: list[Part], axis: Symbol, distance: int, is_main: bool = True) -> None:
+        """The cache lines of a step that much further along an axis, in the largest tensor or in the others."""
+        lines: dict[tuple[ex.Value, Index, int], Index] = {}
+        for load in ex.loads(part.expr for part in parts):
+            is_wanted = self.main and (load.value is self.main.value) == is_main
+            if is_wanted and not self._is_gathered(load) and (is_main or self.depth not in load.symbols):
+                address = ix.substitute(load.at[0], {self.lane: 0, axis: ix.add(axis, distance)})
+                offset = ix.linear(address)[1]
+                line = offset * load.dtype.itemsize // _CACHE_LINE
+                lines.setdefault((load.value, ix.sub(address, offset), line), address)
+        for (value, *_), address in lines.items():
+            block.lines.append(f"__builtin_prefetch(&{value.name}[{self.w.index(address, block)}], 0, 2);")
+
+    def _is_gathered(self, load: ex.Load) -> bool:
+        """Then its address would itself take a load, further on, where there may be nothing."""
+        moving = self.lane, self.step, self.column, self.depth
+        return not all(child.symbols.isdisjoint(moving) for child in load.children)
 
     def pack(self, parent: Block, panel: int, into: str, columns: tuple[str, str], depths: tuple[str, str]) -> None:
         """Fills into[depth - first depth][column - first column], with up to `grain` rows more."""

@@ -26,6 +26,7 @@ _TILE_VECTORS = {64: 4, 16: 2}  # by the width of a panel
 _DEEPEST_SLICE = 1024
 _STRIDED_SLICE = 256  # when each step of the sum is a new cache line of the rows
 _MOST_ROWS = 528
+_LONGEST_STRETCH = 384
 _ROW_BLOCK_BYTES = 256 * 1024
 
 
@@ -83,7 +84,7 @@ class BlockWriter(KernelWriter):
         return {x: ix.mul(ix.ceildiv(ix.mul(x.shape[0], x.dtype.itemsize), 64), 64) for x in arrays}
 
 
-class _EpilogueWriter(BlockWriter):
+class EpilogueWriter(BlockWriter):
     panel: int
 
     def __init__(self, name: str, kernel: kn.Kernel, width: int) -> None:
@@ -119,14 +120,15 @@ class _EpilogueWriter(BlockWriter):
         self.each_row(parent, count, row, first)
 
 
-class ThinWriter(_EpilogueWriter):
-    panel = thin.STRETCH
-
+class ThinWriter(EpilogueWriter):
     def __init__(self, name: str, kernel: kn.Kernel, width: int) -> None:
         super().__init__(name, kernel, width)
         rows = min(ix.estimate(self.rows, kernel.hints), thin.MOST_ROWS)
         self.product = thin.ThinProduct(self.w, kernel.phases[0], self.column, rows, "left")
-        self.block = self.product.block
+        self.block, self.panel = self.product.block, thin.STRETCH
+        if self.product.right.along_depth:  # long stretches, and as many for each thread
+            columns, cores = ix.estimate(kernel.outer[-1], kernel.hints), os.cpu_count() or 1
+            self.panel = -(-columns // (-(-columns // (cores * _LONGEST_STRETCH)) * cores * 16)) * 16
 
     def work(self) -> Index:
         return ix.mul(super().work(), 8)  # it waits for memory, and so gains from a second thread sooner
@@ -143,7 +145,7 @@ class ThinWriter(_EpilogueWriter):
         self.epilogue(task, "sums", "top", "bottom - top")
 
 
-class TileWriter(_EpilogueWriter):
+class TileWriter(EpilogueWriter):
     def __init__(self, name: str, kernel: kn.Kernel, width: int, panel: int) -> None:
         super().__init__(name, kernel, width)
         assert isinstance(self.dot.left, ex.Load)

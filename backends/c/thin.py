@@ -6,8 +6,6 @@ right one's vectors take the depth.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
@@ -18,8 +16,8 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index, Symbol
 
 MOST_ROWS = 16
-STRETCH = 64  # its columns come in multiples of this
-_AHEAD_BYTES = 4096
+STRETCH = 64  # a stretch of its columns starts at a multiple of this, or of 16 if its lanes run along the depth
+_AHEAD_BYTES, _AHEAD_IN_A_STREAM = 4096, 1024
 
 
 class ThinProduct:
@@ -31,6 +29,8 @@ class ThinProduct:
         self.across = 4 if w.width == 16 or self.together <= 2 else 2  # columns, or vectors of them, at once
         self.across = min(self.across, w.width)
         self.right = right = Operand(w, phase, column, self.across * w.width)
+        if right.along_depth and w.width >= 8 and self.together <= w.width // 8:
+            self.across = 8
         self.dtype = self.dot.left.dtype
         # Bytes are multiplied as pairs of 16-bit numbers, which doubles the lanes.
         narrow = [ex.unwidened(x) for x in self.dot.exprs]
@@ -74,27 +74,28 @@ class ThinProduct:
         parts, vector = right.parts(), w.vector.type(self.dtype)
         tile = group.child([] if right.along_depth else [right.step])
         tile.lines.append(f"{vector} acc[{self.together}][{self.across}] = {{0}};")
-        into = f"{sums} + (few + r) * {pitch} + at - {start}"
+        into, each = f"{sums} + (few + r) * {pitch} + at - {start}", f"UNROLL for (int c = 0; c < {self.across}; c++)"
         if right.along_depth:
+            # Memory is read fastest in several distant streams at once, so the columns of a tile lie `gap` apart.
+            group.lines.append(f"i64 gap = ({stop} - {start} + {self.across - 1}) / {self.across};")
             self._along_depth(tile, parts, stop)
             total = f"{vector} total = sum_each_{vector}(acc[r], {self.across});"
-            finish, step = f"{{ {total} __builtin_memcpy({into}, &total, {4 * self.across}); }}", self.across
+            finish, end, step = f"{{ {total} {each} ({into})[c * gap] = total[c]; }}", f"{start} + gap", 1
         else:
             self._along_columns(tile, parts)
             store = f"store_{vector}({into} + c * {w.width}, acc[r][c], ALL_x{w.width});"
-            finish, step = f"UNROLL for (int c = 0; c < {self.across}; c++) {store}", right.span
+            finish, end, step = f"{each} {store}", stop, right.span
         tile.lines.append(f"{self._each_row} {finish}")
-        tile.close(
-            f"for (i64 at = {start}; at < {stop}; at += {step}) for (i64 few = 0; few < {rows}; few += {self.together})"
-        )
+        few = f"for (i64 few = 0; few < {rows}; few += {self.together})"
+        tile.close(f"for (i64 at = {start}; at < {end}; at += {step}) {few}")
         group.close("")
 
     @property
     def _each_row(self) -> str:
         return f"UNROLL for (int r = 0; r < {self.together}; r++)"
 
-    def _add(self, block: Block, column: str, left: str, right: str) -> None:
-        total, spell = f"acc[r][{column}]", self.w.vector
+    def _add(self, block: Block, column: str, left: str, right: str, sums: str = "acc") -> None:
+        total, spell = f"{sums}[r][{column}]", self.w.vector
         if self.dtype.is_floating_point:
             new = spell.op("fma", self.dtype, [left, right, total])
         else:
@@ -104,28 +105,21 @@ class ThinProduct:
     def _left_at(self, depth: str) -> str:
         return f"{self.left.name}[(few + r) * {self._size(self.pitch)} + {depth}]"
 
-    def _prefetch(self, block: Block, parts: list[Part], axis: Symbol, multiple: int) -> None:
-        """Short runs of memory end before the processor has noticed them."""
-        for load in self.right.streams(parts):
-            pace = ix.stride_of(load.at[0], axis)
-            if pace and (size := abs(ix.estimate(pace, self.w.kernel.hints)) * load.dtype.itemsize):
-                ahead = ix.mul(pace, max(_AHEAD_BYTES // (size * multiple), 1) * multiple)
-                block.lines.append(
-                    f"__builtin_prefetch(&{load.value.name}[{self.w.index(ix.add(load.at[0], ahead), block)}]);"
-                )
+    def _ahead(self, axis: Symbol, size: int) -> int:
+        """How far along an axis the largest tensor moves by that many bytes."""
+        if not (main := self.right.main) or not (pace := ix.stride_of(main.at[0], axis)):
+            return 0
+        return -(-size // max(abs(ix.estimate(pace, self.w.kernel.hints)) * main.dtype.itemsize, 1))
 
     def _along_depth(self, tile: Block, parts: list[Part], stop: str) -> None:
         w, right = self.w, self.right
-        whole = self._size(ix.floordiv(right.length, right.span))
 
-        def steps(masked: bool, close: Callable[[Block], None]) -> None:
-            step = tile.child([right.step], conditional=True)
+        def steps(step: Block, masked: bool) -> None:
             column = step.child([right.column])
-            is_even = ix.exact_div(right.columns, self.across) is not None
-            column.lines.append(f"i64 {right.column} = {'at + c' if is_even else f'min_index(at + c, {stop} - 1)'};")
+            column.lines.append(f"i64 {right.column} = min_index(at + c * gap, {stop} - 1);")
+            if not masked and (ahead := self._ahead(right.column, _AHEAD_IN_A_STREAM)):
+                right.prefetch(column, parts, right.column, ahead)
             lanes = right.lanes(column)
-            if not masked:
-                self._prefetch(lanes, parts, right.column, self.across)
             for k, part in list(enumerate(parts))[:: 1 + self.pairs]:
                 left = f"&{self._left_at(f'{right.span} * {right.step} + {k * w.width}')}"
                 if self.pairs:
@@ -140,28 +134,45 @@ class ThinProduct:
                     self._add(lanes, "c", f"load_{w.vector.type(self.dtype)}({left}, ALL_x{w.width})", x)
             lanes.close("")
             column.close(f"UNROLL for (int c = 0; c < {self.across}; c++)")
-            close(step)
 
-        steps(False, lambda step: step.close(f"for (i64 {right.step} = 0; {right.step} < {whole}; {right.step}++)"))
-        if right.is_ragged:
-            s = right.step
-            last = f"for (i64 {s} = {whole}; {right.span} * {s} < {self._size(right.length)}; {s}++)"
-            steps(True, lambda step: step.close(last))
+        right.depth_steps(tile, steps)
 
     def _along_columns(self, tile: Block, parts: list[Part]) -> None:
         w, right = self.w, self.right
         tile.lines.append(f"i64 {right.step} = at / {right.span};")
 
+        # Where each element is q * scale + zero, a group's scale and zero apply once, to its sums.
+        terms = [part.expr.args for part in parts if isinstance(part.expr, ex.Op) and part.expr.name == "fma"]
+        is_affine = len(terms) == len(parts) and all(right.depth not in x.symbols for xs in terms for x in xs[1:])
+        is_affine = is_affine and right.group_length % w.width == 0 and self.together <= 2
+        vector = w.vector.type(self.dtype)
+
         def sweep(masked: bool, test: str) -> None:
+            def value(k: int, term: int, block: Block) -> str:
+                part = parts[k]._replace(expr=terms[k][term]) if is_affine else parts[k]
+                return w.declare(block, self.dtype, True, right.vector(part, block, masked)).text
+
             def row(block: Block, depth: str) -> None:
-                self._prefetch(block, parts, right.depth, 8)
-                for k, part in enumerate(parts):
-                    x = w.declare(block, self.dtype, True, right.vector(part, block, masked)).text
-                    self._add(block, str(k), w.vector.splat(self.dtype, self._left_at(depth)), x)
+                if ahead := self._ahead(right.depth, _AHEAD_BYTES):
+                    right.prefetch(block, parts, right.depth, max(ahead, 8))
+                left = w.vector.splat(self.dtype, self._left_at(depth))
+                for k in range(len(parts)):
+                    self._add(block, str(k), left, value(k, 0, block), "in_group" if is_affine else "acc")
+
+            def scale(group: Block) -> None:
+                if not is_affine:
+                    return
+                group.lines.insert(0, f"{vector} in_group[{self.together}][{self.across}] = {{0}}, lefts[{self.together}];")
+                places = (f"{right.group_length} * {right.group} + {k}" for k in range(0, right.group_length, w.width))
+                total = " + ".join(f"load_{vector}(&{self._left_at(place)}, ALL_x{w.width})" for place in places)
+                group.lines.append(f"{self._each_row} lefts[r] = sum_each_{vector}(({vector}[]){{{total}}}, 1);")
+                for k in range(len(parts)):
+                    self._add(group, str(k), f"in_group[r][{k}]", value(k, 1, group))
+                    self._add(group, str(k), "lefts[r]", value(k, 2, group))
 
             branch = tile.child(conditional=True)
             lanes = right.lanes(branch)
-            right.depth_loops(lanes, "0", self._size(right.length), row)
+            right.depth_loops(lanes, "0", self._size(right.length), row, scale)
             lanes.close("")
             branch.close(test)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import functools
 import hashlib
@@ -108,7 +109,13 @@ def _interrupt_put_off() -> Iterator[None]:
 
 def instruction_sets() -> frozenset[str]:
     """Those of this processor, and its architecture."""
-    return frozenset([platform.machine(), *(name for name, has in torch.cpu.get_capabilities().items() if has is True)])
+    found = (name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    return frozenset([platform.machine(), *(name for name in found if not name.startswith("amx") or _may_use_tiles())])
+
+
+def _may_use_tiles() -> bool:
+    """Linux lets a process use AMX only once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
+    return platform.system() == "Linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
 
 
 def _targeted(macros: Iterable[str]) -> frozenset[str]:
@@ -153,7 +160,9 @@ def _probe(cc: str, path: str) -> Toolchain:
             vector_bytes = (
                 64 if has_avx512 else 32 if all(f"__{x}__" in macros for x in ("AVX2", "FMA", "F16C")) else 16
             )
-            digest = hashlib.sha256(repr([command, sorted(macros.items())]).encode()).hexdigest()
+            digest = hashlib.sha256(
+                repr([command, sorted(macros.items()), sorted(_targeted(macros))]).encode()
+            ).hexdigest()
             version = f"{programs[-1]} {macros['__VERSION__'].strip(chr(34))}"
             return Toolchain(command, version, vector_bytes, digest, _targeted(macros))
     raise DeviceError(

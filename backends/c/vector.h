@@ -252,6 +252,15 @@ INLINE f32xW load_even_bf16xW(const u16 *p) {
     return select_f32xW(lane_xW() < W - 1, (f32xW)(pairs << 16), splat_f32xW(get_bf16(p[2 * W - 2])));
 }
 
+#if W == 16
+/* The low four bits of each lane. */
+INLINE f32xW nibbles_xW(i32xW x) {
+    f32xW r;
+    __asm__("vpermps %1, %2, %0" : "=v"(r) : "v"(__builtin_convertvector(lane_xW(), f32xW)), "v"(x));
+    return r;
+}
+#endif
+
 /* to[l * pitch + c] = square[c][l] */
 OUTLINE void store_turned_xW(f32 *to, const f32xW *square, i64 pitch) {
     f32xW rows[W];

@@ -106,7 +106,7 @@ def take_products(program: pg.Program, targets: Targets, autotune: bool, steerin
             continue
         (a, b), product = call.args[-2:], made[0]
         assert isinstance(product, pg.Product)
-        shape = shapes[call]._replace(among_small=are_small)
+        shape = shapes[call]._replace(among_small=are_small, along_depth=bool(b.strides and b.strides[-2] == 1))
         shape = shape._replace(expanded=_is_expanded(b.value, maps, shape.columns * shape.depth, hints))
         panel = device.product_panel(shape, a.value.dtype, autotune)
         if panel is not None and not steering.choose("generate", (True, False), [product], program):
