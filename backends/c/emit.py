@@ -14,7 +14,9 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.kernel import Kernel
 
 
-def _writers(name: str, kernel: Kernel, lanes: int, vector_bytes: int, in_pairs: bool) -> tuple[list[KernelWriter], str]:
+def _writers(
+    name: str, kernel: Kernel, lanes: int, vector_bytes: int, in_pairs: bool
+) -> tuple[list[KernelWriter], str]:
     """One writer, or two and the entry point that chooses between them by a size."""
     panel = panel_width(vector_bytes)
     if in_pairs:

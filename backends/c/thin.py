@@ -162,7 +162,9 @@ class ThinProduct:
             def scale(group: Block) -> None:
                 if not is_affine:
                     return
-                group.lines.insert(0, f"{vector} in_group[{self.together}][{self.across}] = {{0}}, lefts[{self.together}];")
+                group.lines.insert(
+                    0, f"{vector} in_group[{self.together}][{self.across}] = {{0}}, lefts[{self.together}];"
+                )
                 places = (f"{right.group_length} * {right.group} + {k}" for k in range(0, right.group_length, w.width))
                 total = " + ".join(f"load_{vector}(&{self._left_at(place)}, ALL_x{w.width})" for place in places)
                 group.lines.append(f"{self._each_row} lefts[r] = sum_each_{vector}(({vector}[]){{{total}}}, 1);")

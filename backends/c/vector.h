@@ -30,7 +30,9 @@ INLINE lanes lanes_xW(i32xW mask) {
 }
 
 /* Lanes of `a` and then `b`, picked by number. */
-#ifdef __clang__
+#if defined(__clang__) && W == 16
+#define SHUFFLE_xW(V, a, b, picks) ({ V r_ = a; __asm__("vpermt2d %2, %1, %0" : "+v"(r_) : "v"(picks), "v"(b)); r_; })
+#elif defined(__clang__)
 #define SHUFFLE_xW(V, a, b, picks) ({ V r_; UNROLL for (int l = 0; l < W; l++) r_[l] = (picks)[l] < W ? a[(picks)[l] % W] : b[(picks)[l] % W]; r_; })
 #else
 #define SHUFFLE_xW(V, a, b, picks) __builtin_shuffle(a, b, picks)

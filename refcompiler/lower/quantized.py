@@ -28,6 +28,7 @@ def _require_generated(b: Builder, x: Array, columns: Index, each_row_alone: boo
 @lowers(aten._weight_int8pack_mm)
 def int8_product(b: Builder, x: Array, weights: Array, scales: Array) -> Array:
     expect(x.rank == weights.rank == 2 and weights.dtype == torch.int8 and scales.shape == weights.shape[:1])
+    expect(x.shape[1] == weights.shape[1] and scales.dtype == x.dtype)
     _require_generated(b, x, weights.shape[0])
     return b.product(x.widen(), weights.permute([1, 0]).to(torch.float32)) * scales.to(torch.float32)
 
@@ -44,6 +45,7 @@ def int4_product(b: Builder, x: Array, packed: Array, group: int, scales_and_zer
     expect(
         group in (32, 64, 128, 256) and ix.exact_div(depth, group) is not None and ix.exact_div(columns, 16) is not None
     )
+    expect(x.shape[1] == depth and scales_and_zeros.shape == (ix.floordiv(depth, group), columns, 2))
     _require_generated(b, x, columns)
     block = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability())
     if block is None or ix.exact_div(columns, block) is None:

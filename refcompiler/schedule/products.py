@@ -51,6 +51,11 @@ def finish(call: pg.Extern, result: ex.Value, step: pg.Product, total: Array) ->
     return [step, pg.Map(result, total.to(result.dtype).expr, origins=call.origins)]
 
 
+def _is_turned(call: pg.Extern) -> bool:
+    """A matrix times a column is taken as one row times the matrix."""
+    return call.args[-1].shape[-1:] == (1,)
+
+
 def _written_out(call: pg.Extern, strides: dict[ex.Value, Shape]) -> list[pg.Step]:
     """A matmul as a Product and what finishes it, or nothing if it cannot be one."""
     *start, a, b = map(array_of, call.args)
@@ -61,13 +66,18 @@ def _written_out(call: pg.Extern, strides: dict[ex.Value, Shape]) -> list[pg.Ste
         return []
     if not all(type(scale) in (int, float) for scale in (alpha, beta)) or alpha == 0:
         return []
-    if not all(ix.proves_le(1, size) for size in (*a.shape, *b.shape)) or 1 in b.shape[-2:]:
+    if (
+        not all(ix.proves_le(1, size) for size in (*a.shape, *b.shape))
+        or b.shape[-2] == 1
+        or result.shape[-2:] == (1, 1)
+    ):
         return []
-    if strides[result][-1] != 1 or a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
+    is_turned = _is_turned(call)
+    if strides[result][-1 - is_turned] != 1 or a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         return []
     rank, batch = a.rank + 1, list(range(a.rank - 2))
     left, right = a.placed([*batch, rank - 3, rank - 1], rank), b.placed([*batch, rank - 1, rank - 2], rank)
-    step, sums = multiply(call, result, left, right, 1, strides)
+    step, sums = multiply(call, result, *((right, left) if is_turned else (left, right)), 1, strides)
     total = sums * alpha + start[0].widen() * beta if start and beta else sums * alpha
     return finish(call, result, step, total)
 
@@ -89,7 +99,8 @@ def _is_expanded(value: ex.Value, maps: Mapping[ex.Value, pg.Map], size: int, hi
 def _shape(call: pg.Extern, hints: Mapping[ix.Symbol, int]) -> ProductShape:
     a, b = (x.shape for x in call.args[-2:])
     sizes = (ix.mul(*a[:-2]), a[-2], b[-1], a[-1]) if len(a) >= 2 and b else (0, 0, 0, 0)
-    return ProductShape(*(ix.estimate(size, hints) for size in sizes))  # type: ignore[arg-type]
+    batch, rows, columns, depth = (ix.estimate(size, hints) for size in sizes)
+    return ProductShape(batch, *((1, rows) if _is_turned(call) else (rows, columns)), depth)
 
 
 def take_products(program: pg.Program, targets: Targets, autotune: bool, steering: Steering) -> tuple[pg.Program, Pins]:
@@ -104,7 +115,7 @@ def take_products(program: pg.Program, targets: Targets, autotune: bool, steerin
         if not isinstance(call, pg.Extern) or device is None or call.stays or not (made := _written_out(call, strides)):
             steps.append(call)
             continue
-        (a, b), product = call.args[-2:], made[0]
+        (a, b), product = call.args[-2:][:: -1 if _is_turned(call) else 1], made[0]
         assert isinstance(product, pg.Product)
         shape = shapes[call]._replace(among_small=are_small, along_depth=bool(b.strides and b.strides[-2] == 1))
         shape = shape._replace(expanded=_is_expanded(b.value, maps, shape.columns * shape.depth, hints))

@@ -111,6 +111,8 @@ class _Chains:
             self.open.clear()
         if not isinstance(step, pg.Map | pg.Reduce | pg.Product) or step.writes[0] in self.program.storage:
             return
+        if isinstance(step, pg.Product) and step.output.shape[-1] == 1:  # its operands have traded places
+            return
         wide, rank = self._seen_by(step), len(step.writes[0].shape)
         if isinstance(step, pg.Map) and wide:
             area, size = self._size(*(step.extents[k] for k in (*wide.rows, wide.column))), self._size(*step.extents)
