@@ -5,6 +5,8 @@ A sum over such a group is finished last, and what is given for each group is fi
     s[g] = sum over p, k < 4 of x[p, 4*g + k]      ->      columns[g, k] = sum over p of x[p, 4*g + k]
                                                            s[g]          = sum over k < 4 of columns[g, k]
     y[p, c] = x[p, c] * s[c // 4]                  ->      table[c] = s[c // 4];  y[p, c] = x[p, c] * table[c]
+
+So is a small operand or sum that is laid out across the run, as the weights of a layer norm over such an image are.
 """
 
 from __future__ import annotations
@@ -89,10 +91,34 @@ class _Rewriter:
             partial = self._with_tables(partial, order, run)
             self.steps.append(partial)
             self.unfinished.append(finish)
-        elif run and (isinstance(step, pg.Map) or run[-1] < len(step.writes[0].shape)):
-            self.steps.append(self._with_tables(step, order, run))
+        elif run:
+            self._add_along_run(self._with_tables(step, order, run), order)
         else:
             self.steps.append(step)
+
+    def _add_along_run(self, step: pg.Loop, order: list[int]) -> None:
+        """Sums are made in the order of their terms in memory, and then copied to their own layout."""
+        shape = step.writes[0].shape
+        is_column_sum = (
+            isinstance(step, pg.Reduce) and order[-1] < len(shape) and self.count(step.reduced) >= _LEAST_REUSE
+        )
+        if not (
+            is_column_sum
+            and self._crosses(ix.flatten(pg.own_indices(shape), self.strides[step.writes[0]]), order[-1], shape)
+        ):
+            return self.steps.append(step)
+        sums = tuple(output.derived("turned") for output in step.writes)
+        layout = sorted(range(len(shape)), key=lambda dim: order.index(dim) if dim in order else -1)
+        self.strides.update(dict.fromkeys(sums, ix.dense_strides(shape, layout)))
+        self.steps.append(replace(step, outputs=sums))  # type: ignore[call-arg]
+        self.unfinished += [
+            pg.Map(x, Array.of(y).expr, origins=step.origins) for x, y in zip(step.writes, sums, strict=True)
+        ]
+
+    def _crosses(self, address: Index, fast: int, extents: Shape) -> bool:
+        """Whether neighbours along the fastest axis lie apart."""
+        stride = ix.stride_of(address, ix.axis(fast))
+        return stride is not None and self.count((stride,)) >= _LANES and self.count((extents[fast],)) >= _LANES
 
     def _columns(self, step: pg.Reduce, order: list[int], run: list[int]) -> tuple[pg.Loop, pg.Loop] | None:
         """Leaves a run's reduced end for a second step. So too the slowest of several axes that outgrow the cache."""
@@ -140,7 +166,9 @@ class _Rewriter:
             is_safe = load not in lazy or all(
                 ix.proves_within(*pair, extents) for pair in zip(load.at, load.value.shape, strict=True)
             )
-            if is_small and is_safe and self._cuts(self._address(load, extents), run, extents):
+            address, keeps_run = self._address(load, extents), run[-1] < len(step.writes[0].shape)
+            pays = (keeps_run and self._cuts(address, run, extents)) or self._crosses(address, run[-1], extents)
+            if is_small and is_safe and pays:
                 body = ex.Rewriter({ix.axis(k): ix.axis(dim) for dim, k in enumerate(used)}, shape)(load)
                 if (body, shape) not in self.tables:
                     table = self.tables[body, shape] = step.writes[0].derived(f"table{len(tables)}", shape, load.dtype)

@@ -34,6 +34,16 @@ def test_row_programs_are_one_kernel(target, name, dynamic):
     assert (count(report, Launch), count(report, Allocate)) == (1, 1)
 
 
+def test_weights_laid_out_across_a_channels_last_image_are_turned_once():
+    def fn(x, w):
+        return (x * w).sum((1, 2, 3)), torch.empty_like(w).copy_(x.square().sum(0)), x.amax(0)
+
+    report = CPU.check(fn, torch.randn(17, 9, 9, 24).permute(0, 3, 1, 2), torch.randn(24, 9, 9), tolerance=1e-4)
+    assert not any("81*" in line for kernel in report.kernels for line in kernel.loops.splitlines() if "fold" in line)
+    layers = torch.nn.Conv2d(2, 16, 1), torch.nn.LayerNorm([16, 8, 8]), torch.nn.Conv2d(16, 2, 1)
+    CPU.check(torch.nn.Sequential(*layers), torch.randn(16, 2, 8, 8), tolerance=1e-3)
+
+
 def test_a_norms_three_gradients_take_one_pass():
     report = CPU.check(
         lambda x, w, b: F.layer_norm(x, (70,), w, b), leaf(4, 50, 70), leaf(70), leaf(70), tolerance=1e-4
