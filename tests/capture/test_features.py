@@ -373,6 +373,14 @@ def test_inputs_that_overlap_in_a_new_way(caplog):
     assert caplog.text.count("overlaps another") == 1
 
 
+def test_inputs_that_overlap_through_numpy():
+    def run(fn):
+        memory = torch.arange(12.0).numpy()
+        return fn(torch.from_numpy(memory[:6]), torch.from_numpy(memory[3:9])), memory
+
+    torch.testing.assert_close(run(CPU.compile(bump)), run(bump))
+
+
 # Odd graphs
 
 
