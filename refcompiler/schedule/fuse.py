@@ -1,7 +1,8 @@
 """Fusion: goes through the steps in order, and merges each with its neighbours wherever the group rule allows.
 
 Every unit of work holds a position in one valid order. Two may merge if some position lies after all that they need
-and before all that needs them. That never makes a cycle, and costs no search of the graph.
+and before all that needs them, once small work has been moved out of the way. That never makes a cycle, and costs no
+search of the graph.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from refcompiler.schedule.short_runs import cuts_a_run_short
 from refcompiler.schedule.steering import UNSTEERED, Steering
 
 _SIBLINGS_TRIED = 3
-_NEGLIGIBLE_BYTES = 1 << 22
+_NEGLIGIBLE_BYTES, _SMALL_RESULTS = 1 << 22, 1 << 18
 
 
 class Refusal(NamedTuple):
@@ -165,6 +166,17 @@ class _Fuser:
                     if sibling and ix.mul(*sibling.extents) == ix.mul(*nest.extents):
                         yield from (((nest, address), (sibling, at)) for read, at in sibling.reads if read is value)
 
+    def _advanced(self, units: list[_Unit], limit: float) -> dict[_Unit, float]:
+        """Positions before the limit for those of some units that could run so soon, and whose results are small."""
+        found = {}
+        for unit in units:
+            soonest = max((each.position for each in unit.needs), default=limit - 1)
+            if isinstance(unit.work, Group) and soonest < (position := (soonest + limit) / 2) < limit:
+                results = (value for nest in unit.work.members for value in nest.step.writes)
+                if self.updates.isdisjoint(unit.work.members) and sum(map(self._size, results)) <= _SMALL_RESULTS:
+                    found[unit] = position
+        return found
+
     def _merge(self, here: tuple[Nest, Index], there: tuple[Nest, Index]) -> None:
         late, early = self.unit_of[here[0].step], self.unit_of[there[0].step]
         if late is early:
@@ -179,8 +191,9 @@ class _Fuser:
             (early.needs | late.needs) - {early, late},
             (early.needed_by | late.needed_by) - {early, late},
         )
-        after = max((unit.position for unit in needs), default=-math.inf)
         before = min((unit.position for unit in needed_by), default=math.inf)
+        advanced = self._advanced([x for x in needs if x.position >= before], min(early.position, late.position))
+        after = max((advanced.get(unit, unit.position) for unit in needs), default=-math.inf)
         choices = (*sorted([early.position, late.position]), (after + before) / 2)
         position = next((choice for choice in choices if after < choice < before), None)
         if position is None:
@@ -205,6 +218,8 @@ class _Fuser:
             consult(self.policy, early.work, late.work)
         if not self.steering.choose("fuse", (True, False), [nest.step for nest in both], self.program):
             raise Refused("the schedule chose to keep them apart")
+        for unit, sooner in advanced.items():
+            unit.position = sooner
         for unit in late.needs:
             unit.needed_by.discard(late)
         for unit in late.needed_by:

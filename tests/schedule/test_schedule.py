@@ -219,3 +219,10 @@ def test_a_sparse_term_that_is_needed_again_is_kept():
         return x + sparse, sparse, other * 2 + other, x + torch.ones_like(x).index_add(0, ids, updates)
 
     CPU.check(fn, torch.randn(6, 9), torch.tensor([1, 1, 4]), torch.randn(3, 9))
+
+
+def test_small_work_moves_out_of_the_way_of_a_merge():
+    """The variance's shift comes after the mean's division, which needs the first sum."""
+    x = torch.randn(300, 70)
+    report = CPU.check(lambda x: (x - x.mean(0)) / x.std(0), x)
+    assert report.bytes_moved < 3.5 * x.nbytes
