@@ -90,6 +90,8 @@ struct job {
     const i64 *args;
     i64 tasks, parts, bytes;
     char *memory;
+    i64 piece; /* the tasks that a thread takes at a time, or 0 if each part is run in one go */
+    struct cursor { _Alignas(64) i64 taken; } *cursors; /* one for each part */
     i32 fault;
 };
 
@@ -105,12 +107,18 @@ struct crew {
     i32 kernels_done, status, is_wanted;
 };
 
+/* Cores differ in speed, by design or for what else they run. So where tasks come in pieces, a thread that has finished
+   its own part helps with the others. */
 static void run_share(struct job *job, i64 thread, i64 threads) {
-    for (i64 part = thread; part < job->parts; part += threads) {
-        i64 begin = job->tasks * part / job->parts, end = job->tasks * (part + 1) / job->parts;
-        i32 fault = job->run(job->args, begin, end, job->memory + part * job->bytes);
-        if (fault) __atomic_fetch_or(&job->fault, fault, __ATOMIC_RELAXED);
+    i64 parts = job->parts, piece = job->piece;
+    i32 fault = 0;
+    for (i64 turn = thread; thread < parts && turn < (piece ? thread + parts : parts); turn += piece ? 1 : threads) {
+        i64 part = turn % parts, begin = job->tasks * part / parts, end = job->tasks * (part + 1) / parts, at;
+        if (!piece) fault |= job->run(job->args, begin, end, job->memory + part * job->bytes);
+        else while ((at = begin + __atomic_fetch_add(&job->cursors[part].taken, piece, __ATOMIC_RELAXED)) < end)
+            fault |= job->run(job->args, at, min_index(at + piece, end), job->memory + thread * job->bytes);
     }
+    if (fault) __atomic_fetch_or(&job->fault, fault, __ATOMIC_RELAXED);
 }
 
 static void run_parts(void *job) { run_share(job, refcompiler_openmp.thread(), refcompiler_openmp.threads()); }
@@ -137,9 +145,13 @@ INLINE i64 count_parts(i64 threads, i64 tasks, i64 work, i64 grain) {
     return max_index(min_index(min_index(refcompiler_openmp.parallel ? threads : 1, tasks), work / grain), 1);
 }
 
-OUTLINE i32 run_tasks(task_range *run, const i64 *args, i64 tasks, i64 parts, char *memory, i64 bytes) {
+/* `pieces` is how many the work would pay for, or 0 if it matters which thread runs a task. */
+OUTLINE i32 run_tasks(task_range *run, const i64 *args, i64 tasks, i64 parts, char *memory, i64 bytes, i64 pieces) {
     if (parts == 1) return run(args, 0, tasks, memory);
-    struct job job = {run, args, tasks, parts, bytes, memory, 0};
+    struct cursor cursors[parts];
+    for (i64 part = 0; part < parts; part++) cursors[part].taken = 0;
+    i64 piece = pieces < 4 * parts ? 0 : max_index(tasks / min_index(pieces, 32 * parts), 1);
+    struct job job = {run, args, tasks, parts, bytes, memory, piece, cursors, 0};
     struct crew *crew = refcompiler_openmp.key ? refcompiler_openmp.get(refcompiler_openmp.key) : 0;
     if (crew && crew->size) {
         hand_out(crew, &job);

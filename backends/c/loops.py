@@ -23,6 +23,7 @@ from refcompiler.ir.ops import OPS
 
 _STRETCH, _TILED_STRETCH = 4096, 256  # elements in one task of a pointwise kernel
 _GRAIN = 200_000  # the work, in vector additions times lanes, that pays for waking a thread
+_PIECE = 4 * _GRAIN  # and for taking tasks from a counter
 _ACCESS_COST = 4
 _HEAVY_UPDATE, _SHORTEST_MASKED_UPDATE = 60, 5
 _LARGE_OUTPUT = 4 << 20
@@ -39,6 +40,8 @@ def _cost(phase: kn.Phase) -> int:
 
 
 class KernelWriter:
+    takes_any_tasks = True  # whether a thread may run any few of them, with nothing to set up first
+
     def __init__(self, name: str, kernel: kn.Kernel, width: int) -> None:
         self.name, self.kernel, self.w = name, kernel, ExpressionWriter(kernel, width)
         self.all_lanes = f"ALL_x{width}"
@@ -58,7 +61,7 @@ class KernelWriter:
     def stretch(self) -> int:
         """How many rows make a task, where each lane is a row."""
         kernel, width = self.kernel, self.w.width
-        usual = _TILED_STRETCH if self.transposed else _STRETCH
+        usual = 4 * _TILED_STRETCH if self.transposed else _STRETCH
         if not self.pointwise:
             longest = max(ix.estimate(ix.mul(*phase.inner), kernel.hints) for phase in kernel.phases)
             usual = width * max(min(_TILED_STRETCH // max(longest, 1), 4 if self.partials else 32), 1)
@@ -441,6 +444,7 @@ class KernelWriter:
         entry.lines.append(
             f"i64 parts = count_parts({threads}, tasks, {self.size(self.work())}, {self._grain(tasks)});"
         )
+        pieces = f"{self.size(self.work())} / {_PIECE}" if self.takes_any_tasks and not self.partials else 0
         read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
         for k, buffer in enumerate(kernel.buffers):
             extent = ix.mul(buffer.shape[0], buffer.dtype.itemsize)
@@ -449,7 +453,7 @@ class KernelWriter:
             if is_filled and buffer not in read and not ix.proves_le(extent, _LARGE_OUTPUT):
                 entry.lines.append(f"expect_writes(args[{k}], {self.size(extent)});")
         if size == 0:
-            entry.lines.append(f"return run_tasks({self.name}_tasks, args, tasks, parts, (char *)args, 0);")
+            entry.lines.append(f"return run_tasks({self.name}_tasks, args, tasks, parts, (char *)args, 0, {pieces});")
         else:
             # An expanded tensor can be so long that the count of bytes wraps round, and looks small.
             lengths = dict.fromkeys(array.shape[0] for array in self.private_arrays())
@@ -463,7 +467,7 @@ class KernelWriter:
                 f"if (parts * bytes > {_LARGEST_STACK} && !(heap = __builtin_malloc(parts * bytes + 64)))",
                 f"    return {int(ex.Fault.OUT_OF_MEMORY)};",
                 "char *memory = line_start(heap ? heap : stack);",
-                f"i32 fault = run_tasks({self.name}_tasks, args, tasks, parts, memory, bytes);",
+                f"i32 fault = run_tasks({self.name}_tasks, args, tasks, parts, memory, bytes, {pieces});",
             ]
             for statement, partials in self.partials.items():
                 self._gather(statement, partials, entry)

@@ -7,14 +7,14 @@
 #define TILE_VECTORS (W == 16 ? 4 : 2)
 #define PANEL (TILE_VECTORS * W)
 
-/* The memory that the next panel will be copied from. Tiles fetch it a line at a time while they compute. */
+/* The memory that the next panel or rows come from. Tiles fetch it two lines at a time while they compute. */
 struct lookahead {
     const char *at;
     i64 left, run, stride, lines; /* lines left in this run and in each, bytes between runs, and lines left in all */
 };
 
 INLINE struct lookahead look_at(const void *source, i64 runs, i64 length, i64 stride, i64 itemsize) {
-    i64 lines = (length * itemsize + 63) / 64 + 1;
+    i64 lines = (length * itemsize + 191) / 128 * 2;
     return (struct lookahead){source, lines, lines, itemsize * stride - 64 * lines, runs * lines};
 }
 
@@ -74,15 +74,18 @@ OUTLINE void pack_across(f32 *restrict panel, const f32 *source, i64 depth, i64 
         enum { vectors = n, count = TILE_ROWS, pitch = PANEL };                                             \
         struct lookahead ahead = *next;                                                                     \
         TILE_BEGIN(rows)                                                                                    \
-        for (i64 s = 0; s < runs; s++)                                                                      \
-            for (i64 k = length, at = s * gap; k; k--, at += step, panel += PANEL) {                        \
-                TILE_STEP                                                                                   \
-                if (!(k & 3) && ahead.lines) {                                                              \
-                    __builtin_prefetch(ahead.at, 0, 2);                                                     \
-                    ahead.at += 64, ahead.lines--;                                                          \
-                    if (!--ahead.left) ahead.at += ahead.stride, ahead.left = ahead.run;                    \
+        for (i64 s = 0; s < runs; s++) {                                                                    \
+            i64 k = length, at = s * gap;                                                                   \
+            for (; k >= 4; k -= 4) {                                                                        \
+                UNROLL for (int copy = 0; copy < 4; copy++, at += step, panel += PANEL) { TILE_STEP }       \
+                if (ahead.lines > 0) {                                                                      \
+                    __builtin_prefetch(ahead.at, 0, 2), __builtin_prefetch(ahead.at + 64, 0, 2);            \
+                    ahead.at += 128, ahead.lines -= 2;                                                      \
+                    if (!(ahead.left -= 2)) ahead.at += ahead.stride, ahead.left = ahead.run;               \
                 }                                                                                           \
             }                                                                                               \
+            for (; k; k--, at += step, panel += PANEL) { TILE_STEP }                                        \
+        }                                                                                                   \
         TILE_END                                                                                            \
         next->at = ahead.at, next->left = ahead.left, next->lines = ahead.lines;                            \
     }

@@ -27,7 +27,7 @@ _DEEPEST_SLICE = 1024
 _STRIDED_SLICE = 256  # when each step of the sum is a new cache line of the rows
 _MOST_ROWS = 528
 _LONGEST_STRETCH = 384
-_ROW_BLOCK_BYTES = 256 * 1024
+_ROW_BLOCK_BYTES, _CACHED_BYTES = 256 * 1024, 512 * 1024
 
 
 def panel_width(vector_bytes: int) -> int:
@@ -53,6 +53,7 @@ class BlockWriter(KernelWriter):
     """For kernels whose tasks take the rows from `top` to `bottom` of one batch."""
 
     block: int
+    takes_any_tasks = False
 
     def __init__(self, name: str, kernel: kn.Kernel, width: int) -> None:
         super().__init__(name, kernel, width)
@@ -146,6 +147,8 @@ class ThinWriter(EpilogueWriter):
 
 
 class TileWriter(EpilogueWriter):
+    takes_any_tasks = True
+
     def __init__(self, name: str, kernel: kn.Kernel, width: int, panel: int) -> None:
         super().__init__(name, kernel, width)
         assert isinstance(self.dot.left, ex.Load)
@@ -208,7 +211,11 @@ class TileWriter(EpilogueWriter):
         column, offset, main = self.column, self.summed[-1], self.right.main
         block.lines += [f"i64 {column} = start;", "struct lookahead ahead = {0};"]
         if self.packed and main:
-            return block.lines.append(f"const f32 *columns = {self._address(main, block)};")
+            block.lines.append(f"const f32 *columns = {self._address(main, block)};")
+            if ix.estimate(main.value.numel, self.kernel.hints) * main.dtype.itemsize > _CACHED_BYTES:
+                size = f"depth * {self.size(ix.mul(self.runs if self.one_slice else 1, self.panel))}"
+                block.lines.append(f"ahead = look_at(columns + {size}, 1, {size}, 0, 4);")
+            return None
         self.right.pack(block, self.panel, "panel", ("start", "stop"), (str(offset), f"{offset} + depth"))
         self.w.extents = self.right.extents
         block.lines.append("const f32 *columns = panel;")
@@ -252,10 +259,10 @@ class TileWriter(EpilogueWriter):
             tile, TILE_ROWS, lambda row: row.lines.append(f"rows[r] = {self._address(self.left, row)};"), "first"
         )
         if self.runs == self.step == 1:
-            # Once the next panel is fetched, the first to meet these rows fetches those of the next tile.
+            # Once the next panel to copy is fetched, the first to meet these rows fetches those of the next tile.
             apart = "(rows[1] - rows[0])"
             next_rows = f"look_at(rows[{TILE_ROWS - 1}] + {apart}, {TILE_ROWS}, max_index(depth - 16, 0), {apart}, 4)"
-            piece.lines.append("i32 fetches_rows = 0;")
+            piece.lines.append(f"i32 fetches_rows = {int(self.packed)};")
             tile.lines.append(f"if (!start && (fetches_rows |= !ahead.lines)) ahead = {next_rows};")
         steps = f"{runs_at_once}, {self.size(self.gap)}, depth, {self.size(self.step)}"
         tile.lines.append(f"{self._multiply()}(tile, {run} || {offset}, rows, {steps}, columns, &ahead);")

@@ -58,6 +58,7 @@ class ScatterWriter(KernelWriter):
             ix.estimate(ix.mul(*batch), kernel.hints) < _ENOUGH_BATCHES
             and ix.estimate(columns, kernel.hints) >= _NARROWEST_SHARED_ROW
         )
+        self.takes_any_tasks = not self.has_owners
         if self.has_owners:
             ours = _is_ours(ix.sub(update.address, column), update.buffer.dtype.itemsize)
             update, rank = replace(update, condition=ex.guarded(update.condition, ours, ex.FALSE)), 0

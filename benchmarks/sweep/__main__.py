@@ -6,6 +6,7 @@ slices: with --json, each adds to the results of the others.
 
 import argparse
 import fnmatch
+import hashlib
 import itertools
 import json
 import math
@@ -92,6 +93,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("ops", nargs="*", default=["*"], metavar="OP", help=f"names, patterns, or any of {', '.join(FAMILIES)}")
     add("--forms", nargs="+", default=list(forms.FORMS), help=f"any of {', '.join(forms.FORMS)}, or several with +")
     add("--peers", nargs="+", choices=PEERS, default=PEERS)
+    add("--sample", type=int, metavar="N", help="only so many of the cases, always the same, and more with a larger N")
     add("--json", type=Path, metavar="PATH", help="add the results to this file, and report on the slice of it")
     add("--new", action="store_true", help="skip the cases that the file has, with these peers")
     add("--again", type=float, metavar="RATIO", help="run only the cases that the file has under this ratio")
@@ -110,6 +112,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := {part for form in args.forms for part in form.split("+")} - forms.FORMS.keys():
         parser.error(f"there is no form {min(unknown)}")
     cases = [f"{op} {form}" for op in dict.fromkeys(itertools.chain(*chosen)) for form in args.forms]
+    if args.sample is not None:
+        cases = sorted(cases, key=lambda case: hashlib.sha256(case.encode()).digest())[: args.sample]
     rows: dict[str, Row] = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     for case in cases:
         if time.monotonic() - start >= args.seconds:

@@ -236,3 +236,13 @@ def test_a_batch_keeps_its_threads_between_kernels(threads):
             torch.testing.assert_close(compiled(x, torch.arange(400)), fn(x, torch.arange(400)))
     finally:
         torch.set_num_threads(usual)
+
+
+def test_threads_that_help_each_other_run_each_task_once():
+    compiled, x, before = CPU.compile(lambda x: x.add_(1).mul_(2)), torch.zeros(1201, 1009), torch.get_num_threads()
+    try:
+        for threads in (2, 3):
+            torch.set_num_threads(threads)
+            assert compiled(x.zero_()).eq(2).all()
+    finally:
+        torch.set_num_threads(before)
