@@ -27,7 +27,9 @@ from refcompiler.ir.errors import UsageError
 from refcompiler.workbench.draws import Draws
 
 _UNSET = object()
-_LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+# The path may also hold another environment's packages.
+_LIBRARIES = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), *torch.__path__]
+_LIBRARIES += [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
 _INSTALLED = tuple(path + os.sep for path in _LIBRARIES)
 
 
