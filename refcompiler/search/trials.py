@@ -45,8 +45,11 @@ class Work:
 
 
 def works_of(plan: pl.Plan) -> dict[Hashable, Work]:
+    """What is computed once from frozen weights costs a call nothing, and is left out."""
     found: dict[Hashable, Work] = {}
-    for part in plan.with_bodies():
+    once = [i for i in plan.instructions if isinstance(i, pl.Call) and i.op == pg.ONCE]
+    frozen = [part for call in once for body in call.bodies for part in body.with_bodies()]
+    for part in (part for part in plan.with_bodies() if part not in frozen):
         for i in part.instructions:
             if isinstance(i, pl.Launch):
                 found.setdefault(kernel := part.kernels[i.kernel], Work(kernel)).uses.append(i)
@@ -60,7 +63,7 @@ def is_timeable(work: Work) -> bool:
     use, kernel = work.uses[0], work.kernel
     if kernel is None:
         return use.op.path.rpartition(".")[0] in _PURE_CALLS and all(where.type == HOST for where in use.devices)
-    if use.device.type != HOST or any(symbol.is_integer and symbol not in kernel.hints for symbol in kernel.scalars):
+    if use.device.type != HOST or any(x.is_integer and not kernel.hints.get(x) for x in kernel.scalars):
         return False
     if kernel.dots and not kernel.is_product:  # it skips what a mask leaves out
         return all(buffer.dtype.is_floating_point for buffer in kernel.buffers)

@@ -74,6 +74,16 @@ def test_a_product_goes_to_the_library_if_that_is_faster(clock, monkeypatch):
     assert [call.reason for call in report.library_calls] == ["the schedule chose the library's"]
 
 
+def test_what_is_computed_once_from_frozen_weights_is_not_timed(clock, monkeypatch):
+    monkeypatch.setattr(search._Search, "_tune", lambda *_: {})
+    clock.seconds = lambda text: 2.0 if text is None else 1.0 if "sums" in text else 50.0
+    with torch.no_grad():
+        report = CPU.explain(torch.nn.Linear(256, 256, bias=False), mode=MODE, options={"freeze": True})(
+            torch.randn(64, 256)
+        )
+    assert len(report.kernels) == 2 and not report.library_calls
+
+
 def test_nothing_is_tried_past_the_budget_or_on_work_that_depends_on_data(clock, monkeypatch):
     CPU.check(lambda x, at: x[at], torch.randn(99), torch.randint(99, (1 << 15,)), mode=MODE)
     CPU.check(halve, torch.randn(99), mode=MODE)
