@@ -46,7 +46,9 @@ def check(name: str, dynamic: bool = False) -> bool:
     except Exception:
         return False
     torch.compiler.reset()
-    return passes(refcompiler.compile(lambda *args, **kwargs: op(*args, **kwargs), dynamic=dynamic))
+    compiled = refcompiler.compile(lambda *args, **kwargs: op(*args, **kwargs), dynamic=dynamic)
+    compiled.__name__ = getattr(op, "__name__", name)  # the wrapper of a masked op goes by that
+    return passes(compiled)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -88,7 +88,8 @@ def known_of_sizes() -> list[list[str]]:
         return []
     asserts = [each for group in env.deferred_runtime_asserts.values() for each in group]
     facts = [x.expr for x in (*env.guards, *asserts)], env.var_to_range.items(), env.replacements.items()
-    return [sorted(map(str, each)) for each in facts]
+    # Dynamo may start again for a float and give the same graph, as it does for a float64 input with no dimensions.
+    return [sorted(map(str, each)) for each in (*facts, TensorifyState.force_specializations)]
 
 
 class Assumptions(NamedTuple):

@@ -168,11 +168,6 @@ def python_text(expr: sympy.Expr) -> str:
     return PythonPrinter().doprint(expr)
 
 
-def is_plain_fake(x: object) -> bool:
-    """Whether a traced value is an ordinary floating-point tensor."""
-    return type(x) is FakeTensor and x.is_floating_point() and x.layout == torch.strided
-
-
 def is_static(x: object) -> bool:
     """Whether a traced value has no symbol in it."""
     if isinstance(x, torch.Tensor):

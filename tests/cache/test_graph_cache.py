@@ -190,3 +190,14 @@ def test_a_tensor_subclass_skips_tracing(stages):
         refcompiler.compile(lambda x: x.sin())(x).sum().backward()
         torch.testing.assert_close((x.grad.a, x.grad.b), (x.a.cos(), x.b.cos()))
         assert stages == expected
+
+
+def test_a_float64_input_with_no_dimensions_is_no_constant():
+    for _ in range(2):
+        torch.compiler.reset()
+        compiled = refcompiler.compile(lambda x, scale: (x * scale).sin().sum())
+        for value in 2.0, 3.0:
+            x, scale = torch.randn(4).double().requires_grad_(), torch.tensor(value).double()
+            (slope,) = torch.autograd.grad(compiled(x, scale), x, scale + 1, create_graph=True)
+            (curvature,) = torch.autograd.grad(slope.sum(), x)
+            torch.testing.assert_close(curvature, -(x * value).sin() * value**2 * (value + 1))
