@@ -68,6 +68,7 @@ def grouped_product(
     if offs is None or any(extra is not None for extra in (*rest, *more.values())) or (x.rank, weights.rank) != (2, 3):
         raise Unsupported("matmul is a library call")
     (rows, depth), (groups, _, columns) = x.shape, weights.shape
+    expect(weights.shape[1] == depth)
     expect(offs.shape == (groups,) and offs.dtype == torch.int32 and x.dtype == weights.dtype)
     if ix.estimate(rows, b.sizes.hints) > _MOST_ROWS_FOR_A_GROUP * ix.estimate(groups, b.sizes.hints):
         raise Unsupported("matmul is a library call")

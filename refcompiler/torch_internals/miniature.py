@@ -91,7 +91,8 @@ def ask_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: A
     """
     if not is_aten(op) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
-    if "pack_mm" in op.__name__:  # a product with packed weights crashes on a depth that does not fill its vectors
+    # Products with packed or grouped weights need rows of whole vectors, and some crash on others.
+    if any(name in op.__name__ for name in ("pack_mm", "grouped_mm")):
         return None
     try:
         call, results = _described([list(args), dict(kwargs)]), _described(traced)
