@@ -56,12 +56,17 @@ def weight(x: ex.Expr, top: ex.Expr) -> ex.Expr:
 
 
 def _relative(term: ex.Expr, x: ex.Expr, column: ix.Symbol) -> tuple[ex.Expr, ex.Expr, ex.Expr] | None:
-    """For a term that is exp(x - shift) times a row's factor: the same in terms of the weight, shift and factor."""
+    """For a term that is a multiple of exp(x - shift): the same in terms of the weight, the shift and a row's factor."""
     match term:
         case ex.Op("exp", (ex.Op("sub", (same, shift)),)) if same is x and column not in shift.symbols:
             return WEIGHT, shift, ex.const(1, term.dtype)
-        case ex.Op("mul", (inner, factor)) if column not in factor.symbols and (found := _relative(inner, x, column)):
-            return (*found[:2], ex.op("mul", found[2], factor)) if found[0] is WEIGHT else None
+        case ex.Op("mul", sides):
+            for inner, other in (sides, sides[::-1]):
+                if not (found := _relative(inner, x, column)) or isinstance(found[0], ex.Cast):
+                    continue
+                if column not in other.symbols:
+                    return *found[:2], ex.op("mul", found[2], other)
+                return ex.op("mul", found[0], other), *found[1:]
         case ex.Cast(ex.Cast(ex.Op("exp") as inner, half)) if found := _relative(inner, x, column):
             return ex.cast(ex.cast(WEIGHT, half), term.dtype), *found[1:]
     return None
@@ -104,7 +109,7 @@ class Sweeps:
         return [work for work in found if not (isinstance(work.statement, kn.Dot) and work.extent in self.narrow)]
 
     def _made_relative(self, works: list[Work]) -> list[Work]:
-        found: list[Work] = []
+        found, results = list[Work](), {result for work in works for result in work.results}
         for work in works:
             s, kind = work.statement, (torch.float32,)
             is_softmax = isinstance(s, kn.Fold) and s.combiner.name == "softmax" and s.state[1] is ex.const(1, *kind)
@@ -117,7 +122,8 @@ class Sweeps:
             for top in (each.statement for each in found if is_sum and each.extent == work.extent not in self.narrow):
                 if not isinstance(top, kn.Fold) or top.combiner != Combiner("max", kind):
                     continue
-                if relative := _relative(s.exprs[0], top.state[0], self.column):
+                relative = _relative(s.exprs[0], top.state[0], self.column)
+                if relative and results.isdisjoint(self._needs(relative[:1])):  # or it could not run with the maximum
                     term, shift, factor = relative
                     factor = ex.op("mul", ex.op("exp", ex.op("sub", top.vars[0], shift)), factor)
                     if isinstance(s, kn.Dot) and isinstance(s.result, ex.Value):
