@@ -22,7 +22,7 @@ from refcompiler.ir.errors import BuildError, DeviceError
 log = logging.getLogger("refcompiler")
 
 _SHARD_SIZE = 12_000  # characters of kernel source that are worth starting another compiler for
-_MOST_SHARDS = 8  # not the core count, so that what is cached does not depend on it
+_MOST_SHARDS = min(os.cpu_count() or 1, 8)  # each one compiles the headers again
 
 
 @functools.cache
