@@ -56,7 +56,7 @@ def weight(x: ex.Expr, top: ex.Expr) -> ex.Expr:
 
 
 def _relative(term: ex.Expr, x: ex.Expr, column: ix.Symbol) -> tuple[ex.Expr, ex.Expr, ex.Expr] | None:
-    """For a term that is a multiple of exp(x - shift): the same in terms of the weight, the shift and a row's factor."""
+    """For a term that is a multiple of exp(x - shift): the same in terms of the weight, the shift and a factor."""
     match term:
         case ex.Op("exp", (ex.Op("sub", (same, shift)),)) if same is x and column not in shift.symbols:
             return WEIGHT, shift, ex.const(1, term.dtype)

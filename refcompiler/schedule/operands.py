@@ -59,8 +59,11 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
     settler = _Settler(program)
     for step in program.steps:
         if isinstance(step, pg.Product) and not step.across_rows and (device := targets(step.device)):
-            right = settler.right(step, device.capabilities.scratch, frozen)
-            step = replace(step, left=settler.left(step), right=right)
+            inlined = replace(step, origins=step.origins[:-1] or step.origins)  # a stored operand is those ops' work
+            left, right = settler.left(inlined), settler.right(inlined, device.capabilities.scratch, frozen)
+            is_bare = all(isinstance(ex.unwidened(x), ex.Load) for x in (left, right)) and right is step.right
+            origins = step.origins[-1:] if is_bare and left is not step.left else step.origins
+            step = replace(step, left=left, right=right, origins=origins)
         elif isinstance(step, pg.Extern) and step.mutates:
             settler.stored.clear()
         settler.steps.append(step)
