@@ -32,7 +32,7 @@ def test_bytes_that_reach_the_driver(tmp_path):
     # A process of its own, because a library cannot be unloaded.
     environment = {**os.environ, "TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "tests.backends.triton.test_cuda_driver", library]
-    subprocess.run(command, cwd=HERE.parent.parent, env=environment, check=True)
+    subprocess.run(command, cwd=HERE.parents[2], env=environment, check=True)
 
 
 def check_launches(library):
