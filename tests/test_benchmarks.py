@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import agreement, cases, cli, onnx_runner, traffic, worker
+from benchmarks import agreement, attention, cases, cli, onnx_runner, traffic, worker
 from benchmarks.accuracy import Reference, relative_error
 from benchmarks.aten_census import COMPUTE, census
 from benchmarks.contenders import CONTENDERS, Contender, Task
@@ -340,3 +340,9 @@ def test_the_loss_curve_catches_a_model_that_does_not_learn():
     for contender, follows in [(EAGER, True), (Contender("frozen", frozen), False)]:
         workload = Loader(random_weights=True).workload(model, "cpu", training=True)
         assert agreement.check_curve(workload, contender, model) == follows
+
+
+def test_attention_is_timed_and_checked_in_each_spelling(capsys):
+    flags = "--spelling sdpa flex einsum --variant documents --length 70 --size 8 --budget 0.01"
+    assert attention.main([*flags.split(), "--contenders", "eager", "refcompiler"]) == 0
+    assert capsys.readouterr().out.count("documents 70 infer") == 3

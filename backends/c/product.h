@@ -40,6 +40,18 @@ OUTLINE void pack_across(f32 *restrict panel, const f32 *source, i64 depth, i64 
         }
 }
 
+/* The rows of each tile side by side: tiles[t][k][r] = source[k * stride + t * TILE_ROWS + r]. A tile has 3 spare steps. */
+OUTLINE void pack_tiles(f32 *restrict tiles, const f32 *source, i64 rows, i64 depth, i64 stride) {
+    for (i64 from = 0; from < depth; from += 8)
+        for (i64 r = 0; r < rows; r += TILE_ROWS)
+            for (i64 k = from; k < min_index(from + 8, depth); k++) {
+                f32 *to = tiles + r * (depth + 3) + k * TILE_ROWS;
+                __builtin_prefetch(source + (k + 8) * stride + r, 0, 2);
+                if (r + 8 <= rows) __builtin_memcpy(to, source + k * stride + r, 8 * sizeof(f32));
+                else store_f32xW(to, load_f32xW(source + k * stride + r, first_xW(rows - r)), ALL_xW);
+            }
+}
+
 /* The tile as X(row, vector, register). Left to choose the registers itself, GCC spills half of them. */
 #if W == 16
 #define TILE_ROW(X, r, a, b, c, d) X(r, 0, "zmm" #a) X(r, 1, "zmm" #b) X(r, 2, "zmm" #c) X(r, 3, "zmm" #d)

@@ -26,6 +26,7 @@ _TILE_VECTORS = {64: 4, 16: 2}  # by the width of a panel
 _DEEPEST_SLICE = 1024
 _STRIDED_SLICE = 256  # when each step of the sum is a new cache line of the rows
 _MOST_ROWS = 528
+_COPIED_ROW_BYTES = 2 << 20
 _LONGEST_STRETCH = 384
 _ROW_BLOCK_BYTES, _CACHED_BYTES = 256 * 1024, 512 * 1024
 
@@ -147,8 +148,6 @@ class ThinWriter(EpilogueWriter):
 
 
 class TileWriter(EpilogueWriter):
-    takes_any_tasks = True
-
     def __init__(self, name: str, kernel: kn.Kernel, width: int, panel: int) -> None:
         super().__init__(name, kernel, width)
         assert isinstance(self.dot.left, ex.Load)
@@ -160,8 +159,9 @@ class TileWriter(EpilogueWriter):
         self.runs, self.length = (1, *inner)[-2:]
         self.gap, self.step = (0, *(ix.stride_of(self.left.at[0], axis) for axis in self.summed))[-2:]
         self.packed = isinstance(right := self.dot.right, ex.Load) and self._is_in_panels(right.at[0])
-        deepest, grain = _DEEPEST_SLICE if self.step == 1 else _STRIDED_SLICE, self.right.grain
-        length = ix.estimate(self.length, kernel.hints)
+        length, self.copies_rows = ix.estimate(self.length, kernel.hints), self._should_copy_rows()
+        deepest = _DEEPEST_SLICE if self.step == 1 or self.copies_rows else _STRIDED_SLICE
+        grain, self.takes_any_tasks = self.right.grain, not self.copies_rows
         slices = [-(-length // -(-length // most) // grain) * grain for most in (deepest, 128, 256, 512, 1024)]
         self.slice = kernel.choose("slice", slices[0], slices)
         fits = ix.proves_le(self.length, self.slice) and ix.proves_le(ix.mul(*inner), 2 * deepest)
@@ -174,6 +174,13 @@ class TileWriter(EpilogueWriter):
         *batch, top, start = super().task_grid()
         outside = sum(k < max(self.kernel.row_axes, default=0) for k in self.kernel.batch_axes)
         return [*batch[:outside], top, *batch[outside:], start]
+
+    def _should_copy_rows(self) -> bool:
+        """Steps that lie far apart, as in a weight's gradient, push each other out of the cache."""
+        kernel, strides = self.kernel, [ix.stride_of(self.left.at[0], ix.axis(k)) for k in self.kernel.row_axes]
+        step, columns, length = (ix.estimate(x, kernel.hints) for x in (self.step, kernel.outer[-1], self.length))
+        pays = step >= 2 * self.panel and columns >= 2 * self.panel and 4 * 48 * length <= _COPIED_ROW_BYTES
+        return self.runs == 1 and strides == [1] and pays
 
     def _is_in_panels(self, address: Index) -> bool:
         columns, lane = self.kernel.outer[-1], ix.mod(self.column, self.panel, self.kernel.outer)
@@ -190,6 +197,7 @@ class TileWriter(EpilogueWriter):
         kernel = self.kernel
         rows = ix.estimate(self.rows, kernel.hints)
         most = min(max(_ROW_BLOCK_BYTES // (4 * depth), 96), _MOST_ROWS) if self.packed else _MOST_ROWS
+        most = min(most, _COPIED_ROW_BYTES // (4 * depth)) if self.copies_rows else most
         others = ix.mul(*(kernel.outer[k] for k in kernel.batch_axes), ix.ceildiv(kernel.outer[-1], self.panel))
         others, blocks, cores = ix.estimate(others, kernel.hints), -(-rows // most), os.cpu_count() or 1
         fewest = TILE_ROWS * (2 if others < cores and depth > _DEEPEST_SLICE else 8)
@@ -201,7 +209,8 @@ class TileWriter(EpilogueWriter):
 
     def private_arrays(self) -> dict[ex.Value, Index]:
         rows = {"sums": TILE_ROWS if self.one_slice else self.block} | ({} if self.packed else {"panel": self.slice})
-        return self.bytes_of(*(self.array(name, count * self.panel) for name, count in rows.items()))
+        left = [self.array("left", ix.mul(self.block, ix.add(self.length, 3)))] * self.copies_rows
+        return self.bytes_of(*(self.array(name, count * self.panel) for name, count in rows.items()), *left)
 
     def _address(self, load: ex.Load, block: Block) -> str:
         return f"&{load.value.name}[{self.w.index(load.at[0], block)}]"
@@ -246,6 +255,13 @@ class TileWriter(EpilogueWriter):
         run, offset = ("run", *self.summed)[-2:]
         runs_at_once = self.size(self.runs) if self.one_slice else "1"
 
+        if self.copies_rows:
+            shared, test = self.once_for(task, ix.ceildiv(self.kernel.outer[-1], self.panel))
+            shared.lines.append(f"i64 {ix.axis(self.kernel.row_axes[0])} = top, {offset} = 0;")
+            source = self._address(self.left, shared)
+            shared.lines.append(f"pack_tiles(left, {source}, bottom - top, {length}, {self.size(self.step)});")
+            shared.close(test)
+
         piece = task.child(conditional=True)
         piece.lines.append(f"i64 depth = min_index({self.slice}, {length} - {offset});")
         piece.lines.append(
@@ -255,16 +271,22 @@ class TileWriter(EpilogueWriter):
         tile = piece.child(conditional=True)
         tile.lines.append(f"f32 *tile = sums{'' if self.one_slice else f' + (first - top) * {self.panel}'};")
         tile.lines.append(f"const f32 *rows[{TILE_ROWS}];")
-        self.each_row(
-            tile, TILE_ROWS, lambda row: row.lines.append(f"rows[r] = {self._address(self.left, row)};"), "first"
-        )
+        if self.copies_rows:
+            place = f"left + (first - top) * ({length} + 3) + {TILE_ROWS} * {offset} + r"
+            tile.lines.append(f"for (i64 r = 0; r < {TILE_ROWS}; r++) rows[r] = {place};")
+        else:
+            self.each_row(
+                tile, TILE_ROWS, lambda row: row.lines.append(f"rows[r] = {self._address(self.left, row)};"), "first"
+            )
         if self.runs == self.step == 1:
             # Once the next panel to copy is fetched, the first to meet these rows fetches those of the next tile.
             apart = "(rows[1] - rows[0])"
             next_rows = f"look_at(rows[{TILE_ROWS - 1}] + {apart}, {TILE_ROWS}, max_index(depth - 16, 0), {apart}, 4)"
             piece.lines.append(f"i32 fetches_rows = {int(self.packed)};")
             tile.lines.append(f"if (!start && (fetches_rows |= !ahead.lines)) ahead = {next_rows};")
-        steps = f"{runs_at_once}, {self.size(self.gap)}, depth, {self.size(self.step)}"
+        steps = (
+            f"{runs_at_once}, {self.size(self.gap)}, depth, {TILE_ROWS if self.copies_rows else self.size(self.step)}"
+        )
         tile.lines.append(f"{self._multiply()}(tile, {run} || {offset}, rows, {steps}, columns, &ahead);")
         self.epilogue(tile, "tile", "first", f"last * min_index({TILE_ROWS}, bottom - first)")
         tile.close(f"for (i64 first = top; first < bottom; first += {TILE_ROWS})")
