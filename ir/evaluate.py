@@ -155,7 +155,11 @@ def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: Sequence[int]) -> T
     """Each factor is evaluated along its own axes alone."""
     operands: list[Any] = []
     for factor in factors:
-        shape = [size if ix.axis(k) in factor.symbols else 1 for k, size in enumerate(grid.shape)]
+        # Variables and scratch arrays differ from row to row, though they name no outer axis.
+        rows = [grid.known[node].dim() for node in ex.walk([factor]) if isinstance(node, ex.Var)]
+        rows += [grid.known[load.value].dim() - len(load.at) for load in ex.loads([factor])]
+        outer = max(rows, default=0)
+        shape = [size if k < outer or ix.axis(k) in factor.symbols else 1 for k, size in enumerate(grid.shape)]
         operands += [_Grid(shape, grid.known, grid.faults)(factor), list(range(len(shape)))]
     covered = torch.broadcast_shapes(*(x.shape for x in operands[::2]))
     repeats = math.prod(size for k, size in enumerate(grid.shape) if k not in kept and covered[k] != size)

@@ -114,3 +114,7 @@ def test_an_ambient_choice_of_kernel_holds_at_every_call():
         for fn in (fused, fast):
             with pytest.raises(RuntimeError, match=r"No (available kernel|viable backend)"):
                 fn(q, k, v)
+
+
+def test_verify_follows_each_row_through_both_products():
+    assert refcompiler.verify(written_out)(*torch.randn(3, 1, 2, 40, 8)).ok
