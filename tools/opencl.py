@@ -20,12 +20,16 @@ import triton
 
 from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
 from refcompiler.backends.triton import compat, launch
-from refcompiler.backends.triton.device import EmulatedDevice, GpuFamily
+from refcompiler.backends.triton.device import GpuFamily
 from refcompiler.backends.triton.faults import FLAG_BYTES, FaultFlags, decode
 from refcompiler.backends.triton.spec import LaunchSpec
 from tools import spirv
+from tools.workloads import AsOnGpu
 
 TARGET = compat.GPUTarget("xpu", {"sub_group_sizes": [16, 32], "has_bfloat16_conversions": False}, 32)
+# What a Data Center GPU Max has beyond that. The CPU runtime can run none of it.
+_MATRIX_UNITS = "has_subgroup_matrix_multiply_accumulate", "has_subgroup_matrix_multiply_accumulate_tensor_float32"
+_GPU_TARGET = compat.GPUTarget("xpu", {"sub_group_sizes": [16, 32], **dict.fromkeys(_MATRIX_UNITS, True)}, 32)
 _SCALAR_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
 
 
@@ -38,9 +42,9 @@ def allow_builds_without_sycl() -> None:
 def binaries(text: str) -> list[bytes]:
     """The SPIR-V of each function in a kernel file."""
     spec, namespace = LaunchSpec.from_text(text), compat.execute(text)
-    variant = spec.variant(spec.hints)
+    variant, target = spec.variant(spec.hints), _GPU_TARGET if "tl.dot(" in text else TARGET
     built = [
-        compat.compile_function(namespace, spec, entry, entry.configs[0], variant, TARGET) for entry in spec.entries
+        compat.compile_function(namespace, spec, entry, entry.configs[0], variant, target) for entry in spec.entries
     ]
     return [binary.asm["spv"] for binary in built]
 
@@ -110,7 +114,7 @@ class _UnpinnedFlags(FaultFlags):
         return faults
 
 
-class OpenCLDevice(EmulatedDevice):
+class OpenCLDevice(AsOnGpu):
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)
         self.driver = Driver()

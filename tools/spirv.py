@@ -25,6 +25,11 @@ def needs_float64(binary: bytes) -> bool:
     return any((opcode, operands) == (_OP_CAPABILITY, (_FLOAT64,)) for opcode, operands, _ in _instructions(binary))
 
 
+def uses_matrix_units(binary: bytes) -> bool:
+    """Intel's Triton calls them by name, which differs between its releases."""
+    return any(name in binary for name in (b"matrix_mad", b"MatrixMultiplyAccumulate", b".dpas"))
+
+
 def without_kernel_attributes(binary: bytes) -> bytes:
     """Drops the hint of a largest work group. It changes no result, and the CPU runtime lacks its extension."""
     kept = [binary[:_HEADER_BYTES]]

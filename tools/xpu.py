@@ -58,9 +58,14 @@ def _builds(names: Sequence[str]) -> Iterator[Outcome]:
     from tools import opencl
 
     for name in names:
-        sources = workloads.kernels_of(name, _WITHOUT_FP64)
-        wide = [source.name for source in sources if any(map(spirv.needs_float64, opencl.binaries(source.text)))]
-        yield name, bool(sources) and not wide, f"{len(sources)} kernels" + f", and float64 in {wide}" * bool(wide)
+        sources, faults = workloads.kernels_of(name, _WITHOUT_FP64), []
+        for source in sources:
+            binaries = opencl.binaries(source.text)
+            if any(map(spirv.needs_float64, binaries)):
+                faults.append(f"float64 in {source.name}")
+            if "tl.dot(" in source.text and not all(map(spirv.uses_matrix_units, binaries)):
+                faults.append(f"no matrix instruction in {source.name}")
+        yield name, bool(sources) and not faults, ", ".join([f"{len(sources)} kernels", *faults])
 
 
 def _runs(names: Sequence[str]) -> Iterator[Outcome]:

@@ -170,7 +170,7 @@ def test_long_reductions_with_few_results_are_split(target, dynamic):
 
 def test_readers_whose_axes_have_no_common_refinement_stay_apart(target):
     report = target.check(lambda x, a, b: (x.view(6, 4) + a, x.view(4, 6) + b), *map(torch.randn, (24, 4, 6)))
-    assert count(report, Launch) == 2
+    assert sum(len(kernel.phases) for kernel in report.graphs[0].plan.kernels.values()) == 2
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
