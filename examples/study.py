@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 import refcompiler
 from refcompiler.extend import Choice
 
-BALANCES = 1, 4, 32
+BALANCES = 2, 16
 
 
 def roofline(balance: float) -> Callable[[Choice], object]:
@@ -66,6 +66,7 @@ def measure(program: Callable[..., torch.Tensor], x: torch.Tensor) -> dict[str, 
     results = {}
     for name, options in variants.items():
         rows = refcompiler.compare(program, x, options=options).rows
+        assert not (failures := [row.failure for row in rows.values() if row.failure]), failures
         assert rows["refcompiler"].error < 1e-5, "a schedule never changes the answer"
         moved = refcompiler.explain(program, options=options)(x).bytes_moved
         results[name] = rows["inductor"].run_seconds / rows["refcompiler"].run_seconds, moved / 1e6
