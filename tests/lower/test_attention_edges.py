@@ -116,5 +116,12 @@ def test_an_ambient_choice_of_kernel_holds_at_every_call():
                 fn(q, k, v)
 
 
+def test_a_function_with_fused_attention_can_be_saved(tmp_path):
+    args, path = heads(), tmp_path / "attention.pt"
+    refcompiler.compile(fused, fullgraph=True).aot_compile((args, {})).save_compiled_function(str(path))
+    with path.open("rb") as file:
+        assert_close(torch.compiler.load_compiled_function(file)(*args), fused(*args))
+
+
 def test_verify_follows_each_row_through_both_products():
     assert refcompiler.verify(written_out)(*torch.randn(3, 1, 2, 40, 8)).ok
