@@ -104,7 +104,7 @@ def test_repeated_layers_share_a_kernel_and_reuse_memory():
             x = (x @ w).softmax(-1)
         return x
 
-    report = CPU.check(layers, torch.randn(8, 16), torch.randn(16, 16))
+    report = CPU.check(layers, torch.randn(8, 16).double(), torch.randn(16, 16).double())
     assert [kernel.launches for kernel in report.kernels] == [6]
     allocations = [i for i in report.graphs[0].plan.instructions if isinstance(i, Allocate)]
     assert sum(allocation.reuses is None for allocation in allocations) == 2
