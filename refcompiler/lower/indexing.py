@@ -14,6 +14,7 @@ from refcompiler.ir.array import (
     as_array,
     broadcast_shapes,
     guarded,
+    in_range,
     replaced,
     where,
 )
@@ -160,10 +161,12 @@ def scatter_reduce(
     start, one = as_array(int(include_self), torch.int32), as_array(1, torch.int32)
     # Where whole slices move, their elements share one count.
     own, used = own_indices(update.shape), valid.expr.symbols.union(*(node.symbols for node in indirect_exprs(at)))
-    whole = [i == own[k] and i not in used and x.shape[k] == update.shape[k] for k, i in enumerate(at)]
+    whole = [i == own[k] and i not in used for k, i in enumerate(at)]
     shape, domain = ([1 if w else size for w, size in zip(whole, t.shape, strict=True)] for t in (x, update))
     at = [0 if w else i for w, i in zip(whole, at, strict=True)]
     counts = b.scatter(start.expand(shape), at, one.expand(domain), "sum", Array(tuple(domain), valid.expr))
+    for k in (k for k, is_whole in enumerate(whole) if is_whole):  # the slices may be narrower than `x`
+        counts = where(in_range(x.shape, own_indices(x.shape)[k], update.shape[k]), counts, start)
     return result.widen() / counts.max(1).to(result.widen().dtype)
 
 
