@@ -99,7 +99,7 @@ class Stages:
                     return None
         plan = sweeps.Sweeps(kernel, window, lambda extent: ix.estimate(extent, kernel.hints) <= NARROW)
         wide = {work.extent for works in plan.passes for work in works} - {None, *plan.narrow}
-        if len(wide) != 1 or ix.proves_le(*wide, _LONGEST_WHOLE_ROW):
+        if len(wide) != 1 or ix.proves_le(next(iter(wide)), _LONGEST_WHOLE_ROW):
             return None
         return plan if all((x in wide) != (y in wide) for _, x, y in plan.dots.values()) else None
 
