@@ -199,7 +199,7 @@ def test_flex_attention(one_target):
         return flex_attention(q * 2, k, v, bias, blocks) + 1
 
     report = one_target.check(fn, *torch.randn(3, 1, 2, 16, 16), torch.rand(2), fullgraph=True, tolerance=1e-5)
-    assert "higher_order.flex_attention" in library_ops(report)
+    assert not library_ops(report)
 
 
 # Optimizers
