@@ -1,5 +1,6 @@
 """Counts live tensor bytes at PyTorch's allocator, which serves eager and every compiler alike."""
 
+import contextlib
 import gc
 
 import torch
@@ -18,4 +19,8 @@ def held_bytes() -> int:
     for tensor in tensors:
         if tensor.layout == torch.strided and not tensor.is_meta and not torch._is_functional_tensor(tensor):
             storages.append(tensor.untyped_storage())
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    sizes = {}
+    for storage in storages:
+        with contextlib.suppress(RuntimeError):  # the storage of a wrapper subclass has no memory, and no address
+            sizes[storage.data_ptr()] = storage.nbytes()
+    return sum(sizes.values())

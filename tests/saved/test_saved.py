@@ -114,7 +114,8 @@ def test_numbers_and_sizes_from_data_are_rebuilt(path, monkeypatch, whole_graphs
 
 
 def in_a_new_process(code, **environment):
-    prelude = "import torch\nfrom tests.saved.programs import *\n"
+    threads = f"torch.set_num_threads({torch.get_num_threads()})"  # PyTorch guards on it
+    prelude = f"import torch\nfrom tests.saved.programs import *\n{threads}\n"
     done = subprocess.run(
         [sys.executable, "-c", prelude + code], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
     )

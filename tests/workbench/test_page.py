@@ -94,7 +94,8 @@ def test_a_line_lights_up_its_nodes_loops_and_kernel(page, show, report):
     ] * 3
     (kernel,) = (k for k in report.kernels if k.graph == "forward" and "softmax" in k.name)
     assert lit(page, "picture", "b") == [kernel.name] * 3
-    assert lit(page, "kernels", "pre") == [kernel.loops]
+    (loops,) = lit(page, "kernels", "pre")
+    assert loops.splitlines() == [*kernel.loops.splitlines(), *(f"# {choice}" for choice in kernel.choices)]
     for tab, pane, text in [
         ("Captured", "stages", "softmax("),
         ("Lowered", "stages", "max over"),
@@ -219,5 +220,6 @@ def test_a_measured_report_has_time_bars_and_a_roofline_that_leads_to_lines(page
     for dot in (each.bounding_box() for each in page.locator("circle").all()):
         assert all(0 <= dot[axis] - plot[axis] <= plot[side] for axis, side in (("x", "width"), ("y", "height")))
     page.locator("circle", has_text="softmax").dispatch_event("click")
-    assert [line.strip() for line in lit(page, "code")] == ["weights = (scores / 4).softmax(-1)"]
+    assert "weights = (scores / 4).softmax(-1)" in [line.strip() for line in lit(page, "code")]
+    assert not any("self.qkv" in line for line in lit(page, "code"))
     assert page.locator("circle.lit").count() == 1 and "% of the" in lit(page, "picture")[0]

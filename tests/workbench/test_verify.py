@@ -188,7 +188,7 @@ def three_kernels(x):
 
 
 def test_a_scheduling_fault_is_blamed_on_its_kernel(monkeypatch):
-    def swap_subtraction(program, targets):
+    def swap_subtraction(program, *_):
         def swapped(step):
             is_it = isinstance(step, Map) and step.origins[-1].op == "aten.sub.Tensor"
             return replace(step, body=ex.op("neg", step.body)) if is_it else step
