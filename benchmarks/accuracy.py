@@ -68,9 +68,13 @@ class Reference:
     @cached_property
     def exact(self) -> Results:
         """It can take most of a GPU's memory, so it has the machine to itself, and gives that memory back."""
+        from refcompiler.workbench.compare.precision import in_double_precision  # late, so that first results pay
+
         with self._alone():
             wide = self.workload.in_float64()
-            results = wide.results(wide.function)
+            # transformers casts logits to float32 for its loss, which would give the reference eager's own error.
+            with in_double_precision():
+                results = wide.results(wide.function)
             if self.workload.device.type != "cpu":
                 torch.accelerator.empty_cache()
         return results

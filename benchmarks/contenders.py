@@ -1,5 +1,6 @@
 """The ways of running a function that the benchmark compares."""
 
+import copy
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,6 +67,11 @@ def _refcompiler(function: Function, **settings: Any) -> Function:
     return refcompiler.compile(function, fullgraph=True, **settings)
 
 
+def _refcompiler_freeze(function: Function) -> Function:
+    # The other compilers' kernels ask for writable pointers to the weights, and each would look like an update.
+    return _refcompiler(copy.deepcopy(function), options={"freeze": True})
+
+
 _FIRST_ORDER = tuple(task for task in Task if task != Task.SECOND_ORDER)  # Inductor has no second derivative
 
 CONTENDERS: dict[str, Contender] = {
@@ -84,7 +90,7 @@ CONTENDERS: dict[str, Contender] = {
         Contender("refcompiler", _refcompiler, rivals=("eager", "inductor"), ours=True),
         Contender(
             "refcompiler-freeze",
-            partial(_refcompiler, options={"freeze": True}),
+            _refcompiler_freeze,
             rivals=("inductor-freezing", "onnxruntime"),
             ours=True,
             tasks=(Task.INFERENCE,),

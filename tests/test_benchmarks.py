@@ -100,6 +100,13 @@ def test_a_result_may_differ_from_eager_by_being_closer_to_float64():
     assert not reference.check(lambda x: x + 0.1).ok
 
 
+def test_a_cast_to_float32_does_not_reach_the_float64_reference():
+    x = torch.linspace(0, 1, 100)
+    reference = Reference(Workload(lambda x: (x.float() + 1e5) - 1e5, (x,)))
+    assert relative_error(reference.exact["output 0"], x) < 1e-9
+    assert reference.check(lambda x: x.clone()).ok
+
+
 def test_one_noisy_gradient_excuses_no_other():
     def function(x, y, z):
         return x * ((z.detach() + 1e6) - 1e6) + y * z
