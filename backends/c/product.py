@@ -27,7 +27,7 @@ _DEEPEST_SLICE = 1024
 _STRIDED_SLICE = 256  # when each step of the sum is a new cache line of the rows
 _MOST_ROWS = 528
 _COPIED_ROW_BYTES = 2 << 20
-_LONGEST_STRETCH = 384
+_LONGEST_STRETCH, _LONGEST_RUN = 384, 1024
 _ROW_BLOCK_BYTES, _CACHED_BYTES = 256 * 1024, 512 * 1024
 
 
@@ -128,9 +128,10 @@ class ThinWriter(EpilogueWriter):
         rows = min(ix.estimate(self.rows, kernel.hints), thin.MOST_ROWS)
         self.product = thin.ThinProduct(self.w, kernel.phases[0], self.column, rows, "left")
         self.block, self.panel = self.product.block, thin.STRETCH
-        if self.product.right.along_depth:  # long stretches, and as many for each thread
+        if self.product.right.along_depth or self.product.slab:  # long stretches, and as many for each thread
+            grain, longest = (thin.STRETCH, _LONGEST_RUN) if self.product.slab else (16, _LONGEST_STRETCH)
             columns, cores = ix.estimate(kernel.outer[-1], kernel.hints), os.cpu_count() or 1
-            self.panel = -(-columns // (-(-columns // (cores * _LONGEST_STRETCH)) * cores * 16)) * 16
+            self.panel = -(-columns // (-(-columns // (cores * longest)) * cores * grain)) * grain
 
     def work(self) -> Index:
         return ix.mul(super().work(), 8)  # it waits for memory, and so gains from a second thread sooner

@@ -6,6 +6,8 @@ right one's vectors take the depth.
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
@@ -18,6 +20,7 @@ from refcompiler.ir.index import Index, Symbol
 MOST_ROWS = 16
 STRETCH = 64  # a stretch of its columns starts at a multiple of this, or of 16 if its lanes run along the depth
 _AHEAD_BYTES, _AHEAD_IN_A_STREAM = 4096, 1024
+_STREAMS = 8
 
 
 class ThinProduct:
@@ -31,6 +34,10 @@ class ThinProduct:
         self.right = right = Operand(w, phase, column, self.across * w.width)
         if right.along_depth and w.width >= 8 and self.together <= w.width // 8:
             self.across = 8
+        # Where each step of the depth has its own long run of memory, a few steps at a time cross the whole stretch.
+        steps, columns = (self._ahead(axis, _AHEAD_IN_A_STREAM) for axis in (right.depth, column))
+        has_long_runs = steps == 1 and 0 < columns <= ix.estimate(right.columns, w.kernel.hints)
+        self.slab = math.lcm(_STREAMS, right.group_length) if has_long_runs and not right.along_depth else 0
         self.dtype = self.dot.left.dtype
         # Bytes are multiplied as pairs of 16-bit numbers, which doubles the lanes.
         narrow = [ex.unwidened(x) for x in self.dot.exprs]
@@ -72,6 +79,7 @@ class ThinProduct:
         """sums[row * pitch + column - start], for whole groups of rows and of columns."""
         w, right, group = self.w, self.right, parent.child(conditional=True)
         parts, vector = right.parts(), w.vector.type(self.dtype)
+        length, slabs = self._size(right.length), ""
         tile = group.child([] if right.along_depth else [right.step])
         tile.lines.append(f"{vector} acc[{self.together}][{self.across}] = {{0}};")
         into, each = f"{sums} + (few + r) * {pitch} + at - {start}", f"UNROLL for (int c = 0; c < {self.across}; c++)"
@@ -82,12 +90,18 @@ class ThinProduct:
             total = f"{vector} total = sum_each_{vector}(acc[r], {self.across});"
             finish, end, step = f"{{ {total} {each} ({into})[c * gap] = total[c]; }}", f"{start} + gap", 1
         else:
-            self._along_columns(tile, parts)
+            depths = "0", length
+            if self.slab:
+                depths = "slab", f"min_index(slab + {self.slab}, {length})"
+                slabs = f"for (i64 slab = 0; !slab || slab < {length}; slab += {self.slab}) "
+                so_far = f"load_{vector}({into} + c * {w.width}, ALL_x{w.width})"
+                tile.lines.append(f"if (slab) {self._each_row} {each} acc[r][c] = {so_far};")
+            self._along_columns(tile, parts, *depths)
             store = f"store_{vector}({into} + c * {w.width}, acc[r][c], ALL_x{w.width});"
             finish, end, step = f"{each} {store}", stop, right.span
         tile.lines.append(f"{self._each_row} {finish}")
         few = f"for (i64 few = 0; few < {rows}; few += {self.together})"
-        tile.close(f"for (i64 at = {start}; at < {end}; at += {step}) {few}")
+        tile.close(f"{slabs}for (i64 at = {start}; at < {end}; at += {step}) {few}")
         group.close("")
 
     @property
@@ -137,7 +151,7 @@ class ThinProduct:
 
         right.depth_steps(tile, steps)
 
-    def _along_columns(self, tile: Block, parts: list[Part]) -> None:
+    def _along_columns(self, tile: Block, parts: list[Part], first: str, end: str) -> None:
         w, right = self.w, self.right
         tile.lines.append(f"i64 {right.step} = at / {right.span};")
 
@@ -154,7 +168,7 @@ class ThinProduct:
 
             def row(block: Block, depth: str) -> None:
                 if ahead := self._ahead(right.depth, _AHEAD_BYTES):
-                    right.prefetch(block, parts, right.depth, max(ahead, 8))
+                    right.prefetch(block, parts, right.depth, max(ahead, _STREAMS))
                 left = w.vector.splat(self.dtype, self._left_at(depth))
                 for k in range(len(parts)):
                     self._add(block, str(k), left, value(k, 0, block), "in_group" if is_affine else "acc")
@@ -174,7 +188,7 @@ class ThinProduct:
 
             branch = tile.child(conditional=True)
             lanes = right.lanes(branch)
-            right.depth_loops(lanes, "0", self._size(right.length), row, scale)
+            right.depth_loops(lanes, first, end, row, scale)
             lanes.close("")
             branch.close(test)
 

@@ -106,6 +106,26 @@ def test_odd_and_symbolic_sizes(processor):
         torch.testing.assert_close(compiled(*inputs), fn(*inputs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("rows", "dynamic"), [(1, False), (7, False), (2, True)])
+def test_weights_whose_long_rows_run_along_the_columns(rows, dynamic):
+    def fn(x, plain, signed, by_group, experts, chosen):
+        in_groups = (signed.unflatten(0, (-1, 12)).to(BF16) * by_group).flatten(0, 1)
+        gathered = torch.bmm(x[:, None], experts[chosen])
+        return x[:, 3:].float() @ plain[3:], x @ in_groups, torch._int_mm(x.to(torch.int8), signed), gathered
+
+    compiled = CPU.compile(fn, dynamic=dynamic)
+    for columns, depth in [(2500, 84), (37, 24), (1088, 36)][: 3 if dynamic else 1]:
+        inputs = (
+            whole(rows, depth),
+            whole(depth, columns, dtype=torch.float32),
+            whole(depth, columns, dtype=torch.int8),
+            scales(depth // 12, 1, columns),
+            whole(3, depth, columns),
+            torch.arange(rows) % 3,
+        )
+        torch.testing.assert_close(compiled(*inputs), fn(*inputs), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(not pairs.has_pairs(SETS), reason="needs instructions for bf16")
 def test_bf16_is_multiplied_in_pairs_with_its_epilogue():
     (kernel,) = CPU.check(lambda *xs: F.linear(*xs).relu(), whole(600, 1100), whole(70, 1100), tolerance=0).kernels
