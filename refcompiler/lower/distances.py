@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.array import Array, Operand, apply, as_array, index_array, where
+from refcompiler.ir.array import Array, Operand, as_array, index_array, where
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder, trusted
 from refcompiler.lower.indexing import slices_at
-from refcompiler.lower.pointwise import sign
+from refcompiler.lower.pointwise import constant_power, sign
 from refcompiler.lower.promotion import promote
 from refcompiler.lower.reductions import norm_over
 from refcompiler.lower.registry import Unsupported, aten, lowers
@@ -47,7 +47,7 @@ def cdist_backward(b: Builder, g: Array, x: Array, y: Array, order: Operand, dis
     elif order in (1, 2):
         slope = sign(gap) if order == 1 else where(distance.eq(0), 0, gap / distance)
     else:
-        slope = where(distance.eq(0) | gap.eq(0), 0, sign(gap) * apply("pow", abs(gap) / distance, order - 1))
+        slope = where(distance.eq(0) | gap.eq(0), 0, sign(gap) * constant_power(abs(gap) / distance, order - 1))
     return b.reduce("sum", g * slope, [g.rank - 2]).reshape(b.shape)
 
 

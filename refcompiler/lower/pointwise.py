@@ -163,6 +163,15 @@ def _whole_power(x: Array, exponent: int) -> Array:
     return _whole_power(x * x, exponent // 2) * x if exponent % 2 else _whole_power(x * x, exponent // 2)
 
 
+def constant_power(x: Array, exponent: float) -> Array:
+    """Of a floating-point array. Small whole powers are multiplied out."""
+    if exponent in (-1, -2):
+        return 1 / _whole_power(x, int(-exponent))
+    if exponent in _MULTIPLIED_OUT:
+        return _whole_power(x if exponent >= 0 else 1 / x, int(abs(exponent)))
+    return apply("pow", x, exponent)
+
+
 @lowers(aten.pow)
 def power(b: Builder, base: Operand, exponent: Operand) -> Array:
     x, floating = promote(base, b.dtype), b.dtype.is_floating_point
@@ -172,10 +181,8 @@ def power(b: Builder, base: Operand, exponent: Operand) -> Array:
             return square * x if exponent == 3 else 1 / square
         if exponent in (0, 1, 2, 3) or (not floating and exponent > 0):
             return _whole_power(x, int(exponent))
-        if floating and exponent in (-1, -2):
-            return 1 / _whole_power(x, int(-exponent))
         if floating and exponent in _MULTIPLIED_OUT:
-            return _whole_power(x if exponent > 0 else 1 / x, int(abs(exponent)))
+            return constant_power(x, exponent)
         # A root and a power differ at -0.0 and -inf.
         if floating and abs(exponent) == 0.5 and not (b.dtype == torch.float16 and b.target.eager.narrow_intermediates):
             return sqrt(x) if exponent > 0 else 1 / sqrt(x)

@@ -15,6 +15,7 @@ from refcompiler.ir.index import Index
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.ir.program import own_indices
 from refcompiler.lower.builder import Builder
+from refcompiler.lower.pointwise import constant_power
 from refcompiler.lower.registry import Unsupported, aten, lowers
 
 Dims = int | Sequence[int] | None
@@ -156,7 +157,7 @@ def norm_over(b: Builder, x: Array, order: Operand, dims: Dims) -> Array:
         return _extreme("max" if order > 0 else "min", b, abs(x), dims)
     if order in (0, 1):
         return _fold(b, "sum", abs(x) if order else x.ne(0).to(x.dtype), dims)
-    return apply("pow", _fold(b, "sum", apply("pow", abs(x), order), dims), 1 / order)
+    return apply("pow", _fold(b, "sum", constant_power(abs(x), order), dims), 1 / order)
 
 
 @lowers(aten.logsumexp)
