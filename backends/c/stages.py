@@ -85,6 +85,7 @@ class Stages:
         self.kernel = (
             kernel if phases == kernel.phases else replace(kernel, phases=phases, scratch=scratch, offers=None)
         )
+        assert self.kernel.written >= kernel.written - {*kernel.scratch}, "staging has lost an output"
 
     def _plan(self, window: blocks.Window | None) -> sweeps.Sweeps | None:
         kernel = self.given
@@ -101,6 +102,8 @@ class Stages:
         wide = {work.extent for works in plan.passes for work in works} - {None, *plan.narrow}
         if len(wide) != 1 or ix.proves_le(next(iter(wide)), _LONGEST_WHOLE_ROW):
             return None
+        if any(dot.crosses_rows and depth not in wide for dot, _, depth in plan.dots.values()):
+            return None  # a narrow Dot is done where it is read, and nothing in the kernel reads this one
         return plan if all((x in wide) != (y in wide) for _, x, y in plan.dots.values()) else None
 
     def _array(self, size: Index) -> ex.Value:

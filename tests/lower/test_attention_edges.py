@@ -125,3 +125,14 @@ def test_a_function_with_fused_attention_can_be_saved(tmp_path):
 
 def test_verify_follows_each_row_through_both_products():
     assert refcompiler.verify(written_out)(*torch.randn(3, 1, 2, 40, 8)).ok
+
+
+def test_a_sum_over_rows_whose_kernel_makes_no_scores():
+    def fn(q, k, v):
+        weights = (q @ k.mT / 6).softmax(-1)
+        return weights @ v, weights.mT @ q
+
+    inputs = [torch.randn(1, 4, 128, size, requires_grad=True) for size in (32, 32, 16)]
+    incoming = torch.randn(1, 4, 128, 16), torch.randn(1, 4, 128, 32)
+    got, want = (torch.autograd.grad(f(*inputs), inputs, incoming) for f in (refcompiler.compile(fn, dynamic=True), fn))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
