@@ -224,15 +224,12 @@ class ExpressionWriter:
         if stride == 1:
             self._prefetch(node.value, node.at[0], block, False)
             return True, f"load_{self.vector.in_memory(dtype)}(&{name}[{first}], {block.on})"
+        by_lanes = self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
         if stride == 2 and dtype in (torch.float32, torch.bfloat16):
             evens, every = f"load_even_{self.vector.in_memory(dtype)}(&{name}[{first}])", f"ALL_x{self.width}"
-            if block.on == every:
-                return True, evens
-            some = self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
-            return True, f"({block.on}) == {every} ? {evens} : {some}"
+            return True, evens if block.on == every else f"({block.on}) == {every} ? {evens} : {by_lanes}"
         if dtype.itemsize >= 4 and node.value in self.kernel.buffers and (offsets := self._offsets(node.at[0], block)):
             return True, f"gather_{self.vector.in_memory(dtype)}({name}, {offsets}, {block.on})"
-        by_lanes = self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
         if node.value in self.kernel.buffers and not node.children and _steps(node.at[0], block.lane)[1] == 1:
             # No lane is more than one past its neighbour, so the ends tell whether all are, as within a padded row.
             first, last = self.index(node.at[0], block), self.index(node.at[0], block, str(self.width - 1))

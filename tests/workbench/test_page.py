@@ -220,6 +220,9 @@ def test_a_measured_report_has_time_bars_and_a_roofline_that_leads_to_lines(page
     for dot in (each.bounding_box() for each in page.locator("circle").all()):
         assert all(0 <= dot[axis] - plot[axis] <= plot[side] for axis, side in (("x", "width"), ("y", "height")))
     page.locator("circle", has_text="softmax").dispatch_event("click")
-    assert "weights = (scores / 4).softmax(-1)" in [line.strip() for line in lit(page, "code")]
-    assert not any("self.qkv" in line for line in lit(page, "code"))
+    assert [line.strip() for line in lit(page, "code")] == [
+        "scores = q @ k.mT",
+        "weights = (scores / 4).softmax(-1)",
+        "return x + nn.functional.gelu(self.out(weights @ v))",
+    ]
     assert page.locator("circle.lit").count() == 1 and "% of the" in lit(page, "picture")[0]
