@@ -54,6 +54,7 @@ def _cpu_context() -> cl.Context:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "intel.icd").write_text(f"{sys.prefix}/lib/libintelocl.so\n")
         os.environ["OCL_ICD_VENDORS"] = folder
+        os.environ["CL_CONFIG_CPU_O0_VECTORIZATION"] = "1"  # without vectors it gets sub-groups wrong
         return cl.Context(cl.get_platforms()[0].get_devices(cl.device_type.CPU))
 
 
@@ -86,7 +87,8 @@ class Driver:
     def load_binary(self, name: str, binary: bytes, *details: object) -> tuple[cl.Program, cl.Kernel, int, int]:
         self.loaded += 1
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # its log of a good build
-            program = cl.Program(self.context, spirv.without_kernel_attributes(binary)).build()
+            # Triton has optimized the binary. The runtime would take minutes to do so again for one reduction.
+            program = cl.Program(self.context, spirv.without_kernel_attributes(binary)).build(["-cl-opt-disable"])
         return program, cl.Kernel(program, name), 0, 0
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
