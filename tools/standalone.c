@@ -82,6 +82,7 @@ static void launch(void) {
 }
 
 int main(void) {
+    refcompiler_run_tasks = refcompiler_share_tasks;
     refcompiler_openmp.parallel = each_thread;
     refcompiler_openmp.thread = which_thread;
     refcompiler_openmp.threads = count_threads;

@@ -154,7 +154,8 @@ def _source(kernels: Sequence[Kernel], vector_bytes: int) -> str:
     with mock.patch.object(loops, "_LARGEST_STACK", 0), mock.patch.object(loops, "_GRAIN", 1):
         sources = [emit(f"kernel{k}", kernel, vector_bytes) for k, kernel in enumerate(kernels)]
     table = f"static i32 (*const kernels[])(const i64 *) = {{{', '.join(source.name for source in sources)}}};"
-    return "\n".join([library.translation_unit(sources), table, Path(__file__).with_suffix(".c").read_text()])
+    main = Path(__file__).with_suffix(".c").read_text()
+    return "\n".join([library.translation_unit(sources), library.header("threads.h"), table, main])
 
 
 def _pack(launch: Launch, number: int) -> bytes:

@@ -57,13 +57,13 @@ _workspace = _Workspace()
 def batch(
     entries: Sequence[BatchEntry], tensors: int, scalars: str, workspace: int, fail: Callable[[int, int], None]
 ) -> Launcher:
-    """Writes the table that `refcompiler_batch` in common.h reads."""
+    """Writes the table that `refcompiler_batch` in threads.h reads."""
     threads = tensors + len(scalars)
     table = [threads + 1]
     for launcher, arguments in entries:
         table += [launcher.address, len(arguments) + 1]  # type: ignore[attr-defined]
         table += [*(~x.bytes if isinstance(x, Offset) else x for x in arguments), threads]
-    entry = entries[0].launcher.library.refcompiler_batch  # type: ignore[attr-defined]
+    entry = entries[0].launcher.library.threads.refcompiler_batch  # type: ignore[attr-defined]
     packed = struct.pack(f"={len(table) + 1}q", *table, 0)
     batched = _maker(tensors, scalars, True)(entry, packed, _workspace.reserve, workspace, fail)
     batched.members = [launcher for launcher, _ in entries]  # the table's addresses keep no library loaded

@@ -26,13 +26,13 @@ _MOST_SHARDS = min(os.cpu_count() or 1, 8)  # each one compiles the headers agai
 
 
 @functools.cache
-def _header(name: str) -> str:
+def header(name: str) -> str:
     return (Path(__file__).parent / name).read_text()
 
 
 @functools.cache
 def _for_width(name: str, lanes: int) -> str:
-    return re.sub(r"(?<=x)W\b|\bW\b", str(lanes), _header(name))
+    return re.sub(r"(?<=x)W\b|\bW\b", str(lanes), header(name))
 
 
 def translation_unit(sources: Sequence[KernelSource]) -> str:
@@ -42,10 +42,10 @@ def translation_unit(sources: Sequence[KernelSource]) -> str:
     widths = sorted(products.union((source.settings["lanes"] for source in sources), [16] * len(pairs)))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
     headers += [_for_width("product.h", lanes) for lanes in products]
-    headers += [f"#define HAS_TILES {has_tiles}\n{_header('pairs.h')}" for has_tiles in pairs]
+    headers += [f"#define HAS_TILES {has_tiles}\n{header('pairs.h')}" for has_tiles in pairs]
     if imports := vector_math.declarations("".join(source.text for source in sources)):
-        headers += [_header("imports.h"), *imports]
-    return "\n".join([_header("common.h"), *headers, *(source.text for source in sources)])
+        headers += [header("imports.h"), *imports]
+    return "\n".join([header("common.h"), *headers, *(source.text for source in sources)])
 
 
 def _shards(sources: Sequence[KernelSource]) -> list[list[KernelSource]]:
@@ -57,7 +57,7 @@ def _shards(sources: Sequence[KernelSource]) -> list[list[KernelSource]]:
 
 
 @functools.cache
-def _openmp() -> list[int] | None:
+def _openmp() -> list[int]:
     """The entry points of the OpenMP runtime that PyTorch loaded. GNU's, LLVM's and Intel's all export these."""
     try:
         loaded = vector_math.pytorch_library()
@@ -65,56 +65,45 @@ def _openmp() -> list[int] | None:
         return [ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value or 0 for name in names]
     except (OSError, AttributeError, StopIteration):
         log.warning("this PyTorch has no OpenMP runtime that kernels can share, so they run on one thread")
-        return None
-
-
-@functools.cache
-def _crew_variable() -> list[int]:
-    """A thread-local variable for C, as Python's functions to get and set it, and its key. They need no lock."""
-    if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive":  # the user wants no thread to spin
         return [0, 0, 0]
-    python = ctypes.pythonapi
-    key = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_tss_alloc", python))()
-    python.PyThread_tss_create(ctypes.c_void_p(key))
-    return [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in (python.PyThread_tss_get, python.PyThread_tss_set, key)]
 
 
 # Each launcher holds its library, and graphs that have the same kernels share one.
 _loaded: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
+_kept: set[ctypes.CDLL] = set()  # threads.h, once for each toolchain
 
 
 class Binary(NamedTuple):
     """A library as it was built."""
 
-    key: str
+    name: str  # in the cache
     contents: bytes
     vector_bytes: int
     instruction_sets: frozenset[str]
+    threads: Binary | None  # None for that library itself
 
 
 def _open(binary: Binary, cache: Path | None) -> ctypes.CDLL:
+    if known := _loaded.get(binary.name):
+        return known
     library: Any = scratch.open_library(binary.contents, cache)
     library.binary = binary
-    if entry_points := _openmp():
-        (ctypes.c_void_p * 6).in_dll(library, "refcompiler_openmp")[:] = [*entry_points, *_crew_variable()]
-    vector_math.bind(library, binary.vector_bytes)
-    _loaded[binary.key] = library  # only now may another thread see it
+    if binary.threads:
+        library.threads = _open(binary.threads, cache)
+        share_tasks = ctypes.cast(library.threads.refcompiler_share_tasks, ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(library, "refcompiler_run_tasks").value = share_tasks.value
+        vector_math.bind(library, binary.vector_bytes)
+    else:
+        may_spin = os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive"
+        (ctypes.c_void_p * 4).in_dll(library, "refcompiler_openmp")[:] = [*_openmp(), int(may_spin)]
+        _kept.add(library)
+    _loaded[binary.name] = library  # only now may another thread see it
     return library
 
 
-def _recall(key: str, toolchain: Toolchain, cache: Path | None) -> ctypes.CDLL | None:
-    if (library := _loaded.get(key)) or (contents := store.read(cache, f"{key}.so")) is None:
-        return library
-    try:
-        return _open(Binary(key, contents, toolchain.vector_bytes, toolchain.instruction_sets), cache)
-    except OSError as error:  # as when machines with different C libraries share a cache
-        log.warning("a library in the compile cache does not load here, and will be rebuilt: %s", error)
-        return None
-
-
-def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -> dict[str, ctypes.CDLL]:
+def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -> dict[str, bytes]:
     def build_in(directory: Path) -> list[bytes]:
-        jobs = [(directory / f"{key}.c", directory / f"{key}.so") for key in units]
+        jobs = [((directory / name).with_suffix(".c"), directory / name) for name in units]
         for (source, _), text in zip(jobs, units.values(), strict=True):
             source.write_bytes(text.encode())
         at_once = 2 * (os.cpu_count() or 1)
@@ -122,31 +111,42 @@ def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -
             toolchain.build(jobs[start : start + at_once])
         return [library.read_bytes() for _, library in jobs]
 
-    libraries = {}
-    for key, contents in zip(units, scratch.in_directory(build_in, cache), strict=True):
+    return dict(zip(units, scratch.in_directory(build_in, cache), strict=True)) if units else {}
+
+
+def _libraries(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None, afresh: bool = False) -> list[Any]:
+    """One for each translation unit, by its name. The first is threads.h."""
+    held = {name: library for name in units if (library := _loaded.get(name))}
+    cached = {name: contents for name in units if not afresh and (contents := store.read(cache, name))}
+    built = _build({name: text for name, text in units.items() if name not in held | cached}, toolchain, cache)
+    contents = built | cached | {name: library.binary.contents for name, library in held.items()}
+    libraries: list[Any] = []
+    for name in units:
+        threads = libraries[0].binary if libraries else None
+        binary = Binary(name, contents[name], toolchain.vector_bytes, toolchain.instruction_sets, threads)
         try:
-            libraries[key] = _open(Binary(key, contents, toolchain.vector_bytes, toolchain.instruction_sets), cache)
+            libraries.append(_open(binary, cache))
         except OSError as error:
+            if name in cached:  # as when machines with different C libraries share a cache
+                log.warning("a library in the compile cache does not load here, and will be rebuilt: %s", error)
+                return _libraries(units, toolchain, cache, afresh=True)
             raise BuildError(
                 f"what {toolchain.command[0]} built cannot be loaded: {error}\n"
                 "Check that CC builds for this machine, and that TMPDIR is not mounted noexec."
             ) from None
-        store.add(cache, f"{key}.so", contents)
+        if name in built or not (threads or name in cached):  # that one outlives any cache
+            store.add(cache, name, binary.contents)
     return libraries
 
 
 def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | None) -> list[Launcher]:
-    units = {}
-    key_of: dict[str, str] = {}
-    for shard in _shards(sources):
-        text = translation_unit(shard)
-        key = hashlib.sha256((toolchain.fingerprint + text).encode()).hexdigest()[:32]
-        units[key] = text
-        key_of.update((source.name, key) for source in shard)
-    libraries = {key: library for key in units if (library := _recall(key, toolchain, cache))}
-    if missing := {key: text for key, text in units.items() if key not in libraries}:
-        libraries |= _build(missing, toolchain, cache)
-    return [_launcher(libraries[key_of[source.name]], source) for source in sources]
+    def unit(text: str, suffix: str) -> tuple[str, str]:
+        return hashlib.sha256((toolchain.fingerprint + text).encode()).hexdigest()[:32] + suffix, text
+
+    shards, threads = _shards(sources), unit(header("common.h") + header("threads.h"), ".threads")
+    _, *libraries = _libraries(dict([threads, *(unit(translation_unit(x), ".so") for x in shards)]), toolchain, cache)
+    library_of = {source.name: library for shard, library in zip(shards, libraries, strict=True) for source in shard}
+    return [_launcher(library_of[source.name], source) for source in sources]
 
 
 def _launcher(library: ctypes.CDLL, source: KernelSource) -> Launcher:
@@ -158,7 +158,7 @@ def restore(sources: Sequence[KernelSource], binaries: Sequence[Binary], cache: 
     if lacking := frozenset().union(*(binary.instruction_sets for binary in binaries)) - instruction_sets():
         raise DeviceError(f"its code uses instructions that this processor lacks ({', '.join(sorted(lacking))})")
     try:
-        libraries = [_loaded.get(binary.key) or _open(binary, cache) for binary in binaries]
+        libraries = [_open(binary, cache) for binary in binaries]
     except OSError as error:
         raise DeviceError(f"its code does not load here ({error})") from None
     return list(map(_launcher, libraries, sources))

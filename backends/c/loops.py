@@ -452,8 +452,9 @@ class KernelWriter:
             is_filled |= any(window.buffer is buffer and not window.is_read for window in self.windows)
             if is_filled and buffer not in read and not ix.proves_le(extent, _LARGE_OUTPUT):
                 entry.lines.append(f"expect_writes(args[{k}], {self.size(extent)});")
+        run = f"refcompiler_run_tasks({self.name}_tasks, args, tasks, parts"
         if size == 0:
-            entry.lines.append(f"return run_tasks({self.name}_tasks, args, tasks, parts, (char *)args, 0, {pieces});")
+            entry.lines.append(f"return {run}, (char *)args, 0, {pieces});")
         else:
             # An expanded tensor can be so long that the count of bytes wraps round, and looks small.
             lengths = dict.fromkeys(array.shape[0] for array in self.private_arrays())
@@ -467,7 +468,7 @@ class KernelWriter:
                 f"if (parts * bytes > {_LARGEST_STACK} && !(heap = __builtin_malloc(parts * bytes + 64)))",
                 f"    return {int(ex.Fault.OUT_OF_MEMORY)};",
                 "char *memory = line_start(heap ? heap : stack);",
-                f"i32 fault = run_tasks({self.name}_tasks, args, tasks, parts, memory, bytes, {pieces});",
+                f"i32 fault = {run}, memory, bytes, {pieces});",
             ]
             for statement, partials in self.partials.items():
                 self._gather(statement, partials, entry)

@@ -9,7 +9,7 @@ from refcompiler.backends import store
 from refcompiler.cache import directory, location
 from refcompiler.ir.errors import RefcompilerError
 
-_KINDS = {".so": "libraries", ".graph": "graphs", ".tuned": "tunings"}
+_KINDS = {"libraries": (".so", ".threads"), "graphs": (".graph",), "tunings": (".tuned",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     rows = {"directory": f"{path}{' (not usable)' if path.exists() and not directory() else ''}"}
     rows |= {"limit": _size(store.limit()), "total": _amount(found)}
-    rows |= {kind: _amount([x for x in found if x.path.suffix == suffix]) for suffix, kind in _KINDS.items()}
+    rows |= {kind: _amount([x for x in found if x.path.suffix in ends]) for kind, ends in _KINDS.items()}
     print("\n".join(f"{label:<10} {text}" for label, text in rows.items()))
     return 0
 

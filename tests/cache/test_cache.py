@@ -75,7 +75,8 @@ def test_kernels_are_built_once_and_kept_private(builds, home):
     finally:
         os.umask(mask)
     assert stat.S_IMODE(home.stat().st_mode) == 0o700
-    assert {(x.suffix, stat.S_IMODE(x.stat().st_mode)) for x in home.iterdir()} == {(".so", 0o600), (".graph", 0o600)}
+    kinds = {(suffix, 0o600) for suffix in (".so", ".threads", ".graph")}
+    assert {(x.suffix, stat.S_IMODE(x.stat().st_mode)) for x in home.iterdir()} == kinds
     assert ours(tempfile.gettempdir()) == []
 
 
@@ -320,8 +321,8 @@ def test_info_and_clear(builds, home, bystanders, capsys):
         return " ".join(capsys.readouterr().out.split())
 
     builds()
-    assert f"{home} limit 1024.0 MiB total 3 entries, 0.0 MiB libraries 1 entry" in command("info")
-    assert "removed 3 entries" in command("clear")
+    assert f"{home} limit 1024.0 MiB total 4 entries, 0.0 MiB libraries 2 entries" in command("info")
+    assert "removed 4 entries" in command("clear")
     assert "total 0 entries" in command("info")
     assert builds() == 1
 
@@ -333,19 +334,23 @@ def test_clear_says_when_it_cannot(builds, monkeypatch, capsys):
     builds()
     monkeypatch.setattr(Path, "unlink", refuse)
     assert cli.main(["cache", "clear"]) == 2
-    assert "could not remove 3 entries" in capsys.readouterr().err
+    assert "could not remove 4 entries" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_library_is_unloaded_with_its_last_graph(builds):
-    def is_mapped():
+    def mapped():
         gc.collect()
-        return tempfile.gettempdir() in Path("/proc/self/maps").read_text()
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split(None, 5)[-1] for line in lines if tempfile.gettempdir() in line}
 
-    builds()
-    assert is_mapped()
+    builds()  # the library of threads stays
     torch.compiler.reset()
-    assert not is_mapped()
+    before = mapped()
+    builds()
+    assert len(mapped() - before) == 1
+    torch.compiler.reset()
+    assert mapped() <= before
 
 
 # Processes

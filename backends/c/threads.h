@@ -1,0 +1,124 @@
+/* Shares a kernel's tasks among threads, and runs batches of kernels. It is one library, which all the others use. */
+
+/* The loader fills this with the OpenMP runtime that PyTorch uses, so that both share one pool of threads. */
+struct {
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+    int (*thread)(void);
+    int (*threads)(void);
+    i64 may_spin; /* between the kernels of a batch */
+} refcompiler_openmp;
+
+struct job {
+    task_range *run;
+    const i64 *args;
+    i64 tasks, parts, bytes;
+    char *memory;
+    i64 piece; /* the tasks that a thread takes at a time, or 0 if each part is run in one go */
+    struct cursor { _Alignas(64) i64 taken; } *cursors; /* one for each part */
+    i32 fault;
+};
+
+/* The threads of a batch. OpenMP makes a system call or two for each parallel region, so a batch opens only one. Its
+   first thread goes through the kernels, and hands the others a job in each round. */
+struct crew {
+    _Alignas(64) i64 round;
+    struct job *job; /* null at the end */
+    i64 size;        /* 0 until the region is open */
+    _Alignas(64) i64 finished; /* by all helpers, in all rounds */
+    _Alignas(64) const i64 *table, *args;
+    i64 workspace;
+    i32 kernels_done, status, is_wanted;
+};
+
+static __thread struct crew *callers_crew;
+
+/* Cores differ in speed, by design or for what else they run. So where tasks come in pieces, a thread that has finished
+   its own part helps with the others. */
+static void run_share(struct job *job, i64 thread, i64 threads) {
+    i64 parts = job->parts, piece = job->piece;
+    i32 fault = 0;
+    for (i64 turn = thread; thread < parts && turn < (piece ? thread + parts : parts); turn += piece ? 1 : threads) {
+        i64 part = turn % parts, begin = job->tasks * part / parts, end = job->tasks * (part + 1) / parts, at;
+        if (!piece) fault |= job->run(job->args, begin, end, job->memory + part * job->bytes);
+        else while ((at = begin + __atomic_fetch_add(&job->cursors[part].taken, piece, __ATOMIC_RELAXED)) < end)
+            fault |= job->run(job->args, at, min_index(at + piece, end), job->memory + thread * job->bytes);
+    }
+    if (fault) __atomic_fetch_or(&job->fault, fault, __ATOMIC_RELAXED);
+}
+
+static void run_parts(void *job) { run_share(job, refcompiler_openmp.thread(), refcompiler_openmp.threads()); }
+
+/* Spins at first. Then it makes way, since the thread that it waits for may need this core, and at last it sleeps. */
+OUTLINE void await(i64 *counter, i64 value) {
+    extern int sched_yield(void), usleep(unsigned);
+    for (i64 tries = 0; __atomic_load_n(counter, __ATOMIC_ACQUIRE) < value; tries++) {
+        if (tries > 30000) usleep(50);
+        else if (tries > 1000) sched_yield();
+#ifdef __x86_64__
+        else __builtin_ia32_pause();
+#endif
+    }
+}
+
+INLINE void hand_out(struct crew *crew, struct job *job) {
+    crew->job = job;
+    __atomic_store_n(&crew->round, crew->round + 1, __ATOMIC_RELEASE);
+}
+
+i32 refcompiler_share_tasks(task_range *run, const i64 *args, i64 tasks, i64 parts, char *memory, i64 bytes, i64 pieces) {
+    if (parts == 1) return run(args, 0, tasks, memory);
+    struct cursor cursors[parts];
+    for (i64 part = 0; part < parts; part++) cursors[part].taken = 0;
+    i64 piece = pieces < 4 * parts ? 0 : max_index(tasks / min_index(pieces, 32 * parts), 1);
+    struct job job = {run, args, tasks, parts, bytes, memory, piece, cursors, 0};
+    struct crew *crew = callers_crew;
+    if (!refcompiler_openmp.parallel) run_share(&job, 0, 1);
+    else if (crew && crew->size) {
+        hand_out(crew, &job);
+        run_share(&job, 0, crew->size);
+        await(&crew->finished, crew->round * (crew->size - 1));
+    } else {
+        if (crew) crew->is_wanted = 1;
+        refcompiler_openmp.parallel(run_parts, &job, 0, 0);
+    }
+    return job.fault;
+}
+
+static void run_next_kernel(struct crew *crew) {
+    const i64 *entry = crew->table;
+    i64 own[entry[1]];
+    for (i64 k = 0; k < entry[1]; k++) own[k] = entry[2 + k] < 0 ? crew->workspace + ~entry[2 + k] : crew->args[entry[2 + k]];
+    i32 fault = ((i32(*)(const i64 *))entry[0])(own);
+    if (fault) crew->status = crew->kernels_done << 8 | fault;
+    crew->kernels_done++, crew->table += 2 + entry[1];
+}
+
+static void work_in_crew(void *data) {
+    struct crew *crew = data;
+    i64 thread = refcompiler_openmp.thread(), threads = refcompiler_openmp.threads();
+    if (thread == 0) {
+        crew->size = threads;
+        while (*crew->table && !crew->status) run_next_kernel(crew);
+        hand_out(crew, 0);
+        return;
+    }
+    for (i64 round = 1; await(&crew->round, round), crew->job; round++) {
+        run_share(crew->job, thread, threads);
+        __atomic_fetch_add(&crew->finished, 1, __ATOMIC_RELEASE);
+    }
+}
+
+/* Runs kernels in turn. The table starts with the number of the argument that points to the workspace. Then each
+   kernel has its address, its argument count, and for each argument the number of one of ours, or the complement of
+   an offset into the workspace. Returns the first kernel that faults, times 256, plus its faults.
+   The crew gathers only after a kernel has used threads, and if two more kernels follow. */
+i32 refcompiler_batch(const i64 *table, const i64 *args) {
+    struct crew crew = {.table = table + 1, .args = args, .workspace = args[*table]};
+    if (refcompiler_openmp.may_spin) callers_crew = &crew;
+    while (*crew.table && !crew.status) {
+        if (crew.is_wanted && crew.table[2 + crew.table[1]]) refcompiler_openmp.parallel(work_in_crew, &crew, 0, 0);
+        else run_next_kernel(&crew);
+    }
+    callers_crew = 0;
+    return crew.status;
+}
