@@ -419,8 +419,10 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 def storage_extent(shape: Shape, strides: Shape) -> Index:
-    """How many elements lie between a tensor's first and last, both counted. Not meant for empty tensors."""
-    return add(1, *(mul(add(size, -1), stride) for size, stride in zip(shape, strides, strict=True)))
+    """How many elements lie between a tensor's first and last, both counted. It is 0 for any that is empty."""
+    extent = add(1, *(mul(add(size, -1), stride) for size, stride in zip(shape, strides, strict=True)))
+    doubtful = (size for size in shape if not proves_le(1, size) and exact_div(extent, size) is None)
+    return mul(extent, *(minimum(size, 1) for size in doubtful))
 
 
 # Analysis

@@ -13,11 +13,7 @@ _LONGEST_WAIT = 24
 
 
 def _size_class(allocation: pl.Allocate) -> tuple[object, ...]:
-    return (
-        allocation.dtype,
-        allocation.device,
-        0 not in allocation.shape and ix.storage_extent(allocation.shape, allocation.strides),
-    )
+    return allocation.dtype, allocation.device, ix.storage_extent(allocation.shape, allocation.strides)
 
 
 def plan_memory(plan: pl.Plan) -> pl.Plan:

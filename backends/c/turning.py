@@ -68,10 +68,6 @@ def _window(kernel: kn.Kernel, start: Index, group: list[Access], name: str, wid
     ends = [ix.bounds(ix.sub(access.address, start), kernel.outer + access.inner) for access in group]
     if any(end is None for pair in ends for end in pair):
         return None
-    # The extent of a buffer that is empty means nothing, and would not keep a read within it.
-    sizes = [group[0].buffer.shape[0], *(extent for access in group for extent in access.inner)]
-    if not all(symbol.is_positive or symbol in kernel.outer for size in sizes for symbol in ix.symbols(size)):
-        return None
     lows, highs = zip(*ends, strict=True)
     low, high = functools.reduce(ix.minimum, lows), functools.reduce(ix.maximum, highs)
     span, count = ix.add(ix.sub(high, low), 1), ix.add(*(ix.mul(*access.inner) for access in group))
@@ -84,7 +80,8 @@ def _window(kernel: kn.Kernel, start: Index, group: list[Access], name: str, wid
             -typical // width
         )
     if isinstance(statement, kn.Update):
-        # No other row may lie within the window.
+        # No other row may lie within the window, and all of it is written back, so it must exist.
+        pays &= ix.proves_le(1, buffer.shape[0]) and all(ix.proves_le(1, n) for x in group for n in x.inner)
         outer = set(ix.axes(len(kernel.outer)))
         pays &= all(ix.proves_le(span, step) for step in ix.linear(start)[0].values())
         pays &= all(

@@ -94,7 +94,7 @@ class _Assembler:
         if root not in self.buffers:
             prefix = "out" if any(self.program.root(stored) is root for stored in self.stored) else "in"
             number = sum(buffer.name.startswith(prefix) for buffer in self.buffers.values())
-            extent = ix.storage_extent(root.shape, self.program.strides[root]) if 0 not in root.shape else 0
+            extent = ix.storage_extent(root.shape, self.program.strides[root])
             self.buffers[root] = ex.Value(f"{prefix}{number}", root.dtype, (extent,), root.device)
         return self.buffers[root]
 

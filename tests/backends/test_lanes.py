@@ -94,3 +94,10 @@ def test_rows_that_indices_pick_are_fetched_ahead():
     ends[1, -1] = 7000
     with pytest.raises(IndexError):
         CPU.compile(fn)(x, *ends)
+
+
+def test_rows_of_an_empty_tensor_are_not_turned_where_its_size_is_symbolic():
+    def fn(x):
+        return x[:, :, -1:4:2].clamp(-2, 3), x.mean([0, 2], keepdim=True)
+
+    CPU.check(fn, leaf(48, 2, 5), dynamic=True)
