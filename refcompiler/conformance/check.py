@@ -141,7 +141,7 @@ def _try_once(program: Program, target: Target) -> Trial:
 
 def _verdict(program: Program, trial: Trial, target: Target) -> Verdict:
     if trial.differences:
-        with torch_testing.backward_outside_autocast():  # a fault that one setting cures excuses nobody
+        with torch_testing.tracing_as_we_do():  # a fault that one setting cures excuses nobody
             baseline = trial if target.backend == BASELINE else _try(program, replace(target, backend=BASELINE))
         # Place by place, so that strides lost upstream do not excuse wrong values.
         own = {place: text for place, text in trial.differences.items() if place not in baseline.differences}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -74,9 +74,14 @@ def fresh_dynamo() -> Iterator[None]:
         yield
 
 
-def backward_outside_autocast() -> AbstractContextManager[Any]:
-    """Trace the backward pass as it is run. By default AOTAutograd gives it the autocast state of the forward call."""
-    return torch._functorch.config.patch(backward_pass_autocast="off")
+@contextmanager
+def tracing_as_we_do() -> Iterator[None]:
+    """A backward is traced with autocast off, as it is run, and a function with no op in it is not left to eager."""
+    with (
+        torch._functorch.config.patch(backward_pass_autocast="off"),
+        torch._dynamo.config.patch(allow_empty_graphs=True),
+    ):
+        yield
 
 
 def captured_graphs() -> int:

@@ -28,7 +28,7 @@ from refcompiler.options import NONE
 SUITES = ("misfits", "traces")
 _MODULES = "module."
 # Eager's own kernels for these read and write outside operands that do not fit.
-_TRUSTING = ("_segment_reduce", "_native_batch_norm_legit", "lu_unpack")
+_TRUSTING = ("_segment_reduce", "_native_batch_norm_legit", "lu_unpack", "linalg.ldl_solve")
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 

@@ -16,7 +16,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
 from refcompiler.functionalize import composites, decompositions, layers, repairs
-from refcompiler.ir.errors import RefcompilerError
+from refcompiler.ir.errors import OperandError, RefcompilerError
 from refcompiler.options import Extensions
 
 
@@ -41,6 +41,9 @@ def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: E
     except Exception as error:
         at = log.failed_in(error)
         origin = origins.origin_of(at) if isinstance(at, fx.Node) else at and origins.origin_of_derivative(*at)
+        if origin and (call := internals.failed_call(error)) and repairs.eager_refuses(*call):
+            mistake = str(error).partition("\n\nWhile executing")[0]
+            raise OperandError(f"{mistake}\n  in {origin}", stage="functionalize", origins=[origin]) from error
         raise origins.failure("functionalize", origin, error) from error
     origins.name_inputs(traced.graph, origins.user_names(captured))
     return traced

@@ -97,6 +97,10 @@ def true_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced
     )
 
 
+def eager_refuses(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return _is_asked(op, registry.HOST) and internals.ask_eager(op, args, kwargs, None) is internals.REFUSED
+
+
 def laid_out_as(op: Any, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A decomposition's one result, laid out as the op's own is. A call that eager refuses stays whole."""
     on_host = all(x.is_cpu for x in flat(args) if isinstance(x, torch.Tensor))

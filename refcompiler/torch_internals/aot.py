@@ -21,7 +21,7 @@ from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import TracingContext, detect_fake_mode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -35,6 +35,7 @@ TRAINING_BATCH_NORMS = (
     torch.ops.aten._batch_norm_with_update_functional.default,
 )
 
+_FAKE_DISPATCH = FakeTensorMode.dispatch.__code__
 _SETTINGS = {
     "cse": False,  # PyTorch's pass imports Inductor, and we have our own
     "backward_pass_autocast": "off",  # autocast applies to the forward alone, as in eager
@@ -183,3 +184,9 @@ class TracingLog:
             if frame.f_code.co_name == "run_node" and isinstance(node := frame.f_locals.get("n"), fx.Node):
                 return node
         return None
+
+
+def failed_call(error: BaseException) -> tuple[Any, Any, Any] | None:
+    """The op, args and kwargs of the outermost call on fake tensors that an error came out of."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is _FAKE_DISPATCH)
+    return next(((x.f_locals["func"], x.f_locals["args"], x.f_locals["kwargs"] or {}) for x in frames), None)

@@ -107,3 +107,11 @@ def test_conditions_prove_accesses_through_views(dynamic):
 def test_a_call_that_only_its_miniature_fails_stays_generated():
     report = CPU.check(lambda x: F.glu(F.group_norm(x, 6), 1), torch.randn(2, 36, 9, 11))
     assert safety.REFUSED not in [call.reason for call in report.library_calls]
+
+
+def test_a_call_that_only_our_trace_refuses_is_told_as_the_users_mistake():
+    with pytest.raises(
+        RuntimeError, match=r"(?s)^Input and output sizes should be greater than 0.*F\.interpolate"
+    ) as raised:
+        CPU.compile(lambda x: F.interpolate(x, scale_factor=0.6))(ones(2, 3, 1))
+    assert "get round" not in str(raised.value)
