@@ -344,13 +344,10 @@ def test_a_library_is_unloaded_with_its_last_graph(builds):
         lines = Path("/proc/self/maps").read_text().splitlines()
         return {line.split(None, 5)[-1] for line in lines if tempfile.gettempdir() in line}
 
-    builds()  # the library of threads stays
-    torch.compiler.reset()
-    before = mapped()
     builds()
-    assert len(mapped() - before) == 1
+    assert len(mapped()) == 2
     torch.compiler.reset()
-    assert mapped() <= before
+    assert len(mapped()) == 1  # the library of threads stays
 
 
 # Processes
