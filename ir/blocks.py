@@ -156,15 +156,13 @@ def find_window(kernel: kn.Kernel, checks: bool = True) -> Window | None:
     """For an emitter that makes no `checks`, only -inf rules a column out."""
     rank, expand = len(kernel.outer), Expander(kernel)
     column, row_axes = ix.axis(rank), frozenset(map(ix.axis, kernel.row_axes))
-    if any(isinstance(node, ex.Load) and node.value in kernel.written - {*kernel.scratch} for node in kernel.nodes):
+    if (kernel.read & kernel.written).difference(kernel.scratch):
         return None  # it could not be done again
-    seeds = [phase for phase in kernel.phases if isinstance(phase.statements[0], kn.Dot)]
-    extent, scores = seeds[0].inner[0], set[ex.Value]()
+    extent, scores = next(phase.inner[0] for phase in kernel.phases if phase.dot), set[ex.Value]()
     wide, phases, terms = set[ex.Value](), set[kn.Phase](), list[tuple[ex.Expr, bool]]()
     for phase in kernel.phases:
-        first, reads = phase.statements[0], ex.loads(x for s in phase.statements for x in s.exprs)
-        reads = [load for load in reads if load.value in wide]
-        if isinstance(first, kn.Dot) and not reads:
+        reads = [load for load in ex.loads(phase.exprs) if load.value in wide]
+        if (first := phase.dot) and not reads:
             if phase.inner[0] == extent and isinstance(first.result, ex.Value) and not first.crosses_rows:
                 wide.add(first.result), scores.add(first.result), phases.add(phase)  # type: ignore[func-returns-value]
         elif reads:
@@ -186,14 +184,8 @@ def find_window(kernel: kn.Kernel, checks: bool = True) -> Window | None:
         s.vars[0] for phase in phases for s in phase.statements if isinstance(s, kn.Fold) and s.combiner.name != "sum"
     ]
     nodes = list(ex.walk(term for term, _ in terms))
-    is_mask = set[ex.Expr]()
-    for node in nodes:
-        own = (
-            x
-            for x in ex.walk([node])
-            if isinstance(x, ex.Var) or (isinstance(x, ex.Load) and x.value in kernel.scratch)
-        )
-        is_mask.update([node] if column in node.symbols and next(own, None) is None else [])
+    local = {x for x in nodes if isinstance(x, ex.Var) or (isinstance(x, ex.Load) and x.value in kernel.scratch)}
+    is_mask = {node for node in nodes if column in node.symbols and local.isdisjoint(ex.walk([node]))}
     conditions: dict[ex.Expr, None] = {}
     checked: dict[ex.Expr, None] = dict.fromkeys(sorted(tops, key=lambda var: var.name))
     for node, value, condition in dict.fromkeys(_guesses(nodes, is_mask, _LOWEST if checks else -math.inf)):

@@ -23,15 +23,19 @@ class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
         # A float is keyed on its text, because 0.0 == -0.0 and nan != nan.
         key = (cls, repr(fields[0]), *fields[1:]) if type(fields[0]) is float else (cls, *fields)
-        node = cls._table.get(key)
-        return node if node is not None else cls._table.setdefault(key, super().__call__(*fields))
+        if (node := cls._table.get(key)) is None:
+            vars(node := super().__call__(*fields))["fields"] = fields
+            node = cls._table.setdefault(key, node)
+        return node
 
 
 class Interned(metaclass=_Interning):
     """A frozen record, built from positional arguments, of which only one copy exists."""
 
+    fields: tuple[Any, ...]
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+        return type(self), self.fields
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,16 +62,15 @@ class Value(Interned):
 class Expr(Interned):
     dtype: torch.dtype
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Expr, ...]:
-        return ()
+        return self.args if isinstance(self, Op) else tuple(x for x in self.fields if isinstance(x, Expr))
 
     @property
     def indices(self) -> Shape:
-        return ()
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return self
+        return (
+            self.at if isinstance(self, Load) else (self.index,) if isinstance(self, IndexValue | NonNegative) else ()
+        )
 
     @cached_property
     def children(self) -> tuple[Expr, ...]:
@@ -118,13 +121,6 @@ class IndexValue(Expr):
     index: Index
     dtype: torch.dtype
 
-    @property
-    def indices(self) -> Shape:
-        return (self.index,)
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return index_value(indices[0], self.dtype)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NonNegative(Expr):
@@ -132,13 +128,6 @@ class NonNegative(Expr):
 
     index: Index
     dtype = torch.bool
-
-    @property
-    def indices(self) -> Shape:
-        return (self.index,)
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return non_negative(indices[0], extents)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,13 +141,6 @@ class Load(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value.dtype
 
-    @property
-    def indices(self) -> Shape:
-        return self.at
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return Load(self.value, indices)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op(Expr):
@@ -171,13 +153,6 @@ class Op(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return torch.bool if OPS[self.name].compares else self.args[-1].dtype
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.args
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return op(self.name, *operands)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cast(Expr):
@@ -186,13 +161,6 @@ class Cast(Expr):
     operand: Expr
     dtype: torch.dtype
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.operand,)
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return cast(operands[0], self.dtype)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bitcast(Expr):
@@ -200,13 +168,6 @@ class Bitcast(Expr):
 
     operand: Expr
     dtype: torch.dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.operand,)
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return Bitcast(operands[0], self.dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -221,13 +182,6 @@ class Guarded(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value.dtype
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.condition, self.value, self.otherwise
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        return guarded(*operands)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checked(Expr):
@@ -241,14 +195,6 @@ class Checked(Expr):
     @cached_property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value.dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.condition, self.value, self.fallback
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Shape, extents: Shape) -> Expr:
-        condition, value, fallback = operands
-        return value if condition is TRUE else Checked(condition, value, fallback, self.fault)
 
 
 TRUE, FALSE = Const(True, torch.bool), Const(False, torch.bool)
@@ -371,6 +317,11 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in walk(roots) if isinstance(node, Load)]
 
 
+def lazy(roots: Iterable[Expr]) -> set[Expr]:
+    """The nodes that some choice may leave unevaluated."""
+    return set(walk(side for node in walk(roots) if isinstance(node, Guarded) for side in node.operands[1:]))
+
+
 def keeping_checks(indices: Iterable[Index], element: Expr) -> Expr:
     """What was read at those indices. A bad one is still a fault if the element is the same wherever it points."""
     if read := indirect_exprs(indices):
@@ -385,7 +336,7 @@ class Rewriter:
     """Rebuilds expressions with atoms replaced, visiting each node once.
 
     `extents` are those of the axes after replacement. `on_load` gets each load with its new indices, and returns
-    what stands in its place.
+    what stands in its place. A node that is `known` is replaced as it says there.
     """
 
     def __init__(
@@ -393,9 +344,10 @@ class Rewriter:
         mapping: Mapping[Symbol, Index] | None = None,
         extents: Shape = (),
         on_load: Callable[[Value, Shape], Expr] = Load,
+        known: Mapping[Expr, Expr] | None = None,
     ) -> None:
         self._mapping, self._extents, self._on_load = dict(mapping or {}), extents, on_load
-        self._done: dict[Expr, Expr] = {}
+        self.known = dict(known or {})
 
     def index(self, index: Index) -> Index:
         for leaf in ix.leaves(index):
@@ -405,18 +357,31 @@ class Rewriter:
         return ix.substitute(index, self._mapping, self._extents)
 
     def __call__(self, node: Expr) -> Expr:
-        result = self._done.get(node)
-        if result is None:
-            result = self._done[node] = self._rewrite(node)
+        if (result := self.known.get(node)) is None:
+            result = self.known[node] = self._rewrite(node)
         return result
 
     def _rewrite(self, node: Expr) -> Expr:
-        indices = tuple(map(self.index, node.indices))
-        if isinstance(node, Load):
-            return keeping_checks(indices, self._on_load(node.value, indices))
-        if isinstance(node, Guarded) and isinstance(condition := self(node.condition), Const):
-            return self(node.value if condition.value else node.otherwise)
-        return node.rebuild(tuple(map(self, node.operands)), indices, self._extents)
+        match node:
+            case Op():
+                return op(node.name, *map(self, node.args))
+            case Load():
+                at = tuple(map(self.index, node.at))
+                return keeping_checks(at, self._on_load(node.value, at))
+            case Cast(x, dtype) | Bitcast(x, dtype):
+                return (cast if isinstance(node, Cast) else Bitcast)(self(x), dtype)
+            case IndexValue(index, dtype):
+                return index_value(self.index(index), dtype)
+            case NonNegative(index):
+                return non_negative(self.index(index), self._extents)
+            case Guarded(condition, value, otherwise) if isinstance(self(condition), Const):
+                return self(value if self(condition) is TRUE else otherwise)
+            case Guarded():
+                return guarded(*map(self, node.operands))
+            case Checked():
+                condition, value, fallback = map(self, node.operands)
+                return value if condition is TRUE else Checked(condition, value, fallback, node.fault)
+        return node
 
 
 def at_indices(indices: Iterable[Index]) -> dict[Symbol, Index]:

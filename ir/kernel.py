@@ -26,7 +26,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Checked, Expr, Rewriter, Value, Var, indirect_exprs, walk
+from refcompiler.ir.expr import Checked, Expr, Load, Rewriter, Value, Var, indirect_exprs, walk
 from refcompiler.ir.index import Index, Shape, Symbol, axes, symbols
 
 T = TypeVar("T")
@@ -141,8 +141,9 @@ class Dot:
 Statement = Let | Store | Fold | Accumulate | Update | Dot
 
 
-def rewritten(statement: Statement, rewrite: Rewriter) -> Statement:
+def rewritten(statement: Statement, rewrite: Rewriter, buffers: Mapping[Value, Value] | None = None) -> Statement:
     changes: dict[str, Callable[[Any], Any]] = {
+        "buffer": lambda buffer: (buffers or {}).get(buffer, buffer),
         "value": rewrite,
         "condition": rewrite,
         "address": rewrite.index,
@@ -155,6 +156,14 @@ def rewritten(statement: Statement, rewrite: Rewriter) -> Statement:
 class Phase:
     inner: Shape
     statements: tuple[Statement, ...]
+
+    @property
+    def exprs(self) -> list[Expr]:
+        return [expr for statement in self.statements for expr in statement.exprs]
+
+    @property
+    def dot(self) -> Dot | None:
+        return next((statement for statement in self.statements[:1] if isinstance(statement, Dot)), None)
 
 
 @dataclass(frozen=True)
@@ -198,7 +207,11 @@ class Kernel:
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        return list(walk(expr for statement in self.statements for expr in statement.exprs))
+        return list(walk(expr for phase in self.phases for expr in phase.exprs))
+
+    @cached_property
+    def read(self) -> frozenset[Value]:
+        return frozenset(node.value for node in self.nodes if isinstance(node, Load))
 
     @cached_property
     def written(self) -> frozenset[Value]:

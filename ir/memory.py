@@ -18,12 +18,8 @@ def _size_class(allocation: pl.Allocate) -> tuple[object, ...]:
 
 def plan_memory(plan: pl.Plan) -> pl.Plan:
     returned = set(pl.tensors_in(plan.outputs))
-    last_use = {name: -1 for name in plan.inputs if isinstance(name, str)}
-    shared = set(returned)
-    for position, instruction in enumerate(plan.instructions):
-        last_use.update(dict.fromkeys(pl.tensors_of(instruction), position))
-        if isinstance(instruction, pl.Call) and instruction.aliases:
-            shared.update(pl.tensors_of(instruction))
+    last_use = {name: -1 for name in plan.inputs if isinstance(name, str)} | pl.last_uses(plan.instructions)
+    shared = returned.union(*(pl.tensors_of(i) for i in plan.instructions if isinstance(i, pl.Call) and i.aliases))
     dying: defaultdict[int, list[str]] = defaultdict(list)
     for name, position in last_use.items():
         if name not in returned and name not in plan.constants:

@@ -87,8 +87,7 @@ def _loops(extents: ix.Shape, start: int = 0) -> str:
 def _argument(x: Any) -> str:
     match x:
         case pg.Ref(value, shape, at, _):
-            whole = shape == value.shape and at == pg.own_indices(shape)
-            return value.name if whole else f"view({_Writer([]).element(value, at)} for {_loops(shape)})"
+            return value.name if x.is_whole else f"view({_Writer([]).element(value, at)} for {_loops(shape)})"
         case pg.Into(value):
             return f"into({value.name})"
         case pg.Constant(name) | pg.Operator(name) | pg.Program(name):
@@ -128,7 +127,7 @@ def format_step(step: pg.Step) -> str:
 
 def format_program(program: pg.Program) -> str:
     inputs = (_declare(x) if isinstance(x, ex.Value) else str(x or "_") for x in program.inputs)
-    lines, bodies, shown = [f"program {program.name}({', '.join(inputs)}):"], [], None
+    lines, bodies, shown = [f"program {program.name}({', '.join(inputs)}):"], list[str](), None
     for step in program.steps:
         if step.origins and step.origins[-1].code and step.origins[-1].code != shown:
             shown = step.origins[-1].code
@@ -136,7 +135,7 @@ def format_program(program: pg.Program) -> str:
         overwritten = [program.storage[value].name for value in step.writes if value in program.storage]
         lines.append(f"    {format_step(step)}" + "".join(f"  (in place of {name})" for name in overwritten))
         if isinstance(step, pg.Extern):
-            bodies += [format_program(leaf) for leaf in pg.flat(step.arguments) if isinstance(leaf, pg.Program)]
+            bodies += map(format_program, step.bodies)
     lines.append(f"    return {', '.join(map(_argument, program.outputs))}")
     return "\n\n".join([*bodies, "\n".join(lines)])
 

@@ -13,14 +13,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 from refcompiler.ir import index as ix
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Expr, Load, Rewriter, Value, indirect_exprs, loads
-from refcompiler.ir.index import Shape, Symbol
+from refcompiler.ir.index import Index, Shape, Symbol
 
 
 class Origin(NamedTuple):
@@ -51,6 +51,10 @@ class Ref:
     @classmethod
     def whole(cls, value: Value, strides: Shape | None) -> Ref:
         return cls(value, value.shape, own_indices(value.shape), strides)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.value.shape and self.at == own_indices(self.shape)
 
 
 @dataclass(frozen=True)
@@ -138,16 +142,22 @@ class Step:
 class Loop(Step):
     """A step that becomes generated code."""
 
+    computes: ClassVar[tuple[str, ...]] = ("body",)  # the fields that hold its expressions
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return self.outputs if isinstance(self, Folding) else (self.output,)  # type: ignore[attr-defined]
+
     @property
     def extents(self) -> Shape:
         raise NotImplementedError
 
-    @property
+    @cached_property
     def exprs(self) -> tuple[Expr, ...]:
-        raise NotImplementedError
+        return tuple(flat([getattr(self, name) for name in self.computes]))
 
     def rewritten(self, rewrite: Rewriter) -> Self:
-        raise NotImplementedError
+        return replace(self, **{name: map_tree(rewrite, getattr(self, name)) for name in self.computes})
 
     @property
     def device(self) -> torch.device:
@@ -174,19 +184,8 @@ class Map(Loop):
     body: Expr
 
     @property
-    def writes(self) -> tuple[Value, ...]:
-        return (self.output,)
-
-    @property
     def extents(self) -> Shape:
         return self.output.shape
-
-    @property
-    def exprs(self) -> tuple[Expr, ...]:
-        return (self.body,)
-
-    def rewritten(self, rewrite: Rewriter) -> Self:
-        return replace(self, body=rewrite(self.body))
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,17 +195,6 @@ class Folding(Loop):
     outputs: tuple[Value, ...]
     combiner: Combiner
     body: tuple[Expr, ...]
-
-    @property
-    def writes(self) -> tuple[Value, ...]:
-        return self.outputs
-
-    @property
-    def exprs(self) -> tuple[Expr, ...]:
-        return self.body
-
-    def rewritten(self, rewrite: Rewriter) -> Self:
-        return replace(self, body=tuple(map(rewrite, self.body)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,21 +235,11 @@ class Product(Loop):
     by_rows: bool = False
     panel: int = 0  # what the device's `product_panel` said
     across_rows: bool = False  # whether, by rows, it is the axis that it sums that makes the rows
-
-    @property
-    def writes(self) -> tuple[Value, ...]:
-        return (self.output,)
+    computes = "left", "right"
 
     @property
     def extents(self) -> Shape:
         return self.output.shape + self.reduced
-
-    @property
-    def exprs(self) -> tuple[Expr, ...]:
-        return self.left, self.right
-
-    def rewritten(self, rewrite: Rewriter) -> Self:
-        return replace(self, left=rewrite(self.left), right=rewrite(self.right))
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,10 +267,7 @@ class Scatter(Loop):
     update: Expr
     condition: Expr
     combiner: Combiner | None
-
-    @property
-    def writes(self) -> tuple[Value, ...]:
-        return (self.output,)
+    computes = "update", "condition"
 
     @property
     def extents(self) -> Shape:
@@ -311,8 +286,7 @@ class Scatter(Loop):
         return super().symbols | symbols_in(self.at)
 
     def rewritten(self, rewrite: Rewriter) -> Self:
-        at = tuple(map(rewrite.index, self.at))
-        return replace(self, at=at, update=rewrite(self.update), condition=rewrite(self.condition))
+        return Loop.rewritten(replace(self, at=tuple(map(rewrite.index, self.at))), rewrite)
 
 
 @dataclass(frozen=True, eq=False)
@@ -359,6 +333,10 @@ class Extern(Host):
     @property
     def arguments(self) -> Any:
         return self.args, dict(self.kwargs)
+
+    @property
+    def bodies(self) -> list[Program]:
+        return [leaf for leaf in flat(self.arguments) if isinstance(leaf, Program)]
 
     def with_arguments(self, function: Callable[[Any], Any]) -> Self:
         args, kwargs = map_tree(function, self.arguments)
@@ -434,6 +412,19 @@ class Program:
     storage: Mapping[Value, Value]
     constants: Mapping[str, Any]
     hints: Mapping[Symbol, int]  # the sizes seen while tracing
+
+    @property
+    def returned(self) -> list[Value]:
+        return [leaf.value for leaf in flat(self.outputs) if isinstance(leaf, Ref)]
+
+    @property
+    def versioned(self) -> set[Value]:
+        """The values that overwrite another, or are overwritten."""
+        return {*self.storage, *self.storage.values()}
+
+    def typical(self, *sizes: Index) -> int:
+        """Their product, as it was when traced."""
+        return ix.estimate(ix.mul(*sizes), self.hints)
 
     def root(self, value: Value) -> Value:
         return self.storage.get(value, value)

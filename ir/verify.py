@@ -88,14 +88,12 @@ def verify_program(program: pg.Program, stage: str = "lower") -> None:
         known.update(step.writes, step.binds)
         if isinstance(step, pg.Extern):
             _require_one_dtype(step)
-            for body in pg.flat(step.arguments):
-                if isinstance(body, pg.Program):
-                    verify_program(body, stage)
+            for body in step.bodies:
+                verify_program(body, stage)
     names = Counter(x.name for x in known if x is not None)
     if twice := [name for name, count in names.items() if count > 1]:
         raise CompileError(f"the IR is invalid after stage '{stage}': two values are named {twice[0]}")
-    returned = [leaf.value for leaf in pg.flat(program.outputs) if isinstance(leaf, pg.Ref)]
-    for x in (*returned, *pg.symbols_in(program.outputs)):
+    for x in (*program.returned, *pg.symbols_in(program.outputs)):
         if x not in known:
             raise CompileError(f"the IR is invalid after stage '{stage}': the output {x} is never defined")
 

@@ -232,11 +232,10 @@ def emit(
     """
     by_device: dict[torch.device, dict[str, Kernel]] = {}
     uses: dict[str, list[tuple[Origin, ...]]] = {}
-    for part in plan.with_bodies():
-        for launch in part.instructions:
-            if isinstance(launch, Launch):
-                by_device.setdefault(launch.device, {})[launch.kernel] = part.kernels[launch.kernel]
-                uses.setdefault(launch.kernel, []).append(launch.origins)
+    every_kernel = plan.every_kernel
+    for launch in plan.every(Launch):
+        by_device.setdefault(launch.device, {})[launch.kernel] = every_kernel[launch.kernel]
+        uses.setdefault(launch.kernel, []).append(launch.origins)
     sources: dict[torch.device, list[KernelSource]] = {}
     refused: dict[Origin, str] = {}
     for where, kernels in by_device.items():

@@ -24,10 +24,6 @@ _ROWS, _ROWS_OF_A_SWEEP = 48, 96  # fewer would read the panels too often, and m
 _ALIGNMENT = 64  # of a window: a whole number of panels, and of the vectors that a phase takes at once
 
 
-def _dot_of(phase: kn.Phase) -> kn.Dot | None:
-    return phase.statements[0] if isinstance(phase.statements[0], kn.Dot) else None
-
-
 def _uses(phases: list[kn.Phase]) -> set[ex.Value | ex.Var]:
     statements = [statement for phase in phases for statement in phase.statements]
     nodes = ex.walk(expr for statement in statements for expr in statement.exprs)
@@ -45,7 +41,7 @@ def _row_variables(phases: list[kn.Phase]) -> list[ex.Var]:
 
 
 def _crosses_rows(phase: kn.Phase) -> bool:
-    return bool((dot := _dot_of(phase)) and dot.crosses_rows)
+    return bool(phase.dot and phase.dot.crosses_rows)
 
 
 class ChainWriter(BlockWriter):
@@ -57,10 +53,10 @@ class ChainWriter(BlockWriter):
         self.column, rows = ix.axis(len(kernel.outer)), ix.estimate(self.rows, kernel.hints)
         self.stage = self.staged.stages[0]  # the one being written
         self.segments = [
-            [list(phases) for _, phases in itertools.groupby(stage.phases, lambda phase: _dot_of(phase))]
+            [list(phases) for _, phases in itertools.groupby(stage.phases, lambda phase: phase.dot)]
             for stage in self.staged.stages
         ]
-        dots = list(dict.fromkeys(phase for phase in self.kernel.phases if _dot_of(phase)))
+        dots = list(dict.fromkeys(phase for phase in self.kernel.phases if phase.dot))
         self.totals = {phase: f"totals{k}" for k, phase in enumerate(filter(_crosses_rows, dots))}
         self.thin: dict[kn.Phase, thin.ThinProduct] = {}
         self.rights: dict[kn.Phase, Operand] = {}
@@ -140,7 +136,7 @@ class ChainWriter(BlockWriter):
 
     def _underflows(self) -> bool:
         """Whether it sums exponentials, and keeps them to itself. Subnormal ones would make it many times slower."""
-        wide = next(phase.inner[0] for phase in self.kernel.phases if _dot_of(phase))
+        wide = next(phase.inner[0] for phase in self.kernel.phases if phase.dot)
         stores = (s for p in self.kernel.phases if p.inner == (wide,) for s in p.statements if isinstance(s, kn.Store))
         has_exp = any(isinstance(node, ex.Op) and node.name in ("exp", "exp2") for node in self.kernel.nodes)
         return has_exp and all(s.buffer in self.kernel.scratch for s in stores)
@@ -183,7 +179,7 @@ class ChainWriter(BlockWriter):
             first = self.w.write(start, parent).text
             parent.lines.append(f"for (i64 r = 0; r < {self.block}; r++) {new.name}_rows[r] = {first};")
         for segment in segments:
-            if not _dot_of(segment[0]):
+            if not segment[0].dot:
                 self._rows(segment, block)
             elif _crosses_rows(segment[0]):
                 self._add_across(segment[0], block)
@@ -295,7 +291,7 @@ class ChainWriter(BlockWriter):
         product.multiply(parent, f"{result.name}_rows", pitch, "bottom - top", "0", columns)
 
     def _multiply(self, phase: kn.Phase, parent: Block) -> None:
-        dot, right, scope = _dot_of(phase), self.rights[phase], parent.child(conditional=True)
+        dot, right, scope = phase.dot, self.rights[phase], parent.child(conditional=True)
         assert dot and isinstance(dot.left, ex.Load) and isinstance(dot.result, ex.Value)
         left, self.w.extents = dot.left, right.extents
 
@@ -327,7 +323,7 @@ class ChainWriter(BlockWriter):
         block.lines.append(f"add_across({totals}, {operands}, bottom - top, {', '.join(self.span(phase))});")
 
     def _deliver(self, phase: kn.Phase, totals: str, task: Block) -> None:
-        w, dot, place = self.w, _dot_of(phase), ix.axis(len(self.kernel.outer) + 1)
+        w, dot, place = self.w, phase.dot, ix.axis(len(self.kernel.outer) + 1)
         w.extents, loop = self.kernel.outer + phase.inner, task.child([place], conditional=True)
 
         def body(block: Block, _copy: str) -> None:

@@ -116,8 +116,8 @@ def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -
 
 def _libraries(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None, afresh: bool = False) -> list[Any]:
     """One for each translation unit, by its name. The first is threads.h."""
-    held = {name: library for name in units if (library := _loaded.get(name))}
-    cached = {name: contents for name in units if not afresh and (contents := store.read(cache, name))}
+    held: dict[str, Any] = {name: library for name in units if (library := _loaded.get(name))}
+    cached = {name: found for name in units if not afresh and (found := store.read(cache, name))}
     built = _build({name: text for name, text in units.items() if name not in held | cached}, toolchain, cache)
     contents = built | cached | {name: library.binary.contents for name, library in held.items()}
     libraries: list[Any] = []

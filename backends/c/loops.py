@@ -32,9 +32,9 @@ _LONGEST_ARRAY = 1 << 40
 
 
 def _cost(phase: kn.Phase) -> int:
-    nodes = ex.walk(expr for statement in phase.statements for expr in statement.exprs)
     costs = (
-        OPS[node.name].cost if isinstance(node, ex.Op) else _ACCESS_COST * isinstance(node, ex.Load) for node in nodes
+        OPS[x.name].cost if isinstance(x, ex.Op) else _ACCESS_COST * isinstance(x, ex.Load)
+        for x in ex.walk(phase.exprs)
     )
     return sum(costs) + _ACCESS_COST * sum(not isinstance(statement, kn.Let) for statement in phase.statements)
 
@@ -75,13 +75,8 @@ class KernelWriter:
         crosses_rows = any(isinstance(s, kn.Accumulate) for s in self.kernel.statements)
         if not self.pointwise or crosses_rows or len(self.kernel.outer) < 2:
             return -1, []
-        lane = ix.axis(len(self.kernel.outer) - 1)
-        lazy = set(
-            ex.walk(side for node in self.kernel.nodes if isinstance(node, ex.Guarded) for side in node.operands[1:])
-        )
-        direct = [
-            node for node in self.kernel.nodes if isinstance(node, ex.Load) and node not in lazy and not node.children
-        ]
+        lane, lazy = ix.axis(len(self.kernel.outer) - 1), ex.lazy(self.kernel.nodes)
+        direct = [load for load in ex.loads(self.kernel.nodes) if load not in lazy and not load.children]
         strided = [load for load in direct if ix.stride_of(load.at[0], lane) not in (0, 1, 2, None)]
         for number, extent in enumerate(self.kernel.outer[:-1]):
             found = [load for load in strided if ix.stride_of(load.at[0], ix.axis(number)) == 1]
@@ -445,12 +440,11 @@ class KernelWriter:
             f"i64 parts = count_parts({threads}, tasks, {self.size(self.work())}, {self._grain(tasks)});"
         )
         pieces = f"{self.size(self.work())} / {_PIECE}" if self.takes_any_tasks and not self.partials else 0
-        read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
         for k, buffer in enumerate(kernel.buffers):
             extent = ix.mul(buffer.shape[0], buffer.dtype.itemsize)
             is_filled = any(isinstance(s, kn.Store) and s.buffer is buffer for s in kernel.statements)
             is_filled |= any(window.buffer is buffer and not window.is_read for window in self.windows)
-            if is_filled and buffer not in read and not ix.proves_le(extent, _LARGE_OUTPUT):
+            if is_filled and buffer not in kernel.read and not ix.proves_le(extent, _LARGE_OUTPUT):
                 entry.lines.append(f"expect_writes(args[{k}], {self.size(extent)});")
         run = f"refcompiler_run_tasks({self.name}_tasks, args, tasks, parts"
         if size == 0:

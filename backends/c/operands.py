@@ -29,9 +29,8 @@ class Part(NamedTuple):
 
 class Operand:
     def __init__(self, w: ExpressionWriter, phase: kn.Phase, column: Symbol, panel: int, least_span: int = 1) -> None:
-        (dot,) = phase.statements
-        assert isinstance(dot, kn.Dot)
-        self.w, self.expr, self.extents = w, dot.right, w.kernel.outer + phase.inner
+        assert phase.dot
+        self.w, self.expr, self.extents = w, phase.dot.right, w.kernel.outer + phase.inner
         self.column, self.depth = column, ix.axis(len(self.extents) - 1)
         self.columns, self.length = self.extent(column), self.extents[-1]
         self.step, self.lane, self.group = ix.axes(3, len(self.extents))

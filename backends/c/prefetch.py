@@ -30,8 +30,7 @@ class Prefetch(NamedTuple):
 
 def _streams(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch]:
     """The phase's accesses that walk through large buffers, one element for each step along an axis."""
-    loads = ex.loads(expr for statement in phase.statements for expr in statement.exprs)
-    accesses = [Prefetch(load.value, load.at[0], False) for load in loads if not load.children]
+    accesses = [Prefetch(load.value, load.at[0], False) for load in ex.loads(phase.exprs) if not load.children]
     accesses += [Prefetch(s.buffer, s.address, True) for s in phase.statements if isinstance(s, kn.Store)]
     return [x for x in accesses if _is_large(x.buffer, kernel) and ix.stride_of(x.address, along) == 1]
 
@@ -59,9 +58,8 @@ def _further(access: Prefetch, kernel: kn.Kernel, extents: ix.Shape, lanes: int)
 
 def picked_rows(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch]:
     """The phase's accesses that run along rows of large buffers which an input picks, whatever its conditions say."""
-    nodes = list(ex.walk(expr for statement in phase.statements for expr in statement.exprs))
-    lazy = set(ex.walk(side for node in nodes if isinstance(node, ex.Guarded) for side in node.operands[1:]))
-    accesses = [Prefetch(x.value, x.at[0], False) for x in nodes if isinstance(x, ex.Load) and x not in lazy]
+    lazy = ex.lazy(phase.exprs)
+    accesses = [Prefetch(x.value, x.at[0], False) for x in ex.loads(phase.exprs) if x not in lazy]
     accesses += [Prefetch(s.buffer, s.address, True) for s in phase.statements if isinstance(s, kn.Update)]
 
     def is_picked(address: Index) -> bool:
@@ -128,8 +126,7 @@ def for_epilogue(kernel: kn.Kernel, rows: int) -> dict[tuple[ex.Value, Index], I
 def for_window(window: Window, kernel: kn.Kernel, width: int) -> Index | None:
     """How far ahead to fetch, if a window's rows are short and follow one another."""
     itemsize, span = window.buffer.dtype.itemsize, ix.estimate(window.span, kernel.hints)
-    is_large = ix.estimate(window.buffer.shape[0], kernel.hints) * itemsize >= _SMALLEST_BUFFER
-    if not is_large or window.stride != window.span or width * span * itemsize > _LONG_RUN:
+    if not _is_large(window.buffer, kernel) or window.stride != window.span or width * span * itemsize > _LONG_RUN:
         return None
     return max(_DISTANCE // itemsize, width * span)
 

@@ -42,7 +42,7 @@ def row_count(kernel: kn.Kernel) -> Index:
 def uses_panels(kernel: kn.Kernel, panel: int) -> bool:
     """Whether there are many rows, and every left operand is float32 in memory."""
     for phase in kernel.phases:
-        if isinstance(dot := phase.statements[0], kn.Dot) and not dot.crosses_rows:
+        if (dot := phase.dot) and not dot.crosses_rows:
             depth = ix.axis(len(kernel.outer) + len(phase.inner) - 1)
             if not isinstance(dot.left, ex.Load) or ix.stride_of(dot.left.at[0], depth) is None:
                 return False

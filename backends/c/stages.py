@@ -41,22 +41,6 @@ class Stage(NamedTuple):
     carried: Sequence[Carry] = ()
 
 
-class _Replacing(ex.Rewriter):
-    def __init__(self, replacements: dict[ex.Expr, ex.Expr]) -> None:
-        super().__init__()
-        self._replacements = replacements
-
-    def _rewrite(self, node: ex.Expr) -> ex.Expr:
-        return self._replacements[node] if node in self._replacements else super()._rewrite(node)
-
-
-def _rewritten(s: kn.Statement, rewrite: ex.Rewriter) -> kn.Statement:
-    if isinstance(s, kn.Fold):
-        return replace(s, state=tuple(map(rewrite, s.state)))
-    assert isinstance(s, kn.Let | kn.Store)
-    return replace(s, value=rewrite(s.value))
-
-
 class Stages:
     """Dots that sum over rows come in the last stage that has columns, and read scratch arrays alone."""
 
@@ -73,7 +57,7 @@ class Stages:
             for works in plan.passes:
                 self._add_pass(works)
         else:
-            crossing = [phase for phase in kernel.phases if any(dot.crosses_rows for dot in _dots([phase]))]
+            crossing = [phase for phase in kernel.phases if phase.dot and phase.dot.crosses_rows]
             self.stages.append(Stage([phase for phase in kernel.phases if phase not in crossing]))
             staged = [self._staged(phase) for phase in crossing]
             self.stages += [Stage(staged)] if staged else []
@@ -91,10 +75,9 @@ class Stages:
         kernel = self.given
         for phase in kernel.phases:
             own = (ix.axis(self.rank + len(phase.inner) - 1),)
-            reads = ex.loads(x for s in phase.statements for x in s.exprs)
-            if len(phase.inner) > 1 + bool(_dots([phase])):
+            if len(phase.inner) > 1 + bool(phase.dot):
                 return None
-            for load in reads:
+            for load in ex.loads(phase.exprs):
                 is_misplaced = load.at != own or not phase.inner
                 if is_misplaced if load.value in kernel.scratch else load.value in kernel.written:
                     return None
@@ -129,7 +112,8 @@ class Stages:
         return ex.Load(array, (self.column,))
 
     def _staged(self, phase: kn.Phase) -> kn.Phase:
-        (dot,), (columns, depth), statements = _dots([phase]), phase.inner, list[kn.Statement]()
+        dot, (columns, depth), statements = phase.dot, phase.inner, list[kn.Statement]()
+        assert dot
         left = dot.left
         if not isinstance(left, ex.Load) or left.value not in self.given.scratch or left.at != (self.depth,):
             array = self.store(ex.Rewriter({self.depth: self.column})(left), depth, statements)
@@ -142,11 +126,11 @@ class Stages:
 
     def finishing(self) -> ex.Rewriter:
         sums = {ex.Load(array, (self.column,)): factor for array, factor in self.plan.factors.items()}
-        return _Replacing({load: ex.op("mul", load, factor) for load, factor in sums.items()})
+        return ex.Rewriter(known={load: ex.op("mul", load, factor) for load, factor in sums.items()})
 
     def _add_pass(self, works: list[sweeps.Work]) -> None:
         if (extent := works[0].extent) is None or extent in self.plan.narrow:
-            return self.before(extent, [_rewritten(work.statement, self.finishing()) for work in works])
+            return self.before(extent, [kn.rewritten(work.statement, self.finishing()) for work in works])
         scores = list(self._scores([work.statement.exprs[k] for work in works for k in _swept(work.statement)]))
         sweep = _Sweep(self, extent)
         for top in dict.fromkeys(work.top for work in works if work.top):
@@ -167,10 +151,6 @@ class Stages:
                 self._lefts[array] = ex.Rewriter({self.column: self.depth})(left)
             self.chunks.add(array)
             yield kn.Phase((columns, depth), (replace(dot, left=self._lefts[array]),))
-
-
-def _dots(phases: Sequence[kn.Phase]) -> list[kn.Dot]:
-    return [s for phase in phases for s in phase.statements if isinstance(s, kn.Dot)]
 
 
 def _swept(s: kn.Statement) -> range:
@@ -211,7 +191,7 @@ class _Sweep:
     def add(self, work: sweeps.Work) -> None:
         stages, s = self.stages, work.statement
         weight, update = self.relative.get(work.top, (sweeps.WEIGHT, None))
-        rewrite = _Replacing({sweeps.WEIGHT: weight})
+        rewrite = ex.Rewriter(known={sweeps.WEIGHT: weight})
         if isinstance(s, kn.Dot) and isinstance(s.result, ex.Value):
             columns, left = stages.plan.dots[s.result][1], self._chunk(rewrite(s.left), self.terms)
             right = stages.staged_right(stages.finishing()(s.right), columns) if s.crosses_rows else s.right

@@ -25,8 +25,8 @@ _STREAMS = 8
 
 class ThinProduct:
     def __init__(self, w: ExpressionWriter, phase: kn.Phase, column: Symbol, rows: int, name: str) -> None:
-        (self.dot,) = (s for s in phase.statements if isinstance(s, kn.Dot))
-        most = 6 if w.width == 16 else 4
+        assert phase.dot
+        self.dot, most = phase.dot, 6 if w.width == 16 else 4
         self.w, self.together = w, -(-rows // -(-rows // most))
         self.block = -(-rows // self.together) * self.together
         self.across = 4 if w.width == 16 or self.together <= 2 else 2  # columns, or vectors of them, at once

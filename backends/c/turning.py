@@ -46,7 +46,7 @@ class Access(NamedTuple):
 
 def accesses(kernel: kn.Kernel) -> Iterator[Access]:
     for phase in kernel.phases:
-        for load in ex.loads(expr for statement in phase.statements for expr in statement.exprs):
+        for load in ex.loads(phase.exprs):
             yield Access(load.value, load.at[0], phase.inner, None)
         for s in phase.statements:
             if isinstance(s, kn.Store | kn.Update):
@@ -97,11 +97,8 @@ def _window(kernel: kn.Kernel, start: Index, group: list[Access], name: str, wid
 def windows(kernel: kn.Kernel, width: int) -> dict[tuple[ex.Value, Index], Window]:
     """The window that serves each access, by its buffer and address."""
     groups: defaultdict[tuple[ex.Value, Index], list[Access]] = defaultdict(list)
-    loaded = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
     for access in accesses(kernel):
-        is_one_way = access.buffer in kernel.buffers and not (
-            access.buffer in loaded and access.buffer in kernel.written
-        )
+        is_one_way = access.buffer in kernel.buffers and access.buffer not in kernel.read & kernel.written
         if is_one_way and (start := _row_start(access.address, kernel)) is not None:
             groups[access.buffer, start].append(access)
     found: dict[tuple[ex.Value, Index], Window] = {}

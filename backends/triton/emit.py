@@ -138,7 +138,7 @@ def _index_bounds(kernel: Kernel) -> Iterator[Index]:
         is_flattened = any(isinstance(statement, Update) for statement in phase.statements)
         lanes = phase.inner if kernel.dots else [ix.mul(*phase.inner)]
         yield from [ix.mul(*extents)] if is_flattened else [ix.mul(*kernel.outer), *lanes]
-        nodes = list(ex.walk(expr for statement in phase.statements for expr in statement.exprs))
+        nodes = list(ex.walk(phase.exprs))
         exact = [index for node in nodes if not isinstance(node, ex.Load) for index in node.indices]
         addresses = [node.at[0] for node in nodes if isinstance(node, ex.Load)]
         addresses += [

@@ -55,7 +55,7 @@ def power_of_two(n: int) -> int:
 
 
 def _accesses(phase: Phase) -> Iterator[_Access]:
-    for node in walk(expr for statement in phase.statements for expr in statement.exprs):
+    for node in walk(phase.exprs):
         if isinstance(node, Load):
             yield _Access(node.value, node.at[0])
     for statement in phase.statements:

@@ -35,12 +35,10 @@ class _Sizes(NamedTuple):
 
 
 def _measure(plan: pl.Plan, instructions: Sequence[pl.Instruction]) -> _Sizes:
-    nbytes, last_use = {}, {}
-    for position, i in enumerate(instructions):
-        last_use.update(dict.fromkeys(pl.tensors_of(i), position))
+    nbytes, last_use = {}, pl.last_uses(instructions) | dict.fromkeys(pl.tensors_in(plan.outputs), len(instructions))
+    for i in instructions:
         if isinstance(i, pl.Allocate | pl.Conform) and type(extent := ix.storage_extent(i.shape, i.strides)) is int:
             nbytes[i.tensor] = -(-extent * i.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    last_use.update(dict.fromkeys(pl.tensors_in(plan.outputs), len(instructions)))
     return _Sizes(nbytes, last_use, nbytes if plan.reuses_memory else ())
 
 

@@ -18,12 +18,11 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, KernelSource, Launcher
 from refcompiler.ir import memo
 from refcompiler.ir.errors import RefcompilerError
-from refcompiler.ir.plan import Allocate, Call, Compute, Free, Launch, Plan
-from refcompiler.ir.program import Operator
+from refcompiler.ir.plan import Allocate, Call, Launch, Plan, reads, uses
+from refcompiler.ir.program import Bind, Operator
 from refcompiler.options import NONE, Options
 from refcompiler.runtime import host, printer
 from refcompiler.runtime.batches import batch_launches, named
-from refcompiler.runtime.graphs import regions
 from refcompiler.runtime.graphs.graphed import GraphedPlan
 from refcompiler.runtime.graphs.tree import Tree, tree_of
 from refcompiler.torch_internals import Boxed
@@ -31,12 +30,12 @@ from refcompiler.torch_internals import Boxed
 
 def _without_kernel_numbers(plan: Plan) -> Plan:
     """Fake tensors have no values to read. A number that only kernels take is not needed, since none is launched."""
-    needed, instructions = set(regions.uses(plan.outputs)), []
+    needed, instructions = set(uses(plan.outputs)), []
     for i in reversed(plan.instructions):
-        if isinstance(i, Compute) and i.symbol not in needed:
+        if isinstance(i, Bind) and i.symbol not in needed:
             i = replace(i, formula="0", operands=())
-        if not isinstance(i, Launch | Free):
-            needed.update(regions.reads(i))
+        if not isinstance(i, Launch):
+            needed.update(reads(i))
         instructions.append(i)
     return replace(plan, instructions=tuple(reversed(instructions)))
 
@@ -63,12 +62,8 @@ class Executable:
         self.plan, self.sources, self.options = plan, sources, options
         # Otherwise the indices of discarded graphs would stay, until newer ones pushed them out.
         weakref.finalize(self, memo.forget).atexit = False
-        instructions = [i for part in plan.with_bodies() for i in part.instructions]
-        used = [i.device for i in instructions if isinstance(i, Allocate | Launch)]
-        used += [where for i in instructions if isinstance(i, Call) for where in i.devices]
-        self.devices: dict[torch.device, Device] = {
-            where: target for where in used if (target := options.target(where))
-        }
+        used = [*(i.device for i in plan.every(Allocate | Launch)), *(x for i in plan.every(Call) for x in i.devices)]
+        self.devices: dict[torch.device, Device] = {x: target for x in used if (target := options.target(x))}
         self.launchers: dict[str, Launcher] = {}
         self.stand_in: Boxed | None = None  # runs in the plan's place, for one who measures it
 
@@ -162,7 +157,7 @@ class Executable:
         modes_active, autocast_enabled = internals.dispatch_modes_active, internals.any_autocast_enabled
         profiling = internals.profiler_enabled
 
-        can_fault = any(kernel.can_fault for part in plan.with_bodies() for kernel in part.kernels.values())
+        can_fault = any(kernel.can_fault for kernel in plan.every_kernel.values())
         reporting_late = [(device, where.index) for where, device in self.devices.items() if device.reports_late]
 
         def checked(results: Sequence[Any]) -> Sequence[Any]:

@@ -51,14 +51,12 @@ def place_of(launch: pl.Launch, plan: pl.Plan) -> str:
 
 
 def operators(plan: pl.Plan) -> list[pg.Operator]:
-    calls = [i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Call)]
-    leaves = pg.flat([(call.op, call.args, dict(call.kwargs)) for call in calls])
+    leaves = pg.flat([(call.op, call.arguments) for call in plan.every(pl.Call)])
     return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, pg.Operator)))
 
 
 def allocating_devices(plan: pl.Plan) -> list[torch.device]:
-    allocations = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Allocate))
-    return list(dict.fromkeys(allocation.device for allocation in allocations))
+    return list(dict.fromkeys(allocation.device for allocation in plan.every(pl.Allocate)))
 
 
 class _FunctionPrinter:
@@ -132,9 +130,9 @@ class _FunctionPrinter:
             case pl.Conform():
                 shape, strides = self.value(i.shape), self.value(i.strides)
                 yield f"{i.tensor} = host.conform({i.tensor}, {shape}, {strides}, {i.dtype})"
-            case pl.Compute():
+            case pg.Bind():
                 yield f"{i.symbol} = {self.formula(i.formula, i.operands)}"
-            case pl.Require():
+            case pg.Check():
                 yield f"if not ({self.formula(i.formula, i.operands)}): host.reject({i.message!r})"
             case pl.Free():
                 yield f"del {', '.join(i.tensors)}"
@@ -160,8 +158,7 @@ def functions(plan: pl.Plan) -> str:
 def call_on_line(plan: pl.Plan, number: int) -> pl.Call | None:
     """The library call that is printed on a line of `functions(plan)`, counting from 1."""
     lines = (k for k, line in enumerate(functions(plan).splitlines(), 1) if re.match(r" +([^=]* = )?op_\w+\(", line))
-    calls = (i for part in plan.with_bodies() for i in part.instructions if isinstance(i, pl.Call))
-    return dict(zip(lines, calls, strict=True)).get(number)
+    return dict(zip(lines, plan.every(pl.Call), strict=True)).get(number)
 
 
 def module(plan: pl.Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> str:

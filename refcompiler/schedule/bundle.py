@@ -51,7 +51,7 @@ def bundle_launches(
         if isinstance(instruction, pl.Allocate):
             allocations.append(instruction)
         elif isinstance(instruction, pl.Launch) and (most := _most_tensors(instruction, kernels, targets)):
-            _place(instruction, kernels[instruction.kernel], bundles, views, most).allocations += allocations
+            _place(instruction, plan, bundles, views, most).allocations += allocations
             allocations.clear()
         else:
             done += [*finish(), instruction]
@@ -79,11 +79,11 @@ def _transposes(kernel: kn.Kernel) -> bool:
 
 
 def _place(
-    launch: pl.Launch, kernel: kn.Kernel, bundles: list[_Bundle], views: Mapping[str, set[str]], most: int
+    launch: pl.Launch, plan: pl.Plan, bundles: list[_Bundle], views: Mapping[str, set[str]], most: int
 ) -> _Bundle:
     """Puts a launch into the first bundle that has room, after all those that it depends on."""
     touched = set(launch.tensors).union(*(views.get(name, ()) for name in launch.tensors))
-    written = {name for name, buffer in zip(launch.tensors, kernel.buffers, strict=True) if buffer in kernel.written}
+    kernel, written = plan.kernels[launch.kernel], set(plan.writes(launch))
     needed = (k for k, other in enumerate(bundles, 1) if other.written & touched or other.touched & written)
     for bundle in [*bundles[max(needed, default=0) :], _Bundle()]:
         if not bundle.launches:
@@ -110,7 +110,7 @@ def _joined(
             name = f"{'out' if old in kernel.written else 'in'}{len(buffers)}"
             renamed[old] = buffers.setdefault(tensor, ex.Value(name, old.dtype, old.shape, old.device))
         rewrite = ex.Rewriter({}, kernel.outer, lambda value, at, renamed=renamed: ex.Load(renamed[value], at))  # type: ignore[misc]
-        phases.append(kn.Phase(kernel.outer, tuple(_renamed(s, renamed, rewrite) for s in kernel.statements)))
+        phases.append(kn.Phase(kernel.outer, tuple(kn.rewritten(s, rewrite, renamed) for s in kernel.statements)))
     scalars = tuple(sorted({symbol for kernel in members for symbol in kernel.scalars}, key=str))
     hints = {symbol: hint for kernel in members for symbol, hint in kernel.hints.items()}
     kernel = kn.Kernel(tuple(buffers.values()), scalars, (), (), tuple(phases), hints, is_bundle=True)
@@ -119,10 +119,3 @@ def _joined(
     kernels[name] = kernel
     origins = tuple(dict.fromkeys(origin for launch in launches for origin in launch.origins))
     return pl.Launch(name, tuple(buffers), scalars, device, origins)
-
-
-def _renamed(statement: kn.Statement, buffers: Mapping[ex.Value, ex.Value], rewrite: ex.Rewriter) -> kn.Statement:
-    if isinstance(statement, kn.Store):
-        return kn.Store(buffers[statement.buffer], statement.address, rewrite(statement.value))
-    assert isinstance(statement, kn.Let)
-    return kn.Let(statement.var, rewrite(statement.value))

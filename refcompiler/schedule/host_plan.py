@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from refcompiler.ir import index as ix
@@ -94,14 +95,10 @@ class _Planner:
     def step(self, step: pg.Step) -> None:
         match step:
             case pg.Bind():
-                self.instructions.append(
-                    pl.Compute(step.symbol, step.formula, pg.map_tree(self.argument, step.operands))
-                )
+                self.instructions.append(step.with_arguments(self.argument))
             case pg.Check():
                 place = f"\n  in {step.origins[-1]}" if step.origins else ""
-                self.instructions.append(
-                    pl.Require(step.formula, pg.map_tree(self.argument, step.operands), step.message + place)
-                )
+                self.instructions.append(replace(step, message=step.message + place).with_arguments(self.argument))
             case pg.Extern():
                 self._call(step)
             case _:  # a loop with no iterations
@@ -120,9 +117,7 @@ class _Planner:
         devices = tuple(dict.fromkeys(value.device for value in (*step.reads, *step.writes)))
         effects = step.aliases, step.mutates, tuple(self.program.root(value).name for value in ours)
         self.instructions.append(pl.Call(step.op, args, kwargs, results, step.reason, devices, step.origins, *effects))
-        self.instructions += [
-            pl.Compute(symbol, f"{{0}}.{how}", (pl.View(value.name),)) for symbol, value, how in step.reveals
-        ]
+        self.instructions += [pg.Bind(f"{{0}}.{how}", (pl.View(x.name),), symbol) for symbol, x, how in step.reveals]
         self.conform([value for value in step.writes if value not in ours])
 
     def argument(self, x: Any) -> Any:

@@ -16,7 +16,7 @@ def run_loop_pass(function: Function, program: pg.Program) -> pg.Program:
     """The bodies of control flow go through it first, each as a program of its own."""
 
     def visit(step: pg.Step) -> pg.Step:
-        if not isinstance(step, pg.Extern) or not any(isinstance(x, pg.Program) for x in pg.flat(step.arguments)):
+        if not isinstance(step, pg.Extern) or not step.bodies:
             return step
         return step.with_arguments(lambda x: run_loop_pass(function, x) if isinstance(x, pg.Program) else x)
 

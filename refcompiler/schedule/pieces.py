@@ -21,15 +21,6 @@ _MOST_PIECES, _MOST_NODES = 4, 200
 _SHORTEST_PIECE = 16  # along the fastest axis; a shorter one would leave a vector's lanes idle
 
 
-class _Copy(ex.Rewriter):
-    """Named values are written out, so that the copies share those that are equal."""
-
-    named: dict[ex.Expr, ex.Expr]
-
-    def __call__(self, node: ex.Expr) -> ex.Expr:
-        return self.named[node] if isinstance(node, ex.Var) else super().__call__(node)
-
-
 def stacked_axes(step: pg.Loop) -> list[int]:
     """The axes along which a step chooses among a few pieces of one element."""
     short = [k for k, extent in enumerate(step.extents) if type(extent) is int and 1 < extent <= _MOST_PIECES]
@@ -63,19 +54,17 @@ def side_by_side(kernel: kn.Kernel) -> kn.Kernel:
     is_pointwise = len(kernel.phases) == 1 and not kernel.phases[0].inner
     if not is_pointwise or not all(isinstance(statement, kn.Let | kn.Store) for statement in statements):
         return kernel
-    updates_in_place = any(isinstance(node, ex.Load) and node.value in kernel.written for node in kernel.nodes)
-    if updates_in_place or len(kernel.nodes) > _MOST_NODES or (cut := _cut(kernel)) is None:
+    if kernel.read & kernel.written or len(kernel.nodes) > _MOST_NODES or (cut := _cut(kernel)) is None:
         return kernel
     number, count = cut
     axis, piece = ix.axis(number), ix.exact_div(kernel.outer[number], count)
     extents, stores = (*kernel.outer[:number], *([] if piece == 1 else [piece]), *kernel.outer[number + 1 :]), []
     later = {ix.axis(k): ix.axis(k - 1) for k in range(number + 1, len(kernel.outer))}
     for k in range(count):
-        copy = _Copy(later | {axis: k} if piece == 1 else {axis: ix.add(axis, ix.mul(piece, k))}, extents)
-        copy.named = {}
+        copy = ex.Rewriter(later | {axis: k} if piece == 1 else {axis: ix.add(axis, ix.mul(piece, k))}, extents)
         for statement in statements:
             if isinstance(statement, kn.Let):
-                copy.named[statement.var] = copy(statement.value)
-            elif isinstance(statement, kn.Store):
-                stores.append(kn.Store(statement.buffer, copy.index(statement.address), copy(statement.value)))
+                copy.known[statement.var] = copy(statement.value)  # written out, so that the copies share what is equal
+            else:
+                stores.append(kn.rewritten(statement, copy))
     return replace(kernel, outer=extents, phases=(kn.Phase((), tuple(stores)),))

@@ -113,10 +113,9 @@ class Steering:
         def describe(kernel: kn.Kernel, kind: str, phase: int | None, options: tuple[Any, ...]) -> Choice:
             phases = kernel.phases if phase is None else [kernel.phases[phase]]
             inner = max((each.inner for each in phases), key=lambda x: ix.estimate(ix.mul(*x), kernel.hints))
-            reads = dict.fromkeys(x.value for x in kernel.nodes if isinstance(x, ex.Load) and x.value in kernel.buffers)
-            writes = [buffer for buffer in kernel.buffers if buffer in kernel.written]
-            exprs = [expr for each in phases for statement in each.statements for expr in statement.exprs]
-            facts = _facts(origins, kernel.outer, inner, list(reads), writes, exprs, kernel.hints)
+            reads, writes = ([x for x in kernel.buffers if x in used] for used in (kernel.read, kernel.written))
+            exprs = [expr for each in phases for expr in each.exprs]
+            facts = _facts(origins, kernel.outer, inner, reads, writes, exprs, kernel.hints)
             return Choice(kind, options, device.name, *facts, phase=phase, loops=loops)
 
         taken: dict[Choice, Any] = {}

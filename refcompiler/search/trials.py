@@ -112,8 +112,8 @@ class Memory:
         scalars = [kernel.hints[x] if x.is_integer else 1.0 for x in kernel.scalars]
         size = sum(length * buffer.dtype.itemsize for length, buffer in zip(lengths, kernel.buffers, strict=True))
         allocated, temporaries, calls = _allocated(plan), _temporaries(plan), []
-        read = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
-        results = [k for k, x in enumerate(kernel.buffers) if x not in read and work.uses[0].tensors[k] in allocated]
+        first = work.uses[0].tensors
+        results = [k for k, x in enumerate(kernel.buffers) if x not in kernel.read and first[k] in allocated]
 
         def launch(*tensors: torch.Tensor) -> None:
             if self.is_fresh:
@@ -121,7 +121,7 @@ class Memory:
             launcher(*tensors, *scalars)
 
         for use in work.uses[: _MOST_BYTES // max(size, 1) + 1]:
-            names = (first if own in temporaries else own for first, own in zip(work.uses[0].tensors, use.tensors))  # noqa: B905
+            names = (first[k] if own in temporaries else own for k, own in enumerate(use.tensors))
             tensors = map(self._row, names, (buffer.dtype for buffer in kernel.buffers), lengths)
             calls.append(functools.partial(launch, *tensors))
         return _in_turn(calls, len(work.uses))
@@ -147,7 +147,7 @@ class Memory:
             elif any(use not in scheduled.plan.instructions for use in work.uses):
                 return None
             for use in () if work.kernel else work.uses:
-                call = use.op.path, *pg.map_tree(resolved, (use.args, dict(use.kwargs)))
+                call = use.op.path, *pg.map_tree(resolved, use.arguments)
                 alike[repr(call)].append(call)
         return [*(self._calls(calls, scheduled.plan) for calls in alike.values()), *runners]
 

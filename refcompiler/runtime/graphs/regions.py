@@ -72,8 +72,8 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool], waiting: Co
 
     def cut(plan: pl.Plan) -> pl.Plan:
         runs = list(_runs(without_memory_plan(plan), obstacle, result.outside))
-        needed = set(uses(plan.outputs))
-        symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pl.Compute) for i in plan.instructions)
+        needed = set(pl.uses(plan.outputs))
+        symbolic = any(map(ix.is_symbol, plan.inputs)) or any(isinstance(i, pg.Bind) for i in plan.instructions)
         instructions: list[pl.Instruction] = []
         number = sum(isinstance(run, list) for run in runs)
         for run in reversed(runs):
@@ -84,11 +84,8 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool], waiting: Co
                 run, call = _calls_of(region)
                 instructions.append(call)
             elif isinstance(run, pl.Call) and run.bodies:
-                args, kwargs = pg.map_tree(
-                    lambda x: cut(x) if isinstance(x, pl.Plan) else x, (run.args, {**run.kwargs})
-                )
-                run = replace(run, args=args, kwargs=kwargs)
-            needed.update(reads(run))
+                run = run.with_each_body(cut)
+            needed.update(pl.reads(run))
             instructions.append(run)
         return plan_memory(replace(plan, instructions=tuple(reversed(instructions))))
 
@@ -115,7 +112,7 @@ def _runs(
         if isinstance(i, pl.Allocate):
             allocations.append(i)
             continue
-        if isinstance(i, pl.Conform) and any(i.tensor in _defines(earlier) for earlier in run):
+        if isinstance(i, pl.Conform) and any(i.tensor in pl.defines(earlier) for earlier in run):
             run.append(i)
             continue
         obstacle = obstacle_to(i, following)
@@ -124,9 +121,9 @@ def _runs(
             closes = where != device
         else:
             # Host work that does not depend on the open region moves ahead of it, and so does not cut it in two.
-            needs = {*reads(i), *(name for allocation in allocations for name in reads(allocation))}
+            needs = {*pl.reads(i), *(name for allocation in allocations for name in pl.reads(allocation))}
             closes = isinstance(i, pl.Call) or not touched.isdisjoint(needs)
-        if run and (closes or any(not touched.isdisjoint(reads(a)) for a in allocations if a.device != where)):
+        if run and (closes or any(not touched.isdisjoint(pl.reads(a)) for a in allocations if a.device != where)):
             yield run
             run, touched = [], set()
         yield from (allocation for allocation in allocations if allocation.device != where)
@@ -137,7 +134,7 @@ def _runs(
             device = where
             run += [*(allocation for allocation in allocations if allocation.device == where), i]
             # A library call may write to what it is given, and kernels are treated alike.
-            touched.update(pl.tensors_of(i), _defines(i), (allocation.tensor for allocation in allocations))
+            touched.update(pl.tensors_of(i), pl.defines(i), (allocation.tensor for allocation in allocations))
         allocations = []
     yield from [run] if run else []
     yield from allocations
@@ -153,7 +150,7 @@ def _obstacle(
     """Why work must stay outside. Arithmetic on sizes stays there too, and is not worth a mention."""
     if isinstance(i, pl.Launch) and not has_graphs(i.device):
         return Outside(i.kernel, f"it runs on {i.device.type}", i.origins)
-    if isinstance(i, pl.Compute) and ".item()" in i.formula:
+    if isinstance(i, pg.Bind) and ".item()" in i.formula:
         return Outside(i.formula.format(*(getattr(x, "tensor", x) for x in i.operands)), "the host reads a tensor")
     if isinstance(i, pl.Call) and (reason := _why_not_recorded(i, following, has_graphs)):
         return Outside(i.op.path, reason, i.origins)
@@ -173,66 +170,26 @@ def _why_not_recorded(
         return None
     if not call.op.path.startswith("aten."):
         return "an op from outside ATen may do host work, which a replay would skip"
-    if isinstance(following, pl.Compute) and set(reads(following)) & set(pl.tensors_of(call)) & set(_defines(call)):
+    if isinstance(following, pg.Bind) and set(pl.reads(following)) & set(pl.tensors_of(call)) & set(pl.defines(call)):
         return "the size of its result depends on data"
     op = find_operator(call.op.path)
     if _WAITING_TAGS.intersection(getattr(op, "tags", ())) or any(part in call.op.path for part in _WAITING):
         return "it may wait for the device"
     if call.aliases:
         return "its result shares memory with an argument, or is not a dense tensor"
-    if any(isinstance(leaf, pg.Constant) for leaf in pg.flat([call.args, dict(call.kwargs)])):
+    if any(isinstance(leaf, pg.Constant) for leaf in pg.flat(call.arguments)):
         return "it takes a Python object, such as a generator"
     if "efficient_attention" in call.op.path and internals.argument(op, "dropout_p", call.args, call.kwargs):
         return "it keeps its dropout seed on the device only when recorded, so forward and backward could disagree"
     return None
 
 
-def uses(tree: Any) -> Iterator[Any]:
-    """The names of the tensors, and the symbols, among arguments."""
-    for leaf in pg.flat(tree):
-        if isinstance(leaf, pl.View):
-            yield leaf.tensor
-            yield from uses([leaf.shape, leaf.strides, leaf.offset])
-        elif ix.is_symbolic(leaf):
-            yield from sorted(ix.symbols(leaf), key=str)
-
-
-def reads(i: pl.Instruction) -> list[Any]:
-    match i:
-        case pl.Allocate():
-            return list(uses([i.shape, i.strides]))
-        case pl.Conform():
-            return [i.tensor, *uses([i.shape, i.strides])]
-        case pl.Launch():
-            return [*i.tensors, *i.scalars]
-        case pl.Call():
-            return list(uses([i.args, dict(i.kwargs)]))
-        case pl.Compute() | pl.Require():
-            return list(uses(i.operands))
-    raise TypeError(f"graph trees do not know the instruction {i}")
-
-
-def _defines(i: pl.Instruction) -> list[Any]:
-    if isinstance(i, pl.Call):
-        return [leaf for leaf in pg.flat(i.results) if leaf is not None]
-    return [i.tensor] if isinstance(i, pl.Allocate) else []
-
-
-def _writes(i: pl.Instruction, plan: pl.Plan) -> list[str]:
-    if isinstance(i, pl.Launch):
-        kernel = plan.kernels[i.kernel]
-        return [name for name, buffer in zip(i.tensors, kernel.buffers, strict=True) if buffer in kernel.written]
-    if isinstance(i, pl.Call):
-        return pl.tensors_in([i.args, dict(i.kwargs)]) if i.mutates else list(i.writes)
-    return []
-
-
 def _region(plan: pl.Plan, name: str, run: list[pl.Instruction], needed: set[Any], symbolic: bool) -> Region:
-    defined = dict.fromkeys(x for i in run for x in _defines(i))
-    taken = dict.fromkeys(x for i in run for x in reads(i) if x not in defined)
+    defined = dict.fromkeys(x for i in run for x in pl.defines(i))
+    taken = dict.fromkeys(x for i in run for x in pl.reads(i) if x not in defined)
     tensors, numbers = [x for x in taken if isinstance(x, str)], [x for x in taken if not isinstance(x, str)]
     outputs = tuple(pl.View(x) if isinstance(x, str) else x for x in defined if x in needed)
-    written = frozenset(x for i in run for x in _writes(i, plan) if x in taken)
+    written = frozenset(x for i in run for x in plan.writes(i) if x in taken)
     own = pl.Plan(name, (*tensors, *numbers), tuple(run), outputs, plan.kernels, {}, written, plan.reuses_memory)
     device = next(_device_of(i) for i in run if isinstance(i, pl.Launch | pl.Call))
     positions = frozenset(k for k, x in enumerate(tensors) if x in written)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from refcompiler.ir.plan import Call, Compute, Launch, Plan, tensors_in
-from refcompiler.ir.program import flat, symbols_in
+from refcompiler.ir.plan import Call, Launch, Plan, defines, reads, tensors_in, tensors_of
+from refcompiler.ir.program import Bind
 
 
 @dataclass(frozen=True)
@@ -27,29 +27,18 @@ def _add(plan: Plan, graph: list[Work]) -> None:
     makers: dict[object, set[int]] = {}  # of each tensor and each number that is read from one
     given, leaving = {*plan.inputs, *plan.constants}, {*tensors_in(plan.outputs), *plan.mutated}
 
-    def makers_of(names: list) -> set[int]:
-        return {position for name in names for position in makers.get(name, ())}
-
     for i in plan.instructions:
-        if isinstance(i, Compute):
-            makers[i.symbol] = makers_of([*tensors_in(i.operands), *symbols_in(i.operands)])
-        if isinstance(i, Launch):
-            kernel = plan.kernels[i.kernel]
-            writes = [name for name, buffer in zip(i.tensors, kernel.buffers, strict=True) if buffer in kernel.written]
-            # What a kernel updates in place, it takes from whatever wrote it before.
-            reads, after = list(i.tensors), makers_of([*i.tensors, *i.scalars])
-        elif isinstance(i, Call):
-            arguments = [i.args, dict(i.kwargs)]
-            reads = tensors_in(arguments)
-            writes = [name for name in reads if i.mutates or name in i.writes]
-            writes += [leaf for leaf in flat(i.results) if leaf is not None]
-            after = makers_of([*reads, *symbols_in(arguments)])
-            for body in i.bodies:
-                start = len(graph)
-                _add(body, graph)
-                after.update(position for position in range(start, len(graph)) if graph[position].outputs)
-        else:
+        # What is updated in place is taken from whatever wrote it before.
+        after = {position for name in reads(i) for position in makers.get(name, ())}
+        if isinstance(i, Bind):
+            makers[i.symbol] = after
+        if not isinstance(i, Launch | Call):
             continue
-        inputs = [name for name in dict.fromkeys(reads) if name in given and name not in makers]
+        for body in i.bodies if isinstance(i, Call) else ():
+            start = len(graph)
+            _add(body, graph)
+            after.update(position for position in range(start, len(graph)) if graph[position].outputs)
+        inputs = [name for name in dict.fromkeys(tensors_of(i)) if name in given and name not in makers]
+        writes = [*plan.writes(i), *defines(i)]
         makers.update({name: {len(graph)} for name in writes})
         graph.append(Work(i, sorted(after), inputs, [name for name in dict.fromkeys(writes) if name in leaving]))

@@ -23,7 +23,7 @@ from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.steering import Decision
 from refcompiler.workbench import export
-from refcompiler.workbench.explain.stages import STAGES, Stage, work_of
+from refcompiler.workbench.explain.stages import STAGES, Stage
 from refcompiler.workbench.explain.stopwatch import Cost, Rates, Stopwatch, Timing, rates_of
 from refcompiler.workbench.explain.traffic import kernel_bytes, kernel_flops
 from refcompiler.workbench.units import counted, duration, flop_rate, size
@@ -97,10 +97,9 @@ class GraphBreak:
 
 def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list[KernelReport]:
     launches = defaultdict(list)
-    for work in work_of(graph.plan):
-        if isinstance(work, Launch):
-            launches[work.kernel, work.device].append(work)
-    kernels = {name: kernel for plan in graph.plan.with_bodies() for name, kernel in plan.kernels.items()}
+    for work in graph.plan.every(Launch):
+        launches[work.kernel, work.device].append(work)
+    kernels = graph.plan.every_kernel
     deciding: defaultdict[str | Origin, list[Decision]] = defaultdict(list)
     for decision in graph.decisions:
         deciding[decision.kernel or decision.origins[-1]].append(decision)
@@ -147,8 +146,7 @@ def library_call(call: Call, role: str, stopwatch: Stopwatch | None) -> LibraryC
 
 
 def library_calls_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list[LibraryCall]:
-    calls = (work for work in work_of(graph.plan) if isinstance(work, Call) and not work.bodies)
-    return [library_call(call, graph.role, stopwatch) for call in calls]
+    return [library_call(call, graph.role, stopwatch) for call in graph.plan.every(Call) if not call.bodies]
 
 
 def total_seconds(work: KernelReport | LibraryCall) -> float:

@@ -14,7 +14,7 @@ from refcompiler.capture.origins import input_name, origin_of
 from refcompiler.ir.ops import dtype_name
 from refcompiler.ir.plan import Call, Launch, Plan
 from refcompiler.ir.printer import format_kernel
-from refcompiler.ir.program import Extern, Origin, Program, flat
+from refcompiler.ir.program import Extern, Origin, Program
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import printer
 
@@ -37,11 +37,6 @@ class Stage:
 
 def is_pytorchs(file: str) -> bool:
     return file.startswith(_TORCH)
-
-
-def work_of(plan: Plan) -> list[Launch | Call]:
-    """A plan's launches and calls, those of its bodies first."""
-    return [i for part in plan.with_bodies() for i in part.instructions if isinstance(i, Launch | Call)]
 
 
 def graph_modules(module: fx.GraphModule | None) -> dict[str, fx.GraphModule]:
@@ -86,10 +81,8 @@ def _graph_lines(module: fx.GraphModule | None, name: str) -> Iterator[Line]:
 
 
 def _with_bodies(program: Program) -> Iterator[Program]:
-    for step in program.steps:
-        for leaf in flat(step.arguments) if isinstance(step, Extern) else ():
-            if isinstance(leaf, Program):
-                yield from _with_bodies(leaf)
+    for body in (body for step in program.steps if isinstance(step, Extern) for body in step.bodies):
+        yield from _with_bodies(body)
     yield program
 
 
@@ -103,7 +96,7 @@ def _program_lines(programs: Iterable[Program]) -> Iterator[Line]:
 
 
 def _host_lines(plan: Plan) -> Iterator[Line]:
-    pending = work_of(plan)[::-1]
+    pending = plan.every(Launch | Call)[::-1]
     for text in printer.functions(plan).rstrip().split("\n"):
         is_next = pending and f"{_callee(pending[-1])}(" in text
         yield Line(text, pending.pop().origins if is_next else ())
@@ -127,7 +120,7 @@ def _listed(name: str, value: Callable[[CompiledGraph], Any]) -> Callable[[Compi
 
 
 def _loops(graph: CompiledGraph) -> Stage:
-    kernels = {name: kernel for plan in graph.plan.with_bodies() for name, kernel in plan.kernels.items()}
+    kernels = graph.plan.every_kernel
     return Stage(kernels, "\n\n".join(format_kernel(kernel, name) for name, kernel in kernels.items()))
 
 

@@ -18,7 +18,7 @@ from refcompiler.backends.registry import HOST
 from refcompiler.ir.evaluate import find_operator
 from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.ir.plan import Call, Plan
-from refcompiler.ir.program import Operator, flat, map_tree
+from refcompiler.ir.program import Operator, flat
 from refcompiler.runtime import host
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.printer import kernel_name
@@ -101,11 +101,8 @@ class Stopwatch:
         def renamed(x: Any) -> Any:
             if isinstance(x, Plan):
                 return replace(x, instructions=tuple(map(renamed, x.instructions)))
-            if not isinstance(x, Call):
-                return x
-            if x.bodies:
-                args, kwargs = map_tree(renamed, (x.args, dict(x.kwargs)))
-                return replace(x, args=args, kwargs=kwargs)
+            if not isinstance(x, Call) or x.bodies:
+                return x.with_each_body(renamed) if isinstance(x, Call) else x
             op = Operator(f"timed.call{len(callees)}")
             self._names[id(x)] = number, op.path
             callees[op] = functools.partial(self._call, x, op.path, host.operator(x.op.path))

@@ -48,15 +48,15 @@ def kernel_flops(kernel: Kernel, occupancy: Occupancy) -> int:
     """Each operation on floats counts as one, whatever it costs, and a fused multiply-add as two."""
     total, repeats = 0.0, _repeats(kernel, occupancy)
     for phase, kept in _kept(kernel, occupancy):
-        extents, first = kernel.outer + phase.inner, next(iter(phase.statements), None)
+        extents = kernel.outer + phase.inner
         iterations = kept * ix.estimate(ix.mul(*extents), kernel.hints)
-        for node in walk(expr for statement in phase.statements for expr in statement.exprs):
+        for node in walk(phase.exprs):
             if isinstance(node, Op) and node.args[-1].dtype.is_floating_point and node.name != "where":
                 # An operand of a product is computed once, and not for each of the products that it is in.
-                count = _evaluations(kernel, extents, node.symbols) if isinstance(first, Dot) else iterations
+                count = _evaluations(kernel, extents, node.symbols) if phase.dot else iterations
                 total += count * (1 + (node.name == "fma"))
-        if isinstance(first, Dot):
-            total += 2 * iterations * repeats[first]
+        if phase.dot:
+            total += 2 * iterations * repeats[phase.dot]
         else:
             combining = (statement for statement in phase.statements if not isinstance(statement, Let | Store))
             total += iterations * sum(x.dtype.is_floating_point for statement in combining for x in statement.exprs)
@@ -99,12 +99,12 @@ def kernel_bytes(kernel: Kernel, occupancy: Occupancy) -> Bytes:
     operands: set[tuple[Load, Shape]] = set()
     tiles: Counter[Value] = Counter()
     for number, (phase, kept) in enumerate(_kept(kernel, occupancy)):
-        if occupancy.tile and isinstance(phase.statements[0], Dot):
+        if occupancy.tile and phase.dot:
             tiles += _tiles_read(kernel, occupancy, phase, kept)
-            operands.update((load, phase.inner) for load in loads(phase.statements[0].exprs))
+            operands.update((load, phase.inner) for load in loads(phase.exprs))
             continue
         length, inner_axes = ix.mul(*phase.inner), ix.axes(len(kernel.outer + phase.inner))[len(kernel.outer) :]
-        for load in loads(expr for statement in phase.statements for expr in statement.exprs):
+        for load in loads(phase.exprs):
             inner = () if load.symbols.isdisjoint(inner_axes) else phase.inner
             is_held = not inner or (type(length) is int and length <= occupancy.held)
             sweeps[None if is_held else number].add((load, inner))

@@ -59,8 +59,7 @@ def is_unset(op: str) -> bool:
 
 def _is_library_call(steps: Sequence[pg.Step]) -> bool:
     calls = [step for step in steps if isinstance(step, pg.Extern)]
-    has_bodies = any(isinstance(x, pg.Program) for call in calls for x in pg.flat(call.arguments))
-    return bool(calls) and not has_bodies and all(isinstance(step, pg.Host) for step in steps)
+    return bool(calls) and not any(call.bodies for call in calls) and all(isinstance(step, pg.Host) for step in steps)
 
 
 def _result_of_call(machine: Machine, x: Any) -> Any:

@@ -124,13 +124,10 @@ class _Interception:
                 self.launchers[printer.kernel_name(name, i.device)], kernels[name] = launcher, kernel
                 i = replace(i, kernel=name)
             elif isinstance(i, pl.Call):
-                args, kwargs = pg.map_tree(
-                    lambda x: self._intercepted(x) if isinstance(x, pl.Plan) else x, (i.args, dict(i.kwargs))
-                )
                 op = pg.Operator(f"checked.call{len(self.callees)}") if is_top else i.op
                 if is_top:
                     self.callees[op] = functools.partial(self._call, i, host.operator(i.op.path))
-                i = replace(i, op=op, args=args, kwargs=kwargs)
+                i = replace(i, op=op).with_each_body(self._intercepted)
             unset = unset | {i.tensor} if isinstance(i, pl.Allocate) else unset.difference(pl.tensors_of(i))
             instructions.append(i)
         return replace(plan, instructions=tuple(instructions), kernels=kernels)
