@@ -18,11 +18,11 @@ from refcompiler.backends.device import (
     KernelSource,
     Launcher,
     ProductShape,
-    Typical,
 )
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.index import Symbol
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES, FLOAT8S
 
 _SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
@@ -73,7 +73,7 @@ class Cpu(Device):
         # oneDNN converts any other image to a blocked layout and back, on every call.
         return torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)
 
-    def library_wins(self, op: str, operands: Sequence[Typical], result: Typical) -> bool:
+    def library_wins(self, op: str, operands: Sequence[Layout], result: Layout) -> bool:
         return op in library_wins.TESTS and library_wins.TESTS[op](operands, result)
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:

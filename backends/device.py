@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.expr import Expr
 from refcompiler.ir.index import Index, Symbol
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES
 
 # Takes a kernel's tensors and then its scalars. Returns the `Fault` bits that are known so far, or 0.
@@ -122,18 +122,6 @@ class ProductShape(NamedTuple):
         return self.batch * self.rows * self.columns * self.depth
 
 
-class Typical(NamedTuple):
-    """A tensor, with the sizes that were traced."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-
 class Occupancy(NamedTuple):
     """How a launch is spread over a device."""
 
@@ -237,7 +225,7 @@ class Device(abc.ABC):
         """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""
         return False
 
-    def library_wins(self, op: str, operands: Sequence[Typical], result: Typical) -> bool:
+    def library_wins(self, op: str, operands: Sequence[Layout], result: Layout) -> bool:
         """Whether an op that has nothing to fuse with is faster as a library call. `result` is its largest."""
         return False
 

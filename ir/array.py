@@ -7,6 +7,7 @@ expression; it emits no step. It never promotes either, except that a number tak
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import OPS, compute_dtype
-from refcompiler.ir.program import own_indices
+from refcompiler.ir.program import Ref, own_indices
 
 Operand = Any  # an Array, a Python number, an index, or a float symbol
 
@@ -60,9 +61,18 @@ class Array:
     def of(cls, value: ex.Value) -> Array:
         return cls(value.shape, ex.Load(value, own_indices(value.shape)))
 
+    @classmethod
+    def viewing(cls, ref: Ref) -> Array:
+        return cls(ref.shape, ex.Load(ref.value, ref.at))
+
     @property
     def dtype(self) -> torch.dtype:
         return self.expr.dtype
+
+    @property
+    def load(self) -> ex.Load:
+        assert isinstance(self.expr, ex.Load), "it is neither stored nor a view"
+        return self.expr
 
     @property
     def rank(self) -> int:
@@ -297,6 +307,12 @@ def checked(condition: Array, value: Array, fallback: Operand, fault: ex.Fault) 
     return zipped(lambda *exprs: ex.Checked(*exprs, fault), condition, *_alike([value, fallback]))  # type: ignore[call-arg]
 
 
+def tree_sum(terms: Sequence[Array]) -> Array:
+    """The expression stays shallow, and few additions wait for one another."""
+    middle = len(terms) // 2
+    return tree_sum(terms[:middle]) + tree_sum(terms[middle:]) if middle else terms[0]
+
+
 def index_array(shape: Shape, index: Index, dtype: torch.dtype = torch.int64) -> Array:
     return Array(shape, ex.index_value(index, dtype))
 
@@ -307,6 +323,11 @@ def non_negative(shape: Shape, index: Index) -> Array:
 
 def in_range(shape: Shape, index: Index, size: Index) -> Array:
     return Array(shape, ex.in_range(index, size, shape))
+
+
+def within(shape: Shape, at: Iterable[Index], sizes: Iterable[Index]) -> Array:
+    """Whether each index is in range of its size."""
+    return functools.reduce(Array.__and__, map(functools.partial(in_range, shape), at, sizes), ALWAYS)
 
 
 def position_dtype(size: Index) -> torch.dtype:

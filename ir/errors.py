@@ -1,7 +1,8 @@
 """The errors that refcompiler raises."""
 
+import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 
@@ -34,6 +35,21 @@ class OperandError(CompileError):
 
 class BuildError(CompileError):
     """A device's own compiler rejected generated code, or did not finish."""
+
+
+@contextlib.contextmanager
+def blaming(kind: str, function: object, where: str = "") -> Iterator[None]:
+    """Around a call of a user's pass or policy, and the checks of what it gave."""
+    try:
+        yield
+    except Exception as error:
+        raise CompileError(
+            f"the {kind} {name_of(function)} failed{where}\n  {type(error).__name__}: {error}"
+        ) from error
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
 
 
 class IndexFault(RefcompilerError, IndexError):

@@ -15,11 +15,11 @@ from refcompiler.backends.device import Timer
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.plan import Call, Plan
 from refcompiler.options import NONE, Options
 from refcompiler.runtime.executable import Executable
 from refcompiler.schedule import schedule
-from refcompiler.schedule.simplify import returned_values
 
 _PRODUCTS = ("aten.mm.out", "aten.addmm.out", "aten.bmm.out")
 
@@ -66,7 +66,7 @@ def _with_epilogue(product: pg.Extern, program: pg.Program) -> pg.Program:
         if is_pointwise and takes_floats and any(value in made for value in step.reads):
             steps.append(step)
             made += step.writes
-    used = {*returned_values(program), *(value for step in program.steps if step not in steps for value in step.reads)}
+    used = {*program.returned, *(value for step in program.steps if step not in steps for value in step.reads)}
     given = dict.fromkeys(value for step in steps for value in step.reads if value not in made)
     strides = {value: program.strides[value] for value in (*given, *made)}
     symbols = pg.symbols_in([[value.shape, strides[value]] for value in strides]).union(*(x.symbols for x in steps))
@@ -92,6 +92,6 @@ def _verdict(trial: pg.Program, timer: Timer, ours: Executable, theirs: Executab
 
 def _sample(value: Value, trial: pg.Program) -> torch.Tensor:
     """Not zeros, which a GPU multiplies with less power and so at a higher clock rate."""
-    shape, strides = (tuple(ix.estimate(x, trial.hints) for x in each) for each in (value.shape, trial.strides[value]))
-    row = torch.rand(ix.storage_extent(shape, strides), device=value.device, generator=torch.Generator(value.device))
-    return row.to(value.dtype).as_strided(shape, strides)
+    layout = Layout.at(trial.hints, value.shape, trial.strides[value], value.dtype)
+    row = torch.rand(layout.extent, device=value.device, generator=torch.Generator(value.device))
+    return row.to(value.dtype).as_strided(layout.shape, layout.strides)

@@ -144,8 +144,7 @@ def linked(
 
 def _weights(graph: fx.GraphModule, operands: gate.Operands) -> tuple[int, ...]:
     """The inputs to freeze: parameters and buffers, or their parts, that the graph neither changes nor returns."""
-    returned = [x.meta.get("val") for x in graph.graph.output_node().all_input_nodes]
-    shared = {internals.storage_id(x) for x in returned if internals.is_strided(x)}
+    shared = internals.storages_in(internals.example(graph.graph.output_node().all_input_nodes))
     steady = set(operands.resident) - operands.written
     return tuple(
         k

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from refcompiler.backends.device import Typical
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import HALVES
 
-Test = Callable[[Sequence[Typical], Typical], bool]  # given the tensors that an op reads, and its largest result
+Test = Callable[[Sequence[Layout], Layout], bool]  # given the tensors that an op reads, and its largest result
 
 
-def _is_channels_last(operands: Sequence[Typical], _: Typical) -> bool:
+def _is_channels_last(operands: Sequence[Layout], _: Layout) -> bool:
     return any(len(x.shape) == 4 and x.shape[1] > 1 and x.strides[1] == 1 for x in operands)
 
 
-def _convolution(operands: Sequence[Typical], result: Typical) -> bool:
+def _convolution(operands: Sequence[Layout], result: Layout) -> bool:
     """Ours copies an image to pad it, and changes its layout. It wins with one tap, depthwise, or transposed."""
     if len(operands) < 2 or any(len(x.shape) != 4 for x in operands[:2]):
         return False
@@ -24,7 +24,7 @@ def _convolution(operands: Sequence[Typical], result: Typical) -> bool:
     return height * width > 1 and result.shape[-1] <= image.shape[-1]
 
 
-def _convolution_backward(operands: Sequence[Typical], _: Typical) -> bool:
+def _convolution_backward(operands: Sequence[Layout], _: Layout) -> bool:
     """Ours wins on depthwise filters, and on those that are as large as the images."""
     gradient, filters = operands[0], operands[-1]
     return len(filters.shape) > 2 and filters.shape[1] > 1 and filters.numel < gradient.numel

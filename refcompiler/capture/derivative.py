@@ -9,7 +9,6 @@ It starts from the captured graph because an ATen graph has forgotten custom bac
 
 from __future__ import annotations
 
-import copy
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -63,7 +62,7 @@ class Derivative:
         return self._compile(own, not all(map(internals.is_static, traced)))
 
     def _gradients(self, wanted: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
-        graph, convention, ambient = _copy(self._captured()), self._convention, self._ambient
+        graph, convention, ambient = internals.copy_of_graph(self._captured()), self._convention, self._ambient
         inline_regions(graph)
         if torch.is_grad_enabled():
             internals.record_custom_backwards(graph)
@@ -85,12 +84,3 @@ class Derivative:
             return torch.autograd.grad(outputs, sources, tangents, create_graph=records, allow_unused=True)
 
         return gradients
-
-
-def _copy(module: fx.GraphModule) -> fx.GraphModule:
-    """Its nodes and those of its bodies are new. Tensors, traced or real, are shared."""
-    duplicate = fx.GraphModule(module, copy.deepcopy(module.graph))
-    for name, body in list(duplicate.named_children()):
-        if isinstance(body, fx.GraphModule):
-            setattr(duplicate, name, _copy(body))
-    return duplicate

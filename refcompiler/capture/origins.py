@@ -23,6 +23,10 @@ _AUTOGRAD_NODE = re.compile(r"(\S+) \(NodeCall")  # how compiled autograd marks 
 _NOISE = re.compile(r"\b(L|G|self|_modules|_parameters|_buffers)\b")
 
 
+def is_pytorchs(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 @functools.lru_cache(maxsize=4096)
 def _user_frame(stack: str) -> tuple[str, int, str]:
     """The innermost frame outside PyTorch."""

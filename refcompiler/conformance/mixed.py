@@ -1,21 +1,12 @@
 """The mixed-device suite: programs with tensors both on the host and on the device under test."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from refcompiler.conformance.records import HOST, Case, Program, Target
-
-
-def cases(suite: str, target: Target) -> Iterator[Case]:
-    return (Case(suite, name) for name in _table())
-
-
-def programs(case: Case, target: Target) -> list[Program]:
-    """None where the device's tensors are host tensors too, which makes the case skipped."""
-    return [] if target.tensor_device.type == HOST.type else [_table()[case.op]]
+from refcompiler.conformance.records import HOST, Program
 
 
 def _new_numbers(fn: Callable[..., Tensor], x: Tensor, number: Tensor) -> list[Tensor]:
@@ -28,7 +19,7 @@ def _count_steps(x: Tensor, step: Tensor) -> Tensor:
     return x.tanh() / step.sqrt()
 
 
-def _table() -> dict[str, Program]:
+def programs() -> dict[str, Program]:
     x, y, row, number = torch.randn(6, 8), torch.randn(6, 8), torch.randn(8), torch.tensor(1.5)
     leaves = x.clone().requires_grad_(), y.clone().requires_grad_()
 

@@ -8,7 +8,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.conformance.records import HOST, Program
-from refcompiler.conformance.torch_testing import tree_leaves, tree_map
+from refcompiler.conformance.torch_testing import map_leaves, tree_leaves
 
 Observation = dict[str, Any]  # by place: "input 0", "output 2", "gradient 1"
 
@@ -69,4 +69,4 @@ def copy_arguments(tree: Any, device: torch.device, widen: bool = False) -> Any:
         return copies.get(id(leaf), leaf)
 
     already_placed = any(isinstance(leaf, torch.Tensor) and leaf.device != HOST for leaf in tree_leaves(tree))
-    return tree_map(copy, tree, is_leaf=lambda node: isinstance(node, torch.Size))
+    return map_leaves((torch.Tensor, torch.dtype), copy, tree)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from refcompiler.conformance.records import Case, Program, Target, dtype_name
-from refcompiler.conformance.torch_testing import opinfo_entries, tree_map
+from refcompiler.conformance.records import Case, Program, Target
+from refcompiler.conformance.torch_testing import map_leaves, opinfo_entries
+from refcompiler.ir.ops import dtype_name
 
 SUITES = (
     "opinfo",  # the samples as they come
@@ -52,7 +53,7 @@ def programs(case: Case, target: Target) -> list[Program]:
         sample = samples[number]
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         if case.suite == "strided":
-            args, kwargs = _map_tensors(_non_contiguous, (args, kwargs))
+            args, kwargs = map_leaves(torch.Tensor, _non_contiguous, (args, kwargs))
         program = Program(
             entry.inplace_variant if case.suite == "inplace" else entry.op,
             args,
@@ -83,14 +84,8 @@ def _non_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     return padded[..., 1].permute(tuple(reversed(range(tensor.ndim)))).copy_(tensor)
 
 
-def _map_tensors(fn: Any, tree: Any) -> Any:
-    return tree_map(
-        lambda leaf: fn(leaf) if isinstance(leaf, torch.Tensor) else leaf,
-        tree,
-        is_leaf=lambda node: isinstance(node, torch.Size),
-    )
-
-
 def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    args, kwargs = _map_tensors(lambda tensor: f"{dtype_name(tensor.dtype)}{list(tensor.shape)}", (args, kwargs))
+    args, kwargs = map_leaves(
+        torch.Tensor, lambda tensor: f"{dtype_name(tensor.dtype)}{list(tensor.shape)}", (args, kwargs)
+    )
     return ", ".join([*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())])[:200]

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from refcompiler.conformance.records import Case, Program, Target, dtype_name
+from refcompiler.conformance.records import Case, Program, Target
+from refcompiler.ir.ops import dtype_name
 
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 REALS = (*INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -114,7 +114,3 @@ class Result:
 
     def __str__(self) -> str:
         return f"{self.outcome} {self.case}" + (f": {self.cause}" if self.cause else "")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

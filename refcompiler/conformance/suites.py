@@ -10,7 +10,8 @@ import numpy
 import torch
 
 from refcompiler.conformance import aliasing, autocast, errors, graph_trees, mixed, opinfo, promotion, variants
-from refcompiler.conformance.records import Case, Program, Target, dtype_name
+from refcompiler.conformance.records import HOST, Case, Program, Target
+from refcompiler.ir.ops import dtype_name
 
 
 class Suite(Protocol):
@@ -29,7 +30,8 @@ class Named:
         return [Case(suite, name) for name in self.table()]
 
     def programs(self, case: Case, target: Target) -> list[Program]:
-        return [self.table()[case.op]]
+        """A mixed one is skipped where the device's tensors are host tensors too."""
+        return [] if case.suite == "mixed" and target.tensor_device.type == HOST.type else [self.table()[case.op]]
 
 
 FROM_OPINFO = (*opinfo.SUITES, *variants.SUITES)
@@ -41,7 +43,7 @@ SUITES: dict[str, Suite] = {
     "aliasing": Named(aliasing.programs),
     "errors": Named(errors.programs),
     "graph_trees": Named(graph_trees.programs),
-    "mixed": mixed,
+    "mixed": Named(mixed.programs),
 }
 
 

@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from refcompiler.ir.errors import OperandError
 
-__all__ = ["tree_leaves", "tree_map"]
+__all__ = ["tree_leaves"]
 
 
 @functools.cache
@@ -39,17 +39,19 @@ def module_entries() -> dict[str, Any]:
     return {entry.name.removeprefix("nn."): entry for entry in module_db}
 
 
+def map_leaves(kind: Any, fn: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map_only(kind, fn, tree, is_leaf=lambda node: isinstance(node, torch.Size))
+
+
 def on_fake_tensors(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """What PyTorch's own tracing predicts for a call."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return x
         with mode:
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
-    args, kwargs = tree_map(fake, (args, kwargs), is_leaf=lambda x: isinstance(x, torch.Size))
+    args, kwargs = map_leaves(torch.Tensor, fake, (args, kwargs))
     with mode, enable_python_dispatcher():
         return fn(*args, **kwargs)
 

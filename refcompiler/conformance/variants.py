@@ -20,9 +20,10 @@ import torch
 from refcompiler import torch_internals as internals
 from refcompiler.conformance import opinfo, torch_testing
 from refcompiler.conformance.observe import observe
-from refcompiler.conformance.records import HOST, Case, Program, Target, dtype_name
-from refcompiler.conformance.torch_testing import tree_leaves, tree_map
+from refcompiler.conformance.records import HOST, Case, Program, Target
+from refcompiler.conformance.torch_testing import map_leaves, tree_leaves
 from refcompiler.functionalize import decompositions
+from refcompiler.ir.ops import dtype_name
 from refcompiler.options import NONE
 
 SUITES = ("misfits", "traces")
@@ -61,7 +62,7 @@ def _changed(program: Program, change: Change, positions: Any, words: str) -> Pr
     def leaf(x: Any) -> Any:
         return change(x.detach()).requires_grad_(x.requires_grad) if numbers.get(id(x)) in positions else x
 
-    args, kwargs = tree_map(leaf, (program.args, program.kwargs), is_leaf=lambda x: isinstance(x, torch.Size))
+    args, kwargs = map_leaves(torch.Tensor, leaf, (program.args, program.kwargs))
     return replace(program, args=args, kwargs=kwargs, label=f"{program.label}; {words}")
 
 

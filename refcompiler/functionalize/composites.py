@@ -19,8 +19,8 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.functionalize.updates import example, keep_outputs_in_order, mend
-from refcompiler.ir.program import flat
+from refcompiler.functionalize.updates import keep_outputs_in_order, mend
+from refcompiler.torch_internals import example
 
 aten = torch.ops.aten
 
@@ -88,8 +88,7 @@ def _has_dependent_rows(node: fx.Node) -> bool:
         return False
     written: set[int] = set()
     for row in _rows(node):
-        tensors = [x for x in map(example, flat(row)) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-        storages = list(map(internals.storage_id, tensors))
+        storages = internals.storages_in(example(row))
         if not written.isdisjoint(storages):
             return True
         written.update(storages[:1])

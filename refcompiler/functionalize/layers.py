@@ -18,9 +18,8 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.functionalize.updates import example
 from refcompiler.ir.program import flat
-from refcompiler.torch_internals import Layer
+from refcompiler.torch_internals import Layer, example
 
 _SHORTEST = 4  # nodes
 _MOST_PERIODS_TRIED = 8
@@ -94,4 +93,4 @@ def _updates(node: fx.Node) -> bool:
 
 
 def _memory(node: fx.Node) -> list[int]:
-    return [internals.storage_id(x) for x in flat(example(node)) if internals.is_strided(x)]
+    return internals.storages_in(example(node))

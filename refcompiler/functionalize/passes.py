@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.ir.errors import CompileError
+from refcompiler.ir.errors import blaming
 from refcompiler.ir.program import flat
-from refcompiler.options import Function, name_of
+from refcompiler.options import Function
 
 
 def run_pass(function: Function, aten: fx.GraphModule, role: str) -> None:
     """The pass edits the graph in place. It may not change what goes in or comes out, which callers rely on."""
     aten.meta["role"] = role
     before, operands = _interface(aten), {node: (node.target, node.args, node.kwargs) for node in aten.graph.nodes}
-    try:
+    with blaming("pass", function, f" on the {role} graph"):
         returned = function(aten)
         if isinstance(returned, fx.GraphModule | fx.Graph) and returned not in (aten, aten.graph):
             raise TypeError("it returned another graph, and must edit the one that it is given")
@@ -24,9 +24,6 @@ def run_pass(function: Function, aten: fx.GraphModule, role: str) -> None:
         _trace_changes(aten, operands)
         if _interface(aten) != before:
             raise TypeError("it changed the number, dtypes, shapes or strides of the graph's inputs or outputs")
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise CompileError(f"the pass {name_of(function)} failed on the {role} graph\n  {cause}") from error
     aten.recompile()
 
 

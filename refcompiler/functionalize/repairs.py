@@ -19,6 +19,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.program import flat
 
 aten = torch.ops.aten
@@ -71,7 +72,7 @@ def _as_eager_gives(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tra
     )
 
 
-def _correction(traced: Any, true: internals.Layout | None) -> tuple[torch.dtype, list[int]] | None:
+def _correction(traced: Any, true: Layout | None) -> tuple[torch.dtype, list[int]] | None:
     if true is None or not isinstance(traced, torch.Tensor) or len(true.shape) != traced.dim() or 0 in true.shape:
         return None
     layout, dtype = internals.layout_of(traced), true.dtype if traced.is_cpu else traced.dtype

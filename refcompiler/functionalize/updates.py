@@ -16,15 +16,12 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.ir.errors import CompileError
+from refcompiler.torch_internals import example
 
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _HARMLESS = ("requires_grad_", "zero_")
 # The forms of these that return a new tensor do not keep the strides of the old one.
 _RELAYING = re.compile(r"masked_|index_(add|copy|fill|reduce)|scatter|cum|tri[lu]|put_|renorm|\w*mm_")
-
-
-def example(x: Any) -> Any:
-    return x.meta.get("example_value", x.meta.get("val")) if isinstance(x, fx.Node) else x
 
 
 def _name(node: fx.Node) -> str:
@@ -60,7 +57,7 @@ def mend(module: fx.GraphModule) -> None:
         if _name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
             _in_order_of_memory(node, layout.order)
             module.recompile()
-        elif _RELAYING.match(_name(node)) and not any(_shares(destination, x) for x in inputs):
+        elif _RELAYING.match(_name(node)) and not internals.share_storage(destination, inputs):
             _through_a_copy(node)  # an input keeps its strides in any case, and must not be copied
             module.recompile()
 
@@ -77,10 +74,6 @@ def keep_outputs_in_order(captured: fx.GraphModule) -> None:
             with captured.graph.inserting_before(output):
                 output.replace_input_with(node, captured.graph.call_function(torch.ops.aten.alias.default, (node,)))
     captured.recompile()
-
-
-def _shares(x: torch.Tensor, other: Any) -> bool:
-    return isinstance(other, torch.Tensor) and internals.is_strided(other) and internals.share_storage(x, other)
 
 
 def _through_a_copy(node: Any) -> None:

@@ -137,8 +137,7 @@ class Builder:
 
     def ref(self, x: Array, strides: Shape | None = None) -> pg.Ref:
         """A stored array, or a view with these traced strides, as a library call takes it."""
-        assert isinstance(x.expr, ex.Load)
-        return pg.Ref(x.expr.value, x.shape, x.expr.at, self.strides[x.expr.value] if strides is None else strides)
+        return pg.Ref(x.load.value, x.shape, x.load.at, self.strides[x.load.value] if strides is None else strides)
 
     def _layout_for(self, shape: Shape) -> Shape | None:
         """An intermediate that is shaped like the result is laid out like it."""
@@ -211,7 +210,7 @@ class Builder:
             shape, at, valid = self._positions(base, at, update.shape)
             base = base.widen() if combiner and _one_of(_FOLDS[:-1], combiner) else base
             update, condition = update.to(base.dtype).expand(shape), condition & valid
-        (old,) = ex.loads([self.store(base, strides).expr])
+        old = self.store(base, strides).load
         new = self.new_version(old.value)
         update = update.widen() if combiner else update
         how = Combiner(combiner, (update.dtype,)) if combiner else None
@@ -233,9 +232,7 @@ class Builder:
         operands = []
         for matrix in (x.expand((*batch, *x.shape[-2:])), y.expand((*batch, x.shape[-1], y.shape[-1]))):
             matrix = matrix.reshape((*flat, *matrix.shape[-2:]))
-            value = self.new_value(matrix.dtype, matrix.shape)
-            self.emit(pg.Map(value, matrix.expr))
-            operands.append(pg.Ref.whole(value, self.strides[value]))
+            operands.append(self.ref(self.store(matrix, ix.dense_strides(matrix.shape))))
         result = self.new_value(x.dtype, (*flat, x.shape[-2], y.shape[-1]))
         op = pg.Operator("aten.bmm.out" if batch else "aten.mm.out")
         self.emit(pg.Extern(op, tuple(operands), {"out": pg.Into(result)}, result, "matmul is a library call"))

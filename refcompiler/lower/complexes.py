@@ -103,18 +103,9 @@ def with_pairs(b: Builder, arguments: Any) -> Any:
     return pg.map_tree(pair, arguments)
 
 
-def _load(x: Array) -> ex.Load:
-    assert isinstance(x.expr, ex.Load), "between nodes, an array is a view of a value"
-    return x.expr
-
-
-def _value(x: Array) -> ex.Value:
-    return _load(x).value
-
-
 def _viewed(b: Builder, half: Array, x: Array) -> Array:
     """A half of a value, under the view that `x` is of that value."""
-    return half.reindex(x.shape, _load(x).at) if _value(x) in b.strides else half
+    return half.reindex(x.shape, x.load.at) if x.load.value in b.strides else half
 
 
 def _doubled(strides: ix.Shape) -> ix.Shape:
@@ -133,7 +124,7 @@ def _host_view(b: Builder, op: str, source: pg.Ref, result: ex.Value) -> Array:
 
 
 def _parts(b: Builder, x: Array) -> Parts:
-    if (value := _value(x)) in b.parts:
+    if (value := x.load.value) in b.parts:
         return b.parts[value]
     if value not in b.strides:
         raise Unsupported(library.NOT_PLAIN)
@@ -181,28 +172,28 @@ def _lowers(*ops: Any, operands: int = 1) -> Callable[[registry.F], registry.F]:
 
 
 def _first_argument(b: Builder, x: Array) -> pg.Ref:
-    if _value(x) not in b.strides:
+    if x.load.value not in b.strides:
         raise Unsupported(library.NOT_PLAIN)
     return b.ref(x, b.sizes.shape(b.given[0].stride()))
 
 
 def _view_as_complex(b: Builder, x: Array) -> Array:
     result = _host_view(b, "view_as_complex", _first_argument(b, x), b.new_value(b.dtype, b.shape, b.result_strides))
-    _note(b, _value(result), x)
+    _note(b, result.load.value, x)
     return result
 
 
 def _view_as_real(b: Builder, z: Array) -> Array:
-    if _value(z) not in b.parts or (both := b.parts[_value(z)].both) is None:
+    if z.load.value not in b.parts or (both := b.parts[z.load.value].both) is None:
         raise Unsupported(_REASON)
-    return both.reindex(b.shape, [*_load(z).at, ix.axis(z.rank)])
+    return both.reindex(b.shape, [*z.load.at, ix.axis(z.rank)])
 
 
 def _conjugate(b: Builder, z: Array) -> Array:
     """The result has a flag set in place of a changed sign, so only its halves can be read."""
     pair = with_pairs(b, z)
     result = _host_view(b, "_conj", _first_argument(b, z), library.describe(b, b.traced[0], b.origin.node)[0])
-    b.parts[_value(result)] = Parts(pair.real, -pair.imag, None, len(b.steps))
+    b.parts[result.load.value] = Parts(pair.real, -pair.imag, None, len(b.steps))
     return result
 
 

@@ -19,6 +19,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, ShapeError, as_array, assumptions
 from refcompiler.ir.bounds import Need, needs_of, needs_of_access
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import FLOAT8S, HALVES
 from refcompiler.lower import complexes, library, registry, safety
 from refcompiler.lower.builder import Builder
@@ -36,7 +37,7 @@ def generate(b: Builder, targets: Targets, env: Env, node: fx.Node, given: list[
     if is_users := node.target in b.options.extensions.lowerings:
         if (function := b.options.extensions.lowerings[node.target]) is None:
             raise Unsupported("its lowering is switched off")
-        lowering = registry.Lowering(function, is_view=_is_view(given, traced), takes_empty=False)
+        lowering = registry.Lowering(function, is_view=internals.share_storage(given, traced), takes_empty=False)
     if in_pairs := None if is_users else complexes.find(node.target, given, traced):
         lowering = in_pairs
     if lowering is None or internals.mutates_arguments(node.target):
@@ -121,11 +122,6 @@ def _results(b: Builder, lowering: registry.Lowering, many: bool, is_users: bool
     made = {value for step in b.steps[mark:] for value in step.writes}
     stored = [_store(b, x, t, made) for x, t in zip(lowered if many else [lowered], b.traced, strict=True)]
     return stored if many else stored[0]
-
-
-def _is_view(given: list[torch.Tensor], traced: Any) -> bool:
-    results = [x for x in pg.flat(traced) if isinstance(x, torch.Tensor) and library.is_plain(x)]
-    return any(internals.share_storage(x, y) for x in results for y in given if library.is_plain(y))
 
 
 def _check_users_result(lowered: Any, many: bool, is_view: bool) -> None:
@@ -216,7 +212,7 @@ def _store(b: Builder, x: Array | None, traced: torch.Tensor | None, made: set[e
     shape, strides = b.sizes.shape(traced.shape), b.sizes.shape(traced.stride())
     if 0 in shape or x is None:
         x = as_array(0, traced.dtype)
-    if any(stride == 0 and size != 1 for size, stride in zip(shape, strides, strict=True)) and 0 not in shape:
+    if Layout.at(b.sizes.hints, shape, strides, traced.dtype).overlaps:
         raise Unsupported("its result overlaps itself")
     x = (x.reshape(shape) if x.rank > len(shape) else x.expand(shape)).to(traced.dtype)
     if isinstance(x.expr, ex.Load) and x.expr.value in made and _is_whole(b, x.expr, shape, strides):

@@ -20,7 +20,6 @@ from refcompiler.ir.errors import RefcompilerError
 from refcompiler.lower import generate, library, safety, scalars
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
-from refcompiler.lower.safety import as_traced
 from refcompiler.lower.sizes import UnboundSize
 from refcompiler.lower.user_kernels import UserKernels
 from refcompiler.options import Options
@@ -132,7 +131,7 @@ class _GraphLowering:
         if op in _SETTLED_BY_TRACING:
             return None
         if node.meta.get("val") is None and node.users:
-            node.meta["val"] = internals.retrace(op, as_traced(node.args), as_traced(node.kwargs))
+            node.meta["val"] = internals.retrace(op, internals.example(node.args), internals.example(node.kwargs))
         traced = node.meta.get("val")
         if op is operator.getitem:
             return env[node.args[0]][node.args[1]]  # type: ignore[index]
@@ -144,7 +143,7 @@ class _GraphLowering:
             return b.check("{0}", library.for_host(b, env, node.args[0]), message=str(node.args[1]))
         if scalars.is_scalar_op(op, traced):
             return scalars.lower_scalar(b, op, library.for_host(b, env, node.args), traced)
-        given = [x for x in pg.flat(as_traced([node.args, node.kwargs])) if isinstance(x, torch.Tensor)]
+        given = [x for x in pg.flat(internals.example([node.args, node.kwargs])) if isinstance(x, torch.Tensor)]
         mark = len(b.steps)
         try:
             if b.origin in self.declined:

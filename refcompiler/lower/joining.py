@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from refcompiler.ir import index as ix
 from refcompiler.ir.array import (
-    ALWAYS,
     Array,
     Operand,
     ShapeError,
@@ -16,6 +15,7 @@ from refcompiler.ir.array import (
     in_range,
     non_negative,
     replaced,
+    within,
 )
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.program import own_indices
@@ -97,10 +97,8 @@ def _unpadded(shape: Shape, padding: Sequence[Index]) -> list[Index]:
 def constant_pad(b: Builder, x: Array, padding: Sequence[Index], value: Operand = 0) -> Array:
     if 0 in x.shape:
         return fitted(value, b.dtype)
-    at, inside = _unpadded(b.shape, padding), ALWAYS
-    for i, size in zip(at, x.shape, strict=True):
-        inside = inside & in_range(b.shape, i, size)
-    return guarded(inside, x.reindex(b.shape, at), fitted(value, b.dtype))
+    at = _unpadded(b.shape, padding)
+    return guarded(within(b.shape, at, x.shape), x.reindex(b.shape, at), fitted(value, b.dtype))
 
 
 def _reflect(i: Index, last: Index, extents: Shape) -> Index:
@@ -142,9 +140,7 @@ def _overwrite(b: Builder, base: Array, part: Array, dim: int, start: Index, ste
         return b.scatter(base, replaced(own, dim, ix.add(start, ix.mul(own[dim], step))), part)
     distance = ix.sub(own_indices(base.shape)[dim], start)
     position = ix.floordiv(distance, step, base.shape)
-    inside = in_range(base.shape, position, part.shape[dim]) & in_range(
-        base.shape, ix.mod(distance, step, base.shape), 1
-    )
+    inside = within(base.shape, [position, ix.mod(distance, step, base.shape)], [part.shape[dim], 1])
     return guarded(inside, part.along(dim, base.shape[dim], position), base)
 
 

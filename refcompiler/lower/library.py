@@ -12,7 +12,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
-from refcompiler.ir.expr import Load, Value
+from refcompiler.ir.expr import Value
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.safety import REFUSED
 from refcompiler.lower.scalars import is_integer
@@ -65,10 +65,9 @@ def for_host(b: Builder, env: Mapping[fx.Node, Any], tree: Any) -> Any:
             return type(x)(convert(item, t) for item, t in zip(x, traced, strict=True))
         if not isinstance(x, Array):
             return x
-        assert isinstance(x.expr, Load), "between nodes, an array is a view of a value"
-        if x.expr.value not in b.strides:
-            return pg.Ref.whole(x.expr.value, None)
-        return pg.Ref(x.expr.value, x.shape, x.expr.at, b.sizes.shape(traced.stride()))
+        return (
+            b.ref(x, b.sizes.shape(traced.stride())) if x.load.value in b.strides else pg.Ref.whole(x.load.value, None)
+        )
 
     def leaf(x: Any) -> Any:
         if isinstance(x, fx.Node):
@@ -129,7 +128,7 @@ def call(
     mutates = internals.mutates_arguments(op)
     made = [x for x in pg.flat(traced) if isinstance(x, torch.Tensor)]
     aliases = mutates or not path.startswith("aten.") or not all(map(is_plain, made))
-    aliases = aliases or any(internals.share_storage(x, y) for x in made for y in given if is_plain(y))
+    aliases = aliases or internals.share_storage(made, given)
     step = pg.Extern(
         pg.Operator(path), args, kwargs, results, reason, tuple(reveals), aliases, mutates, stays, origins=(b.origin,)
     )

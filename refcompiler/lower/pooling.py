@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.array import ALWAYS, Array, as_array, guarded, in_range, index_array, position_dtype, where
+from refcompiler.ir.array import Array, as_array, guarded, in_range, index_array, position_dtype, where, within
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import highest, lowest
 from refcompiler.ir.program import own_indices
@@ -41,7 +41,7 @@ def _windows(
     n, domain = len(sizes), (*result, *sizes)
     offsets = own_indices(domain)[-n:]
     at = [ix.add(start, ix.mul(offset, step)) for start, offset, step in zip(starts, offsets, steps, strict=True)]
-    inside = functools.reduce(Array.__and__, map(functools.partial(in_range, domain), at, source[-n:]), ALWAYS)
+    inside = within(domain, at, source[-n:])
     return Windows(domain, [*own_indices(result)[:-n], *at], inside, range(len(result), len(domain)))
 
 
@@ -58,7 +58,7 @@ def _adaptive(n: int, source: Shape, result: Shape) -> tuple[Windows, Array]:
     ends = [ix.floordiv(ix.add(ix.mul(ix.add(i, 1), size), parts, -1), parts, result) for i, size, parts in spans]
     sizes = [ix.exact_div(size, parts) or ix.add(ix.ceildiv(size, parts), 1) for _, size, parts in spans]
     windows = _windows(source, result, sizes, starts, [1] * n)
-    inside = functools.reduce(Array.__and__, map(functools.partial(in_range, windows.domain), windows.at[-n:], ends))
+    inside = within(windows.domain, windows.at[-n:], ends)
     lengths = [index_array(result, ix.sub(end, start)) for start, end in zip(starts, ends, strict=True)]
     return windows._replace(inside=inside), functools.reduce(Array.__mul__, lengths)
 
@@ -107,7 +107,10 @@ def _avg_pool(n: int, b: Builder, x: Array, *settings: Any) -> Array:
     if not x.dtype.is_floating_point:
         raise Unsupported("a mean of integers")
     sizes, strides, pads, divisor = _average_settings(n, x.shape, b.shape, *settings)
-    windows = _windows(x.shape, b.shape, sizes, _starts(b.shape, strides, pads), [1] * n)
+    return _average(b, x, _windows(x.shape, b.shape, sizes, _starts(b.shape, strides, pads), [1] * n), divisor)
+
+
+def _average(b: Builder, x: Array, windows: Windows, divisor: Array) -> Array:
     total = b.reduce("sum", windows.read(x.widen(), 0), windows.dims).reshape(b.shape)
     return total / divisor.to(total.dtype)
 
@@ -126,9 +129,7 @@ def _avg_pool_backward(n: int, b: Builder, g: Array, x: Array, *settings: Any) -
 
 
 def _adaptive_avg_pool(n: int, b: Builder, x: Array, size: Shape) -> Array:
-    windows, divisor = _adaptive(n, x.shape, b.shape)
-    total = b.reduce("sum", windows.read(x.widen(), 0), windows.dims).reshape(b.shape)
-    return total / divisor.to(total.dtype)
+    return _average(b, x, *_adaptive(n, x.shape, b.shape))
 
 
 def _adaptive_avg_pool_backward(n: int, b: Builder, g: Array, x: Array) -> Array:

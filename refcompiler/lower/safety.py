@@ -25,13 +25,9 @@ REFUSED = "eager refuses its arguments"
 _JUDGED_BY_DATA = (aten.segment_reduce, aten.repeat_interleave)
 
 
-def as_traced(x: Any) -> Any:
-    return fx.node.map_arg(x, lambda node: node.meta.get("val"))
-
-
 def eager_refuses(node: fx.Node) -> bool:
     op: Any = node.target
-    args, kwargs, traced = as_traced([node.args, node.kwargs, node])
+    args, kwargs, traced = internals.example([node.args, node.kwargs, node])
     given = [x for x in pg.flat([args, kwargs]) if isinstance(x, torch.Tensor)]
     if not given or not hasattr(op, "overloadpacket") or op.overloadpacket in _JUDGED_BY_DATA:
         return False

@@ -11,7 +11,7 @@ import torch
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, as_array, index_array, non_negative, replaced, where
+from refcompiler.ir.array import Array, as_array, index_array, non_negative, replaced, tree_sum, where
 from refcompiler.ir.ops import highest, lowest
 from refcompiler.ir.program import Operator
 from refcompiler.lower.builder import Builder, trusted
@@ -58,7 +58,7 @@ def _with_rank(b: Builder, x: Array, dim: int, place: Array, descending: bool = 
         where(non_negative(x.shape, ix.sub(own, k + 1)), other <= keys, other < keys).to(torch.int32)
         for k, other in enumerate(narrow(keys, dim, k, 1) for k in range(length))
     )
-    ranks = b.store(_total(list(before)))
+    ranks = b.store(tree_sum(list(before)))
     picks = [narrow(ranks, dim, k, 1).eq(place) for k in range(length)]
     values = _chosen(picks, [narrow(x, dim, k, 1) for k in range(length)])[1]
     return [values, _chosen(picks, [as_array(k, torch.int32) for k in range(length)])[1]]
@@ -82,12 +82,6 @@ def _median(
 
 lowers(aten.median.default, aten.median.dim)(functools.partial(_median, False))
 lowers(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, True))
-
-
-def _total(terms: list[Array]) -> Array:
-    """As a tree, which keeps the expression shallow."""
-    middle = len(terms) // 2
-    return _total(terms[:middle]) + _total(terms[middle:]) if middle else terms[0]
 
 
 def _chosen(picks: list[Array], choices: list[Array]) -> tuple[Array, Array]:

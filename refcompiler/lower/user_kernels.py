@@ -20,7 +20,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
-from refcompiler.lower import generate, library, registry, safety
+from refcompiler.lower import generate, library, registry
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
 
@@ -31,15 +31,9 @@ _VIEW_OF = {
 }
 
 
-def _value(x: Array) -> ex.Value:
-    assert isinstance(x.expr, ex.Load), "between nodes, an array is a view of a value"
-    return x.expr.value
-
-
 def _in(value: ex.Value, x: Array) -> Array:
     """The same view, of another value."""
-    assert isinstance(x.expr, ex.Load)
-    return Array(x.shape, ex.Load(value, x.expr.at))
+    return Array(x.shape, ex.Load(value, x.load.at))
 
 
 class UserKernels:
@@ -53,7 +47,7 @@ class UserKernels:
         written: Any = node.kwargs["tensors_to_clone"]
         aliases = defaultdict(list)
         for name, storage in internals.user_kernel_storages(node).items():
-            aliases[storage, _value(env[given[name]])].append(name)
+            aliases[storage, env[given[name]].load.value].append(name)
         call = library.for_host(b, env, {key: x for key, x in node.kwargs.items() if key != "tensors_to_clone"})
         updates, views = [], {}
         for (_, old), names in aliases.items():
@@ -87,10 +81,10 @@ class UserKernels:
             return None
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), self.env.__getitem__)
         (whole, part, *where), named = arguments
-        new = _value(part)
-        if new not in self._originals or _value(whole) not in (new, self._originals[new]):
+        new = part.load.value
+        if new not in self._originals or whole.load.value not in (new, self._originals[new]):
             return None
-        traced_whole, traced_part = safety.as_traced(node.args[:2])
+        traced_whole, traced_part = internals.example(node.args[:2])
         try:
             generate.enter(self.b, [traced_whole], [traced_part])
             view = registry.find(_VIEW_OF[node.target]).function(self.b, _in(new, whole), *where, **named)  # type: ignore[union-attr]

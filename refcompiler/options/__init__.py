@@ -43,10 +43,6 @@ class Extensions:
 NONE = Extensions()
 
 
-def name_of(function: Function) -> str:
-    return getattr(function, "__name__", None) or type(function).__name__
-
-
 @dataclass(frozen=True)
 class Options:
     device: str | None = None  # a device type

@@ -112,8 +112,7 @@ def _written(module: fx.GraphModule) -> list[Any]:
 
 
 def _memory(node: Any) -> int | None:
-    traced = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return internals.storage_id(traced) if internals.is_strided(traced) else None
+    return internals.storage_id(x) if internals.is_strided(x := internals.example(node)) else None
 
 
 def _paired(saved: list[fx.Node], backward: fx.GraphModule) -> list[tuple[fx.Node, fx.Node]]:

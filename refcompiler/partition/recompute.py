@@ -25,9 +25,7 @@ _LEAST_WIDTH = 4  # times the depth; a narrower matrix costs less to save than t
 
 
 def _shape(node: Any) -> list[int]:
-    traced = node.meta.get("val")
-    sizes = traced.shape if internals.is_plain(traced) else ()
-    return [n if isinstance(n, int) else internals.traced_value(internals.sympy_of(n), n) or 0 for n in sizes]
+    return list(map(internals.typical, x.shape)) if internals.is_plain(x := node.meta.get("val")) else []
 
 
 def _is_seed(node: fx.Node, targets: Targets) -> bool:

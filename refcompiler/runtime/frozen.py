@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from refcompiler import torch_internals as internals
-from refcompiler.runtime.gate import span
+from refcompiler.ir.layout import Layout
 from refcompiler.torch_internals import Boxed
 
 _SAMPLES = 61
@@ -43,7 +43,7 @@ def _double(x: torch.Tensor, key: tuple[object, int, int]) -> _Double:
     if is_markable:
         internals.mark_unwritten(x)
     else:
-        size = span(x) if x.is_cpu else 0
+        size = Layout.of(x).nbytes if x.is_cpu else 0
         memory = memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
         sample = memory[:: size // _SAMPLES // x.itemsize * x.itemsize | 1].tobytes
     double = _doubles[address][key] = _Double(tensor, internals.version_of(x), sample, sample() if sample else b"")

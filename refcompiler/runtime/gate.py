@@ -14,6 +14,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import RefcompilerError
+from refcompiler.ir.layout import Layout
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
@@ -79,17 +80,12 @@ def describe(inputs: Sequence[Any], written: frozenset[int]) -> Operands:
     return Operands(tuple(tensors), resident, tuple(strided), zeros, written, may_overlap, overlaps)
 
 
-def span(x: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    return x.numel() and x.itemsize * (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)))
-
-
 def _overlaps(tensors: dict[int, torch.Tensor], written: Collection[int], base: Callable[[Any], int]) -> Overlaps:
     spans = []
     for number, x in tensors.items():
         if not internals.is_fake(x) and x.numel():
             offset = int(x.storage_offset()) * x.itemsize
-            spans.append((base(x) + offset, span(x), number, offset))
+            spans.append((base(x) + offset, Layout.of(x).nbytes, number, offset))
     groups: list[list[tuple[int, int]]] = []
     reach = -1
     for start, length, number, offset in sorted(spans):

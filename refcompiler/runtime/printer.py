@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,33 @@ def allocating_devices(plan: pl.Plan) -> list[torch.device]:
     return list(dict.fromkeys(allocation.device for allocation in plan.every(pl.Allocate)))
 
 
+def literal(x: Any, text: Callable[[Any], str]) -> str | None:
+    """Python for a container, whose items `text` writes, or for a plain value. None for anything else."""
+    match x:
+        case list():
+            return f"[{', '.join(map(text, x))}]"
+        case tuple():
+            return f"({', '.join(map(text, x))}{',' * (len(x) == 1)})"
+        case dict():
+            return f"{{{', '.join(f'{text(key)}: {text(item)}' for key, item in x.items())}}}"
+        case slice():
+            return f"slice{text((x.start, x.stop, x.step))}"
+        case torch.device():
+            return f"torch.device({str(x)!r})"
+        case float() if not math.isfinite(x):
+            return f"float('{x}')"
+        case complex():
+            return f"complex({text(x.real)}, {text(x.imag)})"
+    is_plain = isinstance(x, int | float | str | None | torch.dtype | torch.layout | torch.memory_format) or x is ...
+    return repr(x) if is_plain else None
+
+
+def arguments_of(args: Sequence[Any], kwargs: Mapping[str, Any], text: Callable[[Any], str]) -> list[str]:
+    if all(key.isidentifier() and key != "from" for key in kwargs):
+        return [*map(text, args), *(f"{key}={text(x)}" for key, x in kwargs.items())]
+    return [*map(text, args), f"**{text(dict(kwargs))}"]
+
+
 class _FunctionPrinter:
     def __init__(self, plan: pl.Plan) -> None:
         self.plan = plan
@@ -76,19 +103,7 @@ class _FunctionPrinter:
                 return identifier("run", x.name)
             case pg.Operator():
                 return op_name(x)
-            case list():
-                return f"[{', '.join(map(self.value, x))}]"
-            case tuple():
-                return f"({', '.join(map(self.value, x))}{',' * (len(x) == 1)})"
-            case dict():
-                return f"{{{', '.join(f'{key!r}: {self.value(item)}' for key, item in x.items())}}}"
-            case torch.device():
-                return f"torch.device({str(x)!r})"
-            case float() if not math.isfinite(x):
-                return f"float('{x}')"
-            case complex():
-                return f"complex({self.value(x.real)}, {self.value(x.imag)})"
-        return ix.render(x) if ix.is_symbolic(x) else repr(x)
+        return literal(x, self.value) or ix.render(x)
 
     def target(self, x: Any) -> str:
         if isinstance(x, list | tuple):
@@ -96,13 +111,8 @@ class _FunctionPrinter:
         return "_" if x is None else str(x)
 
     def formula(self, formula: str, operands: Sequence[Any]) -> str:
-        return formula.format(
-            *(
-                text if text.endswith(")") and isinstance(x, pl.View) else ix.parenthesize(text)
-                for x in operands
-                for text in [self.value(x)]
-            )
-        )
+        texts = ((self.value(x), isinstance(x, pl.View)) for x in operands)
+        return formula.format(*(x if is_view and x.endswith(")") else ix.parenthesize(x) for x, is_view in texts))
 
     def instruction(self, i: pl.Instruction) -> Iterator[str]:
         match i:
@@ -120,9 +130,7 @@ class _FunctionPrinter:
                 # Scratch may fail to be allocated, and an accelerator reports an earlier kernel's fault at any launch.
                 yield f"if fault := {call}: host.fail(fault, {place_of(i, self.plan)!r})"
             case pl.Call():
-                arguments = [*map(self.value, i.args), *(f"{key}={self.value(x)}" for key, x in i.kwargs.items())]
-                if not all(key.isidentifier() and key != "from" for key in i.kwargs):
-                    arguments[len(i.args) :] = [f"**{self.value(dict(i.kwargs))}"]
+                arguments = arguments_of(i.args, i.kwargs, self.value)
                 assignment = "" if i.results is None else f"{self.target(i.results)} = "
                 yield f"{assignment}{op_name(i.op)}({', '.join(arguments)})"
                 if i.results is not None and None in pg.flat(i.results):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.partition import Cut
+from refcompiler.runtime.draws import Draws
 from refcompiler.runtime.gate import Operands
 
 _LARGEST_STATE = 1 << 14  # elements; to copy more before a forward overwrites them would slow every training step
@@ -23,7 +23,7 @@ class Replay:
     witnesses: list[Any]  # for each input, something that shares its version counter
     versions: list[int]
     stand_ins: dict[int, Any]  # for some inputs, what has their old values and history, or None if nothing has
-    generators: Mapping[torch.device, torch.Tensor]
+    draws: Draws
     steady: tuple[int, ...]  # the inputs that must not change
 
     def inputs(self) -> list[Any]:
@@ -47,23 +47,12 @@ class Replay:
             )
         return x
 
-    @contextlib.contextmanager
-    def same_draws(self) -> Iterator[None]:
-        now = {where: internals.generator(where).get_state() for where in self.generators}
-        try:
-            for where, state in self.generators.items():
-                internals.generator(where).set_state(state)
-            yield
-        finally:
-            for where, state in now.items():
-                internals.generator(where).set_state(state)
-
 
 def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
     """A function of a forward's inputs, to call just before it."""
     steady = tuple(k for k in operands.tensors if k not in operands.written)
     passing = [k for k in operands.strided if k not in operands.resident]
-    generators = {where: internals.generator(where) for where in cut.generators}
+    generators, no_draws = list(map(internals.generator, cut.generators)), Draws(only=True)
     versions_of, hooks_active, state = internals.versions_of, internals.saved_tensor_hooks_active, cut.state
 
     def record(args: list[Any]) -> Replay:
@@ -83,10 +72,7 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
                 stand_ins[k] = args[k].clone()
             else:
                 witnesses[k], stand_ins[k] = stand_ins.get(k, witnesses[k]), None
-        all_steady = len(steady) == len(args)
-        states = {where: generator.get_state() for where, generator in generators.items()} if generators else {}
-        return Replay(
-            witnesses, versions_of(args if all_steady else [args[k] for k in steady]), stand_ins, states, steady
-        )
+        versions = versions_of(args if len(steady) == len(args) else [args[k] for k in steady])
+        return Replay(witnesses, versions, stand_ins, Draws(generators, True) if generators else no_draws, steady)
 
     return record

@@ -133,14 +133,14 @@ def differentiable(
                 "an output of a compiled graph that its backward needs has been modified by an inplace operation, and "
                 f"cannot be computed again, since {why}. Change a clone of it"
             )
-        with replay.same_draws(), torch.no_grad():
+        with replay.draws.again(), torch.no_grad():
             again = forward([x.clone() if k in operands.written else x for k, x in enumerate(replay.inputs())])
         return [again[count + k] if k in cut.exposed else x for k, x in enumerate(saved)]
 
     def derived(ctx: Any, tangents: list[Any], compiled: bool) -> list[Any]:
         inputs = ctx.replay.inputs()
         wanted = tuple(internals.wanted_gradients(ctx, inputs))
-        with ctx.replay.same_draws(), internals.autocast_disabled():
+        with ctx.replay.draws.again(), internals.autocast_disabled():
             found = dict(zip(wanted, derivative(wanted, *inputs, *tangents, compiled=compiled), strict=True))
         return [found.get(k) for k in range(len(inputs))]
 

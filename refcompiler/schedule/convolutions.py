@@ -15,7 +15,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,15 +24,15 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range
-from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index, Shape
 from refcompiler.options import Options
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.inline import Pins, inline
 from refcompiler.schedule.layout import channels_last
-from refcompiler.schedule.operands import Temporaries
-from refcompiler.schedule.products import array_of
+from refcompiler.schedule.operands import in_panels
 from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
+from refcompiler.schedule.walks import FORWARD, Walk, only_for, sum_by_channel, walks_of
 
 # With larger images, or a single tap, the library's gradient for the filters is the faster.
 _MOST_PIXELS_PER_FILTER = 8
@@ -42,63 +42,22 @@ class _Declined(Exception):
     """The call stays with the library."""
 
 
-class _Walk(NamedTuple):
-    """How windows move along one dimension of an image."""
-
-    size: int  # of the filter
-    stride: int
-    pad: int
-    dilation: int
-    transposed: bool
-
-    @property
-    def phases(self) -> int:
-        return self.stride if self.transposed else 1
-
-    @property
-    def taps(self) -> int:
-        """In each phase."""
-        return self.size // self.phases
-
-    def start(self, window: Index, phase: Index) -> Index:
-        """Where a window's first tap falls in the image."""
-        if not self.transposed:
-            return ix.sub(ix.mul(window, self.stride), self.pad)
-        return ix.add(window, ix.floordiv(ix.add(phase, self.pad), self.stride), (1 - self.taps) * self.dilation)
-
-    def weight(self, tap: Index, phase: Index) -> Index:
-        if not self.transposed:
-            return tap
-        return ix.add(ix.mod(ix.add(phase, self.pad), self.stride), ix.mul(ix.sub(self.taps - 1, tap), self.stride))
-
-    def reach(self, windows: Index) -> Index:
-        """The end of what so many windows cover."""
-        return ix.add(self.start(ix.sub(windows, 1), self.phases - 1), (self.taps - 1) * self.dilation + 1)
-
-
 def take_convolutions(
     program: pg.Program, targets: Targets, options: Options, frozen: frozenset[ex.Value], steering: Steering
 ) -> pg.Program:
     rewriter = _Rewriter(program, targets, options.autotune, frozen, steering)
-    methods: dict[str, Any] = {
-        "aten.convolution.default": rewriter.convolution,
-        "aten.convolution_backward.default": rewriter.convolution_backward,
-    }
     for step in program.steps:
-        if not (isinstance(step, pg.Extern) and step.op.path in methods and rewriter.take(step, methods[step.op.path])):
+        if not (isinstance(step, pg.Extern) and rewriter.take(step)):
             rewriter.steps.append(step)
     program = remove_dead_steps(rewriter.result())
     # An image that is made only to be copied with padding is made in its copy.
     readers = Counter(value for step in program.steps for value in step.reads)
     free = {value for value in rewriter.copied if readers[value] == 1}
-    return (
-        inline(program, pins=Pins(stored=frozenset(program.strides.keys() - free)))
-        if free and options.inlining
-        else program
-    )
+    pins = Pins(stored=frozenset(program.strides.keys() - free))
+    return inline(program, pins=pins) if free and options.inlining else program
 
 
-def _padded(image: Array, shape: Shape, at: Sequence[Index], walks: Sequence[_Walk]) -> Array:
+def _padded(image: Array, shape: Shape, at: Sequence[Index], walks: Sequence[Walk]) -> Array:
     """Zero where `at` is outside the image. A plain convolution with no padding stays inside."""
     places = zip(at[2:], image.shape[2:], walks, strict=True)
     tests = [in_range(shape, i, size) for i, size, walk in places if walk.pad or walk.transposed or walk.dilation > 1]
@@ -106,7 +65,7 @@ def _padded(image: Array, shape: Shape, at: Sequence[Index], walks: Sequence[_Wa
     return guarded(functools.reduce(operator.and_, tests), element, 0) if tests else element
 
 
-class _Rewriter(Temporaries):
+class _Rewriter(Editor):
     call: pg.Extern
 
     def __init__(
@@ -117,9 +76,15 @@ class _Rewriter(Temporaries):
         self.writers = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
         self.copied: set[ex.Value] = set()
 
-    def take(self, call: pg.Extern, method: Any) -> bool:
-        self.call, mark = call, len(self.steps)
-        if call.writes and not call.stays and self.attempt(method, *call.args):
+    def take(self, call: pg.Extern) -> bool:
+        self.call, mark, is_forward = call, len(self.steps), call.op.path == FORWARD
+        if not (walks := walks_of(call)) or call.writes[0].dtype != torch.float32:
+            return False
+        image, filters, bias, *_, groups = call.args if is_forward else call.args[1:-1]
+        if len(walks) > 2 or (len(walks) == 2 and image.strides != channels_last(image.shape)):
+            return False
+        work = (self._convolve, call.results) if is_forward else (self._backward, call.args[0])
+        if self.attempt(*work, image, filters, groups, walks, bias):
             products = [step for step in self.steps[mark:] if isinstance(step, pg.Product)]
             if self.steering.choose("generate", (True, False), products, self.program):
                 return True
@@ -135,16 +100,13 @@ class _Rewriter(Temporaries):
             return False
         return True
 
-    def _typical(self, *sizes: Index) -> int:
-        return ix.estimate(ix.mul(*sizes), self.program.hints)
-
     def _panel(self, *sizes: Index) -> int:
         """For a product with this batch, rows, columns and depth."""
         result = self.call.writes[0]
         device = self.targets(result.device)
-        if device is None or not ix.proves_le(1, sizes[-1]) or not self._typical(*sizes):
+        if device is None or not ix.proves_le(1, sizes[-1]) or not self.typical(*sizes):
             raise _Declined
-        panel = device.product_panel(ProductShape(*map(self._typical, sizes)), result.dtype, self.autotune)  # type: ignore[arg-type]
+        panel = device.product_panel(ProductShape(*map(self.typical, sizes)), result.dtype, self.autotune)  # type: ignore[arg-type]
         if not panel or 1 in sizes[2:]:
             raise _Declined
         return panel
@@ -153,31 +115,26 @@ class _Rewriter(Temporaries):
         """A tensor as it was before the layout pass copied it for the library."""
         copy = self.writers.get(ref.value)
         if copy is None or not isinstance(copy.body, ex.Load) or copy.body.value in self.program.storage.values():
-            return array_of(ref)
+            return Array.viewing(ref)
         return Array(copy.output.shape, copy.body).reindex(ref.shape, ref.at)
 
     def _sums(self, role: str, domain: Shape, order: Sequence[int], left: Array, right: Array) -> Array:
         """The result has the first dimensions of the domain, in this order in memory, and the others are summed."""
-        sums = self.call.writes[0].derived(role, domain[: len(order)])
-        self.strides[sums] = ix.dense_strides(sums.shape, order)
+        sums = self.temporary(self.call.writes[0], role, domain[: len(order)], order)
         self.steps.append(pg.Product(sums, left.expr, right.expr, domain[len(order) :], origins=self.call.origins))
         return Array.of(sums)
-
-    def _finish(self, result: ex.Value, total: Array, bias: pg.Ref | None = None) -> None:
-        total = total if bias is None else total + array_of(bias).placed([1], total.rank)
-        self.steps.append(pg.Map(result, total.expr, origins=self.call.origins))
 
     def _by_pixels(self, image: Array) -> Array:
         """With its channels as neighbours in memory. The layout pass has seen to that, except for sequences."""
         if image.rank > 3 or not isinstance(image.expr, ex.Load) or self.steps_through(image.expr, image.shape)[1] == 1:
             return image
-        return self.store(self.call, "turned", image, ix.dense_strides(image.shape, [0, 2, 1]))
+        return self.store(self.call, "turned", image, [0, 2, 1])
 
-    def _windows(self, image: Array, groups: int, walks: Sequence[_Walk], domain: Shape) -> Array:
+    def _windows(self, image: Array, groups: int, walks: Sequence[Walk], domain: Shape) -> Array:
         """Over the domain of `_correlate`. A row of a window must be one run of memory, or else the image is copied."""
         n, group, *rest = pg.own_indices(domain)
         rank, width, gap = len(walks), domain[-1], walks[-1].dilation
-        starts = list(map(_Walk.start, walks, rest[: 2 * rank : 2], rest[1 : 2 * rank : 2]))
+        starts = list(map(Walk.start, walks, rest[: 2 * rank : 2], rest[1 : 2 * rank : 2]))
         taps, channel = rest[-1 - rank : -1], rest[-1]
         at = [ix.add(start, ix.mul(tap, walk.dilation)) for start, tap, walk in zip(starts, taps, walks, strict=True)]
         in_place = _padded(image, domain, [n, ix.add(ix.mul(group, width), channel), *at], walks)
@@ -187,7 +144,7 @@ class _Rewriter(Temporaries):
                 return in_place
         # The copy is padded. Each group lies apart in it, and so does each remainder of the last dimension's dilation.
         firsts = [walk.start(0, 0) for walk in walks]
-        *outer, last = map(ix.sub, map(_Walk.reach, walks, domain[2 : 2 + 2 * rank : 2]), firsts)
+        *outer, last = map(ix.sub, map(Walk.reach, walks, domain[2 : 2 + 2 * rank : 2]), firsts)
         shape = (domain[0], groups, *outer, gap, ix.ceildiv(last, gap), width)
         *own, remainder, quotient, own_channel = pg.own_indices(shape)
         places = map(ix.add, [*own[2:], ix.add(ix.mul(quotient, gap), remainder)], firsts)
@@ -195,11 +152,11 @@ class _Rewriter(Temporaries):
         start = ix.sub(starts[-1], firsts[-1])
         along = ix.mod(start, gap, domain), ix.add(ix.floordiv(start, gap, domain), taps[-1])
         order = [0, *range(2, rank + 1), 1, *range(rank + 1, rank + 4)]
-        copy = self.store(self.call, "padded", source.expand(shape), ix.dense_strides(shape, order))
+        copy = self.store(self.call, "padded", source.expand(shape), order)
         self.copied.update(load.value for load in ex.loads([image.expr]) if rank > 1)
         return copy.reindex(domain, [n, group, *map(ix.sub, at[:-1], firsts), *along, channel])
 
-    def _correlate(self, result: ex.Value, image: Array, filters: Array, walks: Sequence[_Walk], bias: Any) -> None:
+    def _correlate(self, result: ex.Value, image: Array, filters: Array, walks: Sequence[Walk], bias: Any) -> None:
         """Pixels are the rows, and channels the columns. `filters` is [group, out, in, taps...]."""
         (groups, columns, width, *_), (count, _, *sizes), rank = filters.shape, result.shape, len(walks)
         phases, taps = [walk.phases for walk in walks], [walk.taps for walk in walks]
@@ -209,12 +166,12 @@ class _Rewriter(Temporaries):
             raise _Declined
         shape = (groups, *phases, *taps, width, columns)
         group, *own, channel, column = pg.own_indices(shape)
-        weights = filters.reindex(shape, [group, column, channel, *map(_Walk.weight, walks, own[rank:], own[:rank])])
+        weights = filters.reindex(shape, [group, column, channel, *map(Walk.weight, walks, own[rank:], own[:rank])])
         (load,) = ex.loads([weights.expr])[:1]
         steps = self.steps_through(load, shape)[-2:]
         is_plain = math.prod(filters.shape[3:]) == 1 and 1 in steps and 0 not in steps and None not in steps
         if not is_plain or load.value in self.frozen:
-            weights = self.in_panels(self.call, weights, panel)
+            weights = in_panels(self, self.call, weights, panel)
         kept = (count, groups, *(size for pair in zip(windows, phases, strict=True) for size in pair), columns)
         domain = (*kept, *taps, width)
         right = weights.placed([1, *range(3, len(kept), 2), *range(len(kept), len(domain)), len(kept) - 1], len(domain))
@@ -225,23 +182,24 @@ class _Rewriter(Temporaries):
             (ix.floordiv(i, size, result.shape), ix.mod(i, size, result.shape))
             for i, size in zip((channel, *places), (columns, *phases), strict=True)
         )
-        self._finish(result, sums.reindex(result.shape, [n, group, *pg.flat(pairs), column]), bias)
+        total = sums.reindex(result.shape, [n, group, *pg.flat(pairs), column])
+        self.fill(self.call, result, total if bias is None else total + Array.viewing(bias).placed([1], total.rank))
 
     def _convolve(
-        self, result: ex.Value, image: pg.Ref, filters: pg.Ref, groups: int, walks: Sequence[_Walk], bias: Any = None
+        self, result: ex.Value, image: pg.Ref, filters: pg.Ref, groups: int, walks: Sequence[Walk], bias: Any = None
     ) -> None:
         if any(walk.phases > 1 and (walk.size % walk.phases or walk.dilation > 1) for walk in walks):
             raise _Declined  # the phases would differ in their taps
         weights = self._original(filters).reshape((groups, filters.shape[0] // groups, *filters.shape[1:]))
         weights = weights.permute([0, 2, 1, *range(3, weights.rank)]) if walks[0].transposed else weights
-        self._correlate(result, self._by_pixels(array_of(image)), weights, walks, bias)
+        self._correlate(result, self._by_pixels(Array.viewing(image)), weights, walks, bias)
 
-    def _filters_gradient(self, result: ex.Value, small: Array, large: Array, groups: int, walks: list[_Walk]) -> None:
+    def _filters_gradient(self, result: ex.Value, small: Array, large: Array, groups: int, walks: list[Walk]) -> None:
         """`small` has a pixel for each window of `large`."""
         pixels, (channels, columns, *taps) = (small.shape[0], *small.shape[2:]), result.shape
         domain = (groups, *taps, channels // groups, columns, ix.mul(*pixels))
         self._panel(groups * math.prod(taps), *domain[-3:])
-        if len(taps) == 1 or math.prod(taps) == 1 or self._typical(*pixels) > _MOST_PIXELS_PER_FILTER * domain[-3]:
+        if len(taps) == 1 or math.prod(taps) == 1 or self.typical(*pixels) > _MOST_PIXELS_PER_FILTER * domain[-3]:
             raise _Declined
         group, *own_taps, row, column, pixel = pg.own_indices(domain)
         n, *places = ix.unflatten(pixel, pixels, domain)
@@ -252,42 +210,11 @@ class _Rewriter(Temporaries):
             raise _Declined
         rank = len(domain) - 1
         sums = self._sums("filter_sums", domain, range(rank), left, right)
-        self._finish(result, sums.permute([0, rank - 2, rank - 1, *range(1, rank - 2)]).reshape(result.shape))
+        self.fill(self.call, result, sums.permute([0, rank - 2, rank - 1, *range(1, rank - 2)]).reshape(result.shape))
 
-    def _bias_gradient(self, result: ex.Value, gradient: Array) -> None:
-        terms, add = gradient.permute([1, 0, *range(2, gradient.rank)]), Combiner("sum", (gradient.dtype,))
-        self.steps.append(pg.Reduce((result,), add, (terms.expr,), terms.shape[1:], origins=self.call.origins))
-
-    def _walks(self, image: pg.Ref, filters: pg.Ref, *settings: Any) -> list[_Walk]:
-        (*lists, transposed, _, groups), rank = settings, len(image.shape) - 2
-        tensors = [x for x in self.call.args if isinstance(x, pg.Ref)]
-        if any(x.strides is None or x.value.dtype != torch.float32 for x in tensors):
-            raise _Declined
-        if len(filters.shape) != rank + 2 or not (
-            rank == 1 or (rank == 2 and image.strides == channels_last(image.shape))
-        ):
-            raise _Declined
-        if not all(type(x) is int for x in (*pg.flat(lists), *filters.shape, groups)) or 0 in filters.shape:
-            raise _Declined
-        strides, pads, dilations = ((list(each) * rank)[-rank:] for each in lists)
-        channels = filters.shape[0] if transposed else filters.shape[1] * groups
-        if (
-            min(pads) < 0
-            or min(*strides, *dilations, groups) < 1
-            or filters.shape[0] % groups
-            or image.shape[1] != channels
-        ):
-            raise _Declined
-        return [_Walk(*each, transposed) for each in zip(filters.shape[2:], strides, pads, dilations, strict=True)]
-
-    def convolution(self, image: pg.Ref, filters: pg.Ref, bias: pg.Ref | None, *settings: Any) -> None:
-        walks, result = self._walks(image, filters, *settings), self.call.results
-        if bias is not None and bias.shape != result.shape[1:2]:
-            raise _Declined
-        self._convolve(result, image, filters, settings[-1], walks, bias)
-
-    def convolution_backward(self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref, _: Any, *settings: Any) -> None:
-        walks, groups = self._walks(image, filters, *settings[:-1]), settings[-2]
+    def _backward(
+        self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref, groups: int, walks: list[Walk], _: Any
+    ) -> None:
         of_image, of_filters, of_bias = left = list(self.call.results)
         opposite = [walk._replace(transposed=not walk.transposed) for walk in walks]
         small, large, plain = (image, gradient, opposite) if walks[0].transposed else (gradient, image, walks)
@@ -296,24 +223,23 @@ class _Rewriter(Temporaries):
         if of_image and self.attempt(self._convolve, of_image, gradient, filters, groups, opposite):
             left[0] = None
         if of_filters and self.attempt(
-            self._filters_gradient, of_filters, array_of(small), array_of(large), groups, plain
+            self._filters_gradient, of_filters, *map(Array.viewing, (small, large)), groups, plain
         ):
             left[1:] = None, None
             if of_bias:
-                self._bias_gradient(of_bias, array_of(gradient))
+                self.steps.append(sum_by_channel(self.call, of_bias, Array.viewing(gradient)))
         if left == list(self.call.results):
             raise _Declined
         if any(left):
             filters = filters if left[0] else self._stand_in(filters)
-            args = (gradient, image, filters, *self.call.args[3:-1], [x is not None for x in left])
-            self.steps.append(replace(self.call, args=args, results=left))
+            self.steps.append(only_for(replace(self.call, args=(gradient, image, filters, *self.call.args[3:])), left))
 
-    def _fit(self, small: Shape, large: Shape, filters: Shape, groups: int, walks: Sequence[_Walk]) -> bool:
+    def _fit(self, small: Shape, large: Shape, filters: Shape, groups: int, walks: Sequence[Walk]) -> bool:
         """Tracing takes a gradient of any shape."""
         if len(small) != len(large) or (*small[:2], large[1]) != (large[0], filters[0], filters[1] * groups):
             return False
-        ends = zip(map(_Walk.reach, walks, small[2:]), large[2:], walks, strict=True)
-        return all(self._typical(reach) <= self._typical(size) + walk.pad for reach, size, walk in ends)
+        ends = zip(map(Walk.reach, walks, small[2:]), large[2:], walks, strict=True)
+        return all(self.typical(reach) <= self.typical(size) + walk.pad for reach, size, walk in ends)
 
     def _stand_in(self, filters: pg.Ref) -> pg.Ref:
         """The filters' gradient depends on their layout alone, so the original's memory will do in place of a copy."""

@@ -6,190 +6,128 @@ matrix product in them, only a few shifted reads, and what follows fuses as it d
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, guarded, in_range, where
-from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.array import Array, guarded, in_range, tree_sum, where, within
 from refcompiler.ir.index import Shape
 from refcompiler.ir.ops import FLOATS, HALVES
+from refcompiler.schedule.editor import Editor, Order
+from refcompiler.schedule.walks import FORWARD, Walk, only_for, sum_by_channel, walks_of
 
-_FORWARD, _BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
 _LONG_ROW = 48
 
 
-class _Window(NamedTuple):
-    sizes: tuple[int, ...]
-    strides: Sequence[int]
-    pads: Sequence[int]
-    dilations: Sequence[int]
+def _taps(walks: Sequence[Walk], x: Array, shape: Shape, reverse: bool) -> Iterator[tuple[Shape, Array, Array]]:
+    """Each tap, whether it falls within `x` for each window, and on which element.
 
-    def taps(self) -> Iterator[tuple[int, ...]]:
-        return itertools.product(*map(range, self.sizes))
-
-    def shifts(self, tap: Sequence[int]) -> list[int]:
-        return [k * dilation - pad for k, dilation, pad in zip(tap, self.dilations, self.pads, strict=True)]
-
-    def under(self, x: Array, shape: Shape, tap: Sequence[int]) -> tuple[Array, Array]:
-        """For each window, whether a tap falls within `x`, and on which element."""
-        own = pg.own_indices(shape)
-        at = list(map(ix.add, map(ix.mul, own[2:], self.strides), self.shifts(tap)))
-        return _all(in_range(shape, *pair) for pair in zip(at, x.shape[2:], strict=True)), x.reindex(
-            shape, [*own[:2], *at]
-        )
-
-    def over(self, x: Array, shape: Shape, tap: Sequence[int]) -> tuple[Array, Array]:
-        """The reverse: for each element, whether a window's tap falls on it, and that window's element of `x`."""
-        own = pg.own_indices(shape)
-        pairs = list(zip(map(ix.sub, own[2:], self.shifts(tap)), self.strides, strict=True))
-        at = [ix.floordiv(start, stride, shape) for start, stride in pairs]
-        tests = [in_range(shape, ix.mod(start, stride, shape), 1) for start, stride in pairs]
-        tests += [in_range(shape, *pair) for pair in zip(at, x.shape[2:], strict=True)]
-        return _all(tests), x.reindex(shape, [*own[:2], *at])
+    In `reverse` it is for each element whether a window's tap falls on it, and that window's element of `x`.
+    """
+    own, strides = pg.own_indices(shape), [walk.stride for walk in walks]
+    for tap in itertools.product(*(range(walk.size) for walk in walks)):
+        shifts = [k * walk.dilation - walk.pad for k, walk in zip(tap, walks, strict=True)]
+        at, rests = list(map(ix.add, map(ix.mul, own[2:], strides), shifts)), []
+        if reverse:
+            pairs = list(zip(map(ix.sub, own[2:], shifts), strides, strict=True))
+            at, rests = ([divide(*pair, shape) for pair in pairs] for divide in (ix.floordiv, ix.mod))
+        yield tap, within(shape, [*rests, *at], [*[1] * len(rests), *x.shape[2:]]), x.reindex(shape, [*own[:2], *at])
 
 
-def _all(tests: Iterable[Array]) -> Array:
-    return functools.reduce(operator.and_, tests)
-
-
-def _total(terms: Sequence[Array]) -> Array:
-    """As a tree, so that few additions wait for one another."""
-    middle = len(terms) // 2
-    return _total(terms[:middle]) + _total(terms[middle:]) if middle else terms[0]
-
-
-def _window(call: pg.Step) -> _Window | None:
-    """None unless the call is a valid depthwise convolution, or its gradient."""
-    if not isinstance(call, pg.Extern) or call.op.path not in (_FORWARD, _BACKWARD) or not call.writes or call.stays:
-        return None
-    arguments = call.args if call.op.path == _FORWARD else call.args[1:-1]
-    image, filters, bias, strides, pads, dilations, _, _, groups = arguments
-    first, rank = call.writes[0], len(filters.shape) - 2
-    settings = [(list(each) * rank)[-rank:] for each in (strides, pads, dilations)]
-    if not all(type(x) is int for x in itertools.chain(filters.shape, *settings)) or len(image.shape) != rank + 2:
-        return None
-    if not (filters.shape[:2] == (groups, 1) and image.shape[1] == groups > 1 and first.dtype in FLOATS | HALVES):
-        return None
-    tensors = [x for x in call.args if isinstance(x, pg.Ref)]
-    if any((x.value.dtype, x.value.device) != (first.dtype, first.device) or x.strides is None for x in tensors):
-        return None
-    is_valid = min(settings[1]) >= 0 and min(*settings[0], *settings[2]) > 0
-    is_valid &= not isinstance(bias, pg.Ref) or bias.shape == (groups,)
-    is_valid &= all(ix.proves_le(1, size) for shape in (image.shape, filters.shape) for size in shape)
-    return _Window(filters.shape[2:], *settings) if is_valid else None
-
-
-def _limits(call: pg.Step, window: _Window | None, targets: Targets) -> tuple[bool, bool]:
-    """Whether the device would rather generate the call's images, and its filters' gradient."""
-    if window is None or (device := targets(call.writes[0].device)) is None:
+def _limits(call: pg.Extern, targets: Targets) -> tuple[bool, bool]:
+    """Whether the call is depthwise, and the device would rather generate its images, and its filters' gradient."""
+    if (
+        not walks_of(call)
+        or call.writes[0].dtype not in FLOATS | HALVES
+        or not (device := targets(call.writes[0].device))
+    ):
         return False, False
-    taps, limits = math.prod(window.sizes), device.capabilities
+    image, filters, *_, groups = call.args if call.op.path == FORWARD else call.args[1:-1]
+    if filters.shape[:2] != (groups, 1) or groups == 1 or not all(ix.proves_le(1, size) for size in image.shape):
+        return False, False
+    taps, limits = math.prod(filters.shape[2:]), device.capabilities
     return taps <= limits.most_depthwise_taps, taps <= limits.most_depthwise_gradient_taps
 
 
 def suits_any_layout(call: pg.Step, targets: Targets, hints: Mapping[ix.Symbol, int]) -> bool:
     """Whether a call will be generated, and has rows that fill vectors as well as its channels would."""
-    window = _window(call)
-    if not isinstance(call, pg.Extern) or window is None or not all(_limits(call, window, targets)):
+    if not isinstance(call, pg.Extern) or not all(_limits(call, targets)):
         return False
-    return window.strides[-1] == 1 and ix.estimate(call.args[0].shape[-1], hints) >= _LONG_ROW
+    return walks_of(call)[-1].stride == 1 and ix.estimate(call.args[0].shape[-1], hints) >= _LONG_ROW
 
 
 def take_depthwise(program: pg.Program, targets: Targets) -> pg.Program:
-    strides, steps = dict(program.strides), list[pg.Step]()
+    writer = _Writer(program)
     for step in program.steps:
-        images, filters = _limits(step, window := _window(step), targets)
-        if not isinstance(step, pg.Extern) or window is None or not (images if step.op.path == _FORWARD else filters):
-            steps.append(step)
-            continue
-        if not images and step.results[0]:
-            steps.append(
-                replace(step, args=(*step.args[:-1], [True, False, False]), results=[step.results[0], None, None])
-            )
-            step = replace(step, results=[None, *step.results[1:]])
-        writer = _Writer(step, window, program, strides)
-        (writer.forward if step.op.path == _FORWARD else writer.backward)(*step.args)
-        steps += writer.steps
-    return replace(program, steps=tuple(steps), strides=strides)
+        images, filters = _limits(step, targets) if isinstance(step, pg.Extern) else (False, False)
+        if not isinstance(step, pg.Extern) or not (images if step.op.path == FORWARD else filters):
+            writer.steps.append(step)
+        elif not images and step.results[0]:
+            writer.steps.append(only_for(step, [step.results[0], None, None]))
+            writer.take(replace(step, results=[None, *step.results[1:]]), walks_of(step))
+        else:
+            writer.take(step, walks_of(step))
+    return writer.result()
 
 
-class _Writer:
+class _Writer(Editor):
     """All the images of one call are walked in one order, so those that lie in another are copied."""
 
-    def __init__(self, call: pg.Extern, window: _Window, program: pg.Program, strides: dict[ex.Value, Shape]) -> None:
-        self.call, self.window, self.hints, self.strides = call, window, program.hints, strides
-        self.steps: list[pg.Step] = []
-        leader = call.results if call.op.path == _FORWARD else call.results[0]
-        self.order = self._order_of(pg.Ref.whole(leader, strides[leader]) if leader else call.args[0])
+    def take(self, call: pg.Extern, walks: list[Walk]) -> None:
+        self.call, self.walks, leader = call, walks, call.results if call.op.path == FORWARD else call.results[0]
+        self.order = self._order_of(pg.Ref.whole(leader, None) if leader else call.args[0])
+        (self._forward if call.op.path == FORWARD else self._backward)(*call.args[:3])
 
     def _order_of(self, x: pg.Ref) -> list[int]:
         """The dimensions from slowest to fastest."""
-        address = ix.flatten(x.at, self.strides[x.value], x.shape)
-        steps = [ix.estimate(ix.stride_of(address, axis) or 0, self.hints) for axis in ix.axes(len(x.shape))]
+        steps = [self.typical(step or 0) for step in self.steps_through(x, x.shape)]
         return sorted(range(len(steps)), key=lambda dim: -steps[dim] or -math.inf)
 
-    def _store(self, value: ex.Value, x: Array) -> Array:
-        self.steps.append(pg.Map(value, x.expand(value.shape).to(value.dtype).expr, origins=self.call.origins))
-        return Array.of(value)
+    def _finish(self, value: ex.Value, x: Array) -> None:
+        self.fill(self.call, value, x.expand(value.shape).to(value.dtype))
 
-    def _temporary(self, role: str, x: Array, order: Sequence[int] | None = None) -> ex.Value:
-        value = self.call.writes[0].derived(f"{role}{len(self.steps)}", x.shape, x.dtype)
-        self.strides[value] = ix.dense_strides(x.shape, order)
-        return value
+    def _stored(self, role: str, x: Array, order: Order) -> Array:
+        return self.store(self.call, f"{role}{len(self.steps)}", x, order)
 
     def _read(self, ref: pg.Ref) -> Array:
-        x = Array(ref.shape, ex.Load(ref.value, ref.at))
-        if self._order_of(ref)[-1] != self.order[-1]:
-            x = self._store(self._temporary("turned", x, self.order), x)
-        return x.widen()
+        x = Array.viewing(ref)
+        return (x if self._order_of(ref)[-1] == self.order[-1] else self._stored("turned", x, self.order)).widen()
 
-    def _filtered(self, x: pg.Ref, filters: pg.Ref, shape: Shape, backwards: bool) -> Array:
-        image, place = self._read(x), self.window.over if backwards else self.window.under
-        weights = Array(filters.shape, ex.Load(filters.value, filters.at)).widen()
-        weights = self._store(self._temporary("taps", weights, [*range(1, weights.rank), 0]), weights)
-        terms = []
-        for tap in self.window.taps():
-            inside, element = place(image, shape, tap)
-            terms.append(guarded(inside, element * weights.reindex(shape, [ix.axis(1), 0, *tap]), 0))
-        return _total(terms)
+    def _filtered(self, x: pg.Ref, filters: pg.Ref, shape: Shape, reverse: bool) -> Array:
+        taps = _taps(self.walks, self._read(x), shape, reverse)
+        weights = self._stored("taps", Array.viewing(filters).widen(), [*range(1, len(filters.shape)), 0])
+        return tree_sum(
+            [guarded(inside, x * weights.reindex(shape, [ix.axis(1), 0, *tap]), 0) for tap, inside, x in taps]
+        )
 
     def _sum_by_channel(self, x: Array) -> Array:
-        x = x.permute([1, 0, *range(2, x.rank)])
-        value = self._temporary("sum", Array(x.shape[:1], x.expr))
-        step = pg.Reduce((value,), Combiner("sum", (x.dtype,)), (x.expr,), x.shape[1:], origins=self.call.origins)
-        self.steps.append(step)
+        value = self.temporary(self.call.writes[0], f"sum{len(self.steps)}", x.shape[1:2], dtype=x.dtype)
+        self.steps.append(sum_by_channel(self.call, value, x))
         return Array.of(value)
 
-    def forward(self, image: pg.Ref, filters: pg.Ref, bias: pg.Ref | None, *settings: Any) -> None:
-        result, is_transposed = self.call.results, settings[3]
-        total = self._filtered(image, filters, result.shape, is_transposed)
-        if bias is not None:
-            total = total + Array(bias.shape, ex.Load(bias.value, bias.at)).widen().placed([1], total.rank)
-        self._store(result, total)
+    def _forward(self, image: pg.Ref, filters: pg.Ref, bias: pg.Ref | None) -> None:
+        result = self.call.results
+        total = self._filtered(image, filters, result.shape, self.walks[0].transposed)
+        self._finish(result, total if bias is None else total + Array.viewing(bias).widen().placed([1], total.rank))
 
-    def backward(self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref, _: Any, *settings: Any) -> None:
-        (of_image, of_filters, of_bias), is_transposed = self.call.results, settings[3]
+    def _backward(self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref) -> None:
+        (of_image, of_filters, of_bias), is_transposed = self.call.results, self.walks[0].transposed
         if of_image:
-            self._store(of_image, self._filtered(gradient, filters, image.shape, not is_transposed))
+            self._finish(of_image, self._filtered(gradient, filters, image.shape, not is_transposed))
         if of_filters:
             # One sum for each tap. They read the same tensors, so fusion makes one pass of them.
             small, large = map(self._read, (image, gradient) if is_transposed else (gradient, image))
-            places = (self.window.under(large, small.shape, tap) for tap in self.window.taps())
-            sums = [self._sum_by_channel(small * guarded(inside, element, 0)) for inside, element in places]
-            shape = of_filters.shape
+            taps, shape = _taps(self.walks, large, small.shape, reverse=False), of_filters.shape
+            sums = [
+                self._sum_by_channel(small * guarded(inside, x, 0)).placed([0], len(shape)) for _, inside, x in taps
+            ]
             number = ix.flatten(pg.own_indices(shape)[2:], ix.dense_strides(shape[2:]))
-            picks = (
-                where(in_range(shape, ix.sub(number, k), 1), x.placed([0], len(shape)), 0) for k, x in enumerate(sums)
-            )
-            self._store(of_filters, _total(list(picks)))
+            picks = [where(in_range(shape, ix.sub(number, k), 1), x, 0) for k, x in enumerate(sums)]
+            self._finish(of_filters, tree_sum(picks))
         if of_bias:
-            self._store(of_bias, self._sum_by_channel(self._read(gradient)))
+            self._finish(of_bias, self._sum_by_channel(self._read(gradient)))

@@ -13,14 +13,13 @@ from dataclasses import replace
 
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
-from refcompiler.schedule.simplify import returned_values
 
 
 def frozen_values(program: pg.Program, weights: Collection[int]) -> frozenset[Value]:
     """The inputs with those numbers, and all that is computed from them alone and never changed or given away."""
-    changing = {*program.storage, *program.storage.values()}
+    changing = program.versioned
     frozen = {x for k in weights if isinstance(x := program.inputs[k], Value) and x not in changing}
-    changing.update(returned_values(program))
+    changing.update(program.returned)
     changing.update(v for step in program.steps if isinstance(step, pg.Extern) and step.aliases for v in step.reads)
     for step in program.steps:
         layouts = [[value.shape, program.strides.get(value, ())] for value in (*step.reads, *step.writes)]

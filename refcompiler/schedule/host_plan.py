@@ -16,7 +16,6 @@ from refcompiler.ir.verify import verify_kernel
 from refcompiler.schedule.assemble import assemble, short_name
 from refcompiler.schedule.group import Group
 from refcompiler.schedule.pieces import side_by_side
-from refcompiler.schedule.simplify import returned_values
 
 _OPS_IN_A_NAME = 4
 
@@ -54,7 +53,7 @@ class _Planner:
         self.instructions: list[pl.Instruction] = []
         self.kernels: dict[str, Kernel] = {}
         self.order = {step: position for position, step in enumerate(program.steps)}
-        self.outliving = {*returned_values(program), *program.storage, *program.storage.values()}
+        self.outliving = {*program.returned, *program.versioned}
         self.readers: defaultdict[Value, list[pg.Step]] = defaultdict(list)
         for step in program.steps:
             for value in step.reads:

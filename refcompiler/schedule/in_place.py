@@ -16,7 +16,7 @@ from dataclasses import replace
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Const, Expr, Load, Op, Value, const, guarded, loads, op
-from refcompiler.schedule.simplify import remove_dead_steps, returned_values
+from refcompiler.schedule.simplify import remove_dead_steps
 
 _SPARSE = 4  # below this many elements for each one touched, passing over them all costs less
 
@@ -68,8 +68,8 @@ def accumulate_in_place(program: pg.Program) -> pg.Program:
     if has_barrier or not any(isinstance(step, pg.Scatter) for step in program.steps):
         return program
     writer = {value: step for step in program.steps for value in step.writes}
-    uses = Counter([*(value for step in program.steps for value in step.reads), *returned_values(program)])
-    versioned, changed_inputs = {*program.storage, *program.storage.values()}, set(program.storage.values())
+    uses = Counter([*(value for step in program.steps for value in step.reads), *program.returned])
+    versioned, changed_inputs = program.versioned, set(program.storage.values())
     changed_inputs.intersection_update(program.inputs)
 
     def sparse_term(load: object, total: Value) -> pg.Scatter | None:
@@ -128,7 +128,7 @@ def update_in_place(program: pg.Program) -> pg.Program:
         return program
     writer = {value: step for step in program.steps for value in step.writes}
     last_read = {value: k for k, step in enumerate(program.steps) for value in step.reads}
-    held = {*returned_values(program)}
+    held = {*program.returned}
     held.update(v for step in program.steps if isinstance(step, pg.Extern) and step.aliases for v in step.reads)
     write_backs = {program.root(v): writer[v] for v in program.storage if v in writer and isinstance(writer[v], pg.Map)}
 

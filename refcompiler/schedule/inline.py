@@ -18,7 +18,7 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.ops import HALVES, OPS
 from refcompiler.schedule.in_place import shared_storage
 from refcompiler.schedule.pieces import stacked_axes
-from refcompiler.schedule.simplify import remove_dead_steps, returned_values
+from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import UNSTEERED, Steering
 
 # These bound every expression, so that no chain overflows the stack and no diamond or index grows exponentially.
@@ -122,7 +122,7 @@ def _evaluations(load: ex.Load, step: pg.Loop, stacked: list[int], program: pg.P
 
 
 def _choose(program: pg.Program, pins: Pins, steering: Steering) -> dict[ex.Value, pg.Map]:
-    needed = {*returned_values(program), *program.storage, *program.storage.values(), *pins.stored}
+    needed = {*program.returned, *program.versioned, *pins.stored}
     evaluations: defaultdict[ex.Value, list[int]] = defaultdict(list)
     last_reader: dict[ex.Value, int] = {}
     for position, step in enumerate(program.steps):

@@ -15,18 +15,16 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Load, Value
 from refcompiler.schedule.depthwise import suits_any_layout
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
+from refcompiler.schedule.walks import BACKWARD, FORWARD
 
 # How many of each op's leading arguments are images or filters. Its results of rank 4 follow their layout.
-_IMAGE_ARGUMENTS = {"aten.convolution.default": 2, "aten.convolution_backward.default": 3}
+_IMAGE_ARGUMENTS = {FORWARD: 2, BACKWARD: 3}
 
 
 def channels_last(shape: ix.Shape) -> ix.Shape:
     return ix.dense_strides(shape, order=(0, 2, 3, 1))
-
-
-def _is_whole(ref: pg.Ref) -> bool:
-    return ref.shape == ref.value.shape and ref.at == pg.own_indices(ref.shape)
 
 
 def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
@@ -53,13 +51,13 @@ def choose_layouts(
         return program, []
     saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))
     flexible = [ref for refs in images.values() for ref in refs] + [program.outputs[k] for k in saved]
-    flexible_ids = {id(ref) for ref in flexible if isinstance(ref, pg.Ref) and _is_whole(ref)}
+    flexible_ids = {id(ref) for ref in flexible if isinstance(ref, pg.Ref) and ref.is_whole}
     leaves = pg.flat([program.outputs, [step.arguments for step in program.steps if isinstance(step, pg.Host)]])
     image_ids = {id(ref) for refs in images.values() for ref in refs}
     free = flexible_ids | image_ids
     pinned = {program.root(x.value) for x in leaves if isinstance(x, pg.Ref) and id(x) not in free}
     chooser = _Chooser(program, pinned | {root for root in program.storage.values() if root in program.inputs})
-    chooser.wanted = {ref.value for refs in images.values() for ref in refs if _is_whole(ref)}
+    chooser.wanted = {ref.value for refs in images.values() for ref in refs if ref.is_whole}
 
     inputs = list(program.inputs)
     for number in moved_inputs:
@@ -70,17 +68,14 @@ def choose_layouts(
     moved_outputs = [k for k in saved if id(outputs[k]) in flexible_ids and chooser.is_moved(outputs[k].value)]
     for k in moved_outputs:
         outputs[k] = chooser.as_channels_last(outputs[k], ())
-    steps = (*chooser.steps, *chooser.restores.values())
-    result = replace(program, inputs=tuple(inputs), steps=steps, outputs=tuple(outputs))
-    return remove_dead_steps(replace(result, strides=chooser.strides)), moved_outputs
+    chooser.steps += chooser.restores.values()
+    return remove_dead_steps(replace(chooser.result(), inputs=tuple(inputs), outputs=tuple(outputs))), moved_outputs
 
 
-class _Chooser:
+class _Chooser(Editor):
     def __init__(self, program: pg.Program, pinned: set[Value]) -> None:
-        self.program, self.pinned = program, pinned
-        self.wanted: set[Value] = set()
-        self.strides = dict(program.strides)
-        self.steps: list[pg.Step] = []
+        super().__init__(program)
+        self.pinned, self.wanted = pinned, set[Value]()
         self.twins: dict[Value, Value] = {}
         self.restores: dict[Value, pg.Map] = {}  # copies back to the traced layout, held until someone needs one
         self.copies: dict[pg.Ref, Value] = {}

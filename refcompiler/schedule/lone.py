@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from refcompiler.backends.device import Targets, Typical
+from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
-from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
+from refcompiler.ir.layout import Layout
 
 REASON = "it has nothing to fuse with, and the library's kernel is faster"
 _SMALLEST = 1 << 17  # elements; below this, the cost of a call decides
@@ -27,9 +27,8 @@ def lone_ops(program: pg.Program, targets: Targets) -> dict[pg.Origin, str]:
                 linked |= {origin, *others}
             writers |= dict.fromkeys(step.writes, origin)
 
-    def typical(value: ex.Value) -> Typical:
-        shape, strides = ([ix.estimate(x, program.hints) for x in xs] for xs in (value.shape, program.strides[value]))
-        return Typical(tuple(shape), tuple(strides), value.dtype)
+    def typical(value: ex.Value) -> Layout:
+        return Layout.at(program.hints, value.shape, program.strides[value], value.dtype)
 
     found = {}
     for origin in (origin for origin in steps if origin not in linked):

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from refcompiler.ir import program as pg
-from refcompiler.ir.errors import CompileError
+from refcompiler.ir.errors import blaming
 from refcompiler.ir.expr import Value
 from refcompiler.ir.verify import verify_program
-from refcompiler.options import Function, name_of
+from refcompiler.options import Function
 
 
 def run_loop_pass(function: Function, program: pg.Program) -> pg.Program:
@@ -21,7 +21,7 @@ def run_loop_pass(function: Function, program: pg.Program) -> pg.Program:
         return step.with_arguments(lambda x: run_loop_pass(function, x) if isinstance(x, pg.Program) else x)
 
     program = replace(program, steps=tuple(map(visit, program.steps)))
-    try:
+    with blaming("loop pass", function, f" on {program.name}"):
         if not isinstance(result := function(program), pg.Program):
             raise TypeError(f"it must return a Program, and returned {result!r}")
         verify_program(result, "pass")
@@ -29,9 +29,6 @@ def run_loop_pass(function: Function, program: pg.Program) -> pg.Program:
             raise TypeError("it changed the program's inputs, or the number, dtypes, shapes or strides of its outputs")
         if any(isinstance(step, pg.Loop) and not step.origins for step in result.steps):
             raise TypeError("each loop needs `origins`, which tie it to the source: give it those of one it replaces")
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise CompileError(f"the loop pass {name_of(function)} failed on {program.name}\n  {cause}") from error
     return replace(result, steps=tuple(result.steps))
 
 

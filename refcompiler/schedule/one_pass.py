@@ -11,14 +11,13 @@ Both hold for any `shift` and `centre` that are the same along the row, so it do
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, exp
 from refcompiler.ir.combiner import Combiner
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.nest import make_nest
 from refcompiler.schedule.simplify import remove_dead_steps
 
@@ -27,16 +26,13 @@ def fold_in_one_pass(program: pg.Program, targets: Targets) -> pg.Program:
     joiner = _Joiner(program, targets)
     for step in program.steps:
         joiner.add(step)
-    if len(joiner.strides) == len(program.strides):
-        return program
-    return remove_dead_steps(replace(program, steps=tuple(joiner.steps), strides=joiner.strides))
+    return program if len(joiner.strides) == len(program.strides) else remove_dead_steps(joiner.result())
 
 
-class _Joiner:
+class _Joiner(Editor):
     def __init__(self, program: pg.Program, targets: Targets) -> None:
-        self.program, self.targets, self.strides = program, targets, dict(program.strides)
-        self.steps: list[pg.Step] = []
-        self.maps: dict[ex.Value, pg.Map] = {}
+        super().__init__(program)
+        self.targets, self.maps = targets, dict[ex.Value, pg.Map]()
         self.firsts: dict[tuple[str, ex.Expr, ix.Shape, ix.Shape], int] = {}  # the position of each plain reduction
 
     def add(self, step: pg.Step) -> None:
@@ -104,5 +100,5 @@ class _Joiner:
         else:
             gap = lead / ix.mul(*step.reduced) - shift
             result = rest + gap * gap * ix.mul(*step.reduced)
-        self.steps.append(pg.Map(like, result.expr, origins=step.origins))
+        self.fill(step, like, result)
         return True

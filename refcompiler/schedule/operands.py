@@ -16,42 +16,23 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range
 from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.nest import column_of
 
 _MOST_ROWS_WITHOUT_SCRATCH = 64  # with more, each block of rows would compute the right operand again
 
 
-class Temporaries:
-    """Collects steps, and the values that they add to a program."""
-
-    def __init__(self, program: pg.Program) -> None:
-        self.program, self.strides = program, dict(program.strides)
-        self.steps: list[pg.Step] = []
-
-    def result(self) -> pg.Program:
-        return replace(self.program, steps=tuple(self.steps), strides=self.strides)
-
-    def store(self, step: pg.Step, role: str, x: Array, strides: Shape | None = None) -> Array:
-        value = next(iter(step.writes)).derived(role, x.shape, x.dtype)
-        self.strides[value] = strides or ix.dense_strides(x.shape)
-        self.steps.append(pg.Map(value, x.expr, origins=step.origins))
-        return Array.of(value)
-
-    def steps_through(self, load: ex.Load, extents: Shape) -> list[Index | None]:
-        address = ix.flatten(load.at, self.strides[load.value], extents)
-        return [ix.stride_of(address, axis) for axis in ix.axes(len(extents))]
-
-    def in_panels(self, step: pg.Step, x: Array, panel: int) -> Array:
-        """[..., columns], stored as [columns / panel, ..., panel] with the last panel filled up."""
-        *summed, columns = x.shape
-        shape = (ix.ceildiv(columns, panel), *summed, panel)
-        first, *middle, lane = pg.own_indices(shape)
-        column = ix.add(ix.mul(first, panel), lane)
-        stored = self.store(
-            step, "panels", guarded(in_range(shape, column, columns), x.reindex(shape, [*middle, column]), 0)
-        )
-        *middle, column = pg.own_indices(x.shape)
-        return stored.reindex(x.shape, [ix.floordiv(column, panel, x.shape), *middle, ix.mod(column, panel, x.shape)])
+def in_panels(editor: Editor, step: pg.Step, x: Array, panel: int) -> Array:
+    """[..., columns], stored as [columns / panel, ..., panel] with the last panel filled up."""
+    *summed, columns = x.shape
+    shape = (ix.ceildiv(columns, panel), *summed, panel)
+    first, *middle, lane = pg.own_indices(shape)
+    column = ix.add(ix.mul(first, panel), lane)
+    stored = editor.store(
+        step, "panels", guarded(in_range(shape, column, columns), x.reindex(shape, [*middle, column]), 0)
+    )
+    *middle, column = pg.own_indices(x.shape)
+    return stored.reindex(x.shape, [ix.floordiv(column, panel, x.shape), *middle, ix.mod(column, panel, x.shape)])
 
 
 def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.Value]) -> pg.Program:
@@ -70,7 +51,7 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
     return settler.result()
 
 
-class _Settler(Temporaries):
+class _Settler(Editor):
     def __init__(self, program: pg.Program) -> None:
         super().__init__(program)
         self.stored: dict[tuple[ex.Expr, Shape, int], Array] = {}
@@ -82,7 +63,7 @@ class _Settler(Temporaries):
             shape = tuple(size if ix.axis(dim) in x.symbols else 1 for dim, size in enumerate(shape))
         if (x, shape, fastest) not in self.stored:
             order = [*(dim for dim in range(len(shape)) if dim != fastest), fastest]
-            self.stored[x, shape, fastest] = self.store(step, role, Array(shape, x), ix.dense_strides(shape, order))
+            self.stored[x, shape, fastest] = self.store(step, role, Array(shape, x), order)
         return self.stored[x, shape, fastest].to(step.output.dtype).expr
 
     def _dims(self, step: pg.Product) -> tuple[int, int, int]:
@@ -91,7 +72,7 @@ class _Settler(Temporaries):
         return 2 * depth - 3 - column, column, depth
 
     def _largest_steps(self, step: pg.Product, x: ex.Expr) -> list[Index | None]:
-        loads = sorted(ex.loads([x]), key=lambda load: -ix.estimate(load.value.numel, self.program.hints))
+        loads = sorted(ex.loads([x]), key=lambda load: -self.typical(load.value.numel))
         return self.steps_through(loads[0], step.extents) if loads else [1] * len(step.extents)
 
     def left(self, step: pg.Product) -> ex.Expr:
@@ -108,8 +89,8 @@ class _Settler(Temporaries):
         is_plain = x.dtype == torch.float32 and all(load.dtype == x.dtype for load in ex.loads([x]))
         if step.panel and not step.by_rows and depth == 2 and is_frozen and is_plain:
             matrix = Array((extents[depth], extents[column]), ex.Rewriter(ex.at_indices([0, *ix.axes(2)[::-1]]))(x))
-            return self.in_panels(step, matrix, step.panel).placed([depth, column], 3).expr
-        is_repeated = not has_scratch and ix.estimate(extents[row], self.program.hints) > _MOST_ROWS_WITHOUT_SCRATCH
+            return in_panels(self, step, matrix, step.panel).placed([depth, column], 3).expr
+        is_repeated = not has_scratch and self.typical(extents[row]) > _MOST_ROWS_WITHOUT_SCRATCH
         streams = not {1, None}.isdisjoint((steps[column], steps[depth]))
         if streams and (isinstance(x, ex.Load) or not is_repeated):
             return step.right

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.errors import CompileError
+from refcompiler.ir.errors import blaming, name_of
 from refcompiler.ir.expr import Value
-from refcompiler.options import name_of
 from refcompiler.schedule.group import Group, Refused
 
 
@@ -35,11 +34,9 @@ def _describe(group: Group) -> FusionCandidate:
 
 
 def consult(policy: Callable[..., Any], earlier: Group, later: Group) -> None:
-    try:
+    with blaming("fusion policy", policy):
         verdict = policy(_describe(earlier), _describe(later))
         if not isinstance(verdict, bool | str):
             raise TypeError(f"it must return True, False or a reason to refuse, and returned {verdict!r}")
-    except Exception as error:
-        raise CompileError(f"the fusion policy {name_of(policy)} failed\n  {type(error).__name__}: {error}") from error
     if verdict is not True:
         raise Refused(verdict or f"the fusion policy {name_of(policy)} said no")

@@ -31,26 +31,6 @@ _DTYPES = HALVES | {torch.float32, torch.int8}
 _SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)  # products in a small network, and multiplications in its largest
 
 
-def array_of(ref: pg.Ref) -> Array:
-    return Array(ref.shape, ex.Load(ref.value, ref.at))
-
-
-def multiply(
-    call: pg.Extern, result: ex.Value, left: Array, right: Array, summed: int, strides: dict[ex.Value, Shape]
-) -> tuple[pg.Product, Array]:
-    """The step, and its sums. Both operands have the result's dimensions, and then `summed` more."""
-    sums = result.derived("sums", dtype=compute_dtype(result.dtype))
-    strides[sums] = strides[result]
-    left, right = left.to(sums.dtype), right.to(sums.dtype)
-    return pg.Product(sums, left.expr, right.expr, left.shape[-summed:], origins=call.origins), Array.of(sums)
-
-
-def finish(call: pg.Extern, result: ex.Value, step: pg.Product, total: Array) -> list[pg.Step]:
-    if total.expr is Array.of(step.output).expr and total.dtype == result.dtype:
-        return [replace(step, output=result)]
-    return [step, pg.Map(result, total.to(result.dtype).expr, origins=call.origins)]
-
-
 def _is_turned(call: pg.Extern) -> bool:
     """A matrix times a column is taken as one row times the matrix."""
     return call.args[-1].shape[-1:] == (1,)
@@ -58,7 +38,7 @@ def _is_turned(call: pg.Extern) -> bool:
 
 def _written_out(call: pg.Extern, strides: dict[ex.Value, Shape]) -> list[pg.Step]:
     """A matmul as a Product and what finishes it, or nothing if it cannot be one."""
-    *start, a, b = map(array_of, call.args)
+    *start, a, b = map(Array.viewing, call.args)
     result, alpha, beta = call.results, call.kwargs.get("alpha", 1), call.kwargs.get("beta", 1)
     if a.dtype not in _DTYPES or (a.dtype == torch.int8) != (result.dtype == torch.int32):
         return []
@@ -66,20 +46,21 @@ def _written_out(call: pg.Extern, strides: dict[ex.Value, Shape]) -> list[pg.Ste
         return []
     if not all(type(scale) in (int, float) for scale in (alpha, beta)) or alpha == 0:
         return []
-    if (
-        not all(ix.proves_le(1, size) for size in (*a.shape, *b.shape))
-        or b.shape[-2] == 1
-        or result.shape[-2:] == (1, 1)
-    ):
+    if not all(ix.proves_le(1, n) for n in (*a.shape, *b.shape)) or b.shape[-2] == 1 or result.shape[-2:] == (1, 1):
         return []
     is_turned = _is_turned(call)
     if strides[result][-1 - is_turned] != 1 or a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         return []
     rank, batch = a.rank + 1, list(range(a.rank - 2))
     left, right = a.placed([*batch, rank - 3, rank - 1], rank), b.placed([*batch, rank - 1, rank - 2], rank)
-    step, sums = multiply(call, result, *((right, left) if is_turned else (left, right)), 1, strides)
+    exact = result.derived("sums", dtype=compute_dtype(result.dtype))
+    strides[exact], sums = strides[result], Array.of(exact)
+    left, right = (x.to(exact.dtype) for x in ((right, left) if is_turned else (left, right)))
+    step = pg.Product(exact, left.expr, right.expr, left.shape[-1:], origins=call.origins)
     total = sums * alpha + start[0].widen() * beta if start and beta else sums * alpha
-    return finish(call, result, step, total)
+    if total.expr is sums.expr and total.dtype == result.dtype:
+        return [replace(step, output=result)]
+    return [step, pg.Map(result, total.to(result.dtype).expr, origins=call.origins)]
 
 
 def _is_expanded(value: ex.Value, maps: Mapping[ex.Value, pg.Map], size: int, hints: Mapping[ix.Symbol, int]) -> bool:

@@ -19,6 +19,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.group import Group
 
 _LONGEST_SHORT_RUN, _SMALLEST_STEP, _LANES = 48, 1 << 14, 16
@@ -29,14 +30,17 @@ _CACHED = 1 << 15  # the elements that can be read in any order at no cost
 def lengthen_short_runs(program: pg.Program, targets: Targets) -> pg.Program:
     rewriter = _Rewriter(program)
     for step in program.steps:
-        is_plain = isinstance(step, pg.Loop) and type(step) in (pg.Map, pg.Reduce)
-        if is_plain and isinstance(step, pg.Loop) and rewriter.count(step.extents) >= _SMALLEST_STEP:
+        if (
+            isinstance(step, pg.Loop)
+            and type(step) in (pg.Map, pg.Reduce)
+            and rewriter.typical(*step.extents) >= _SMALLEST_STEP
+        ):
             rewriter.add(step, targets)
         else:
             rewriter.finish()
             rewriter.steps.append(step)
     rewriter.finish()
-    return replace(program, steps=tuple(rewriter.steps), strides=rewriter.strides)
+    return rewriter.result()
 
 
 def cuts_a_run_short(group: Group) -> bool:
@@ -50,28 +54,22 @@ def cuts_a_run_short(group: Group) -> bool:
     return False
 
 
-class _Rewriter:
+class _Rewriter(Editor):
     def __init__(self, program: pg.Program) -> None:
-        self.program, self.strides, self.steps = program, dict(program.strides), list[pg.Step]()
+        super().__init__(program)
         self.tables: dict[tuple[ex.Expr, Shape], ex.Value] = {}
         self.unfinished: list[pg.Step] = []  # held back, so that sums over the same elements come together
-
-    def count(self, extents: Shape) -> int:
-        return ix.estimate(ix.mul(*extents), self.program.hints)
-
-    def _address(self, load: ex.Load, extents: Shape) -> Index:
-        return ix.flatten(load.at, self.strides[load.value], extents)
 
     def _memory_order(self, step: pg.Loop) -> tuple[list[int], list[int]]:
         """The axes from slowest to fastest in the step's main access, and the last of them that form one run."""
         own = [ex.Load(step.output, pg.own_indices(step.extents))] if isinstance(step, pg.Map) else step.loads
         numbers = [k for k, extent in enumerate(step.extents) if extent != 1]
-        for load in sorted(own, key=lambda load: -self.count(load.value.shape)):
-            strides = {k: ix.stride_of(self._address(load, step.extents), ix.axis(k)) for k in numbers}
+        for load in sorted(own, key=lambda load: -self.typical(*load.value.shape)):
+            strides = {k: ix.stride_of(self.address(load, step.extents), ix.axis(k)) for k in numbers}
             if all(stride not in (None, 0) for stride in strides.values()):
-                order = sorted(numbers, key=lambda k: -self.count((strides[k],)))
+                order = sorted(numbers, key=lambda k: -self.typical(strides[k]))
                 last = step.extents[order[-1]]
-                is_cut = len(order) > 1 and strides[order[-2]] == last and self.count((last,)) <= _LONGEST_SHORT_RUN
+                is_cut = len(order) > 1 and strides[order[-2]] == last and self.typical(last) <= _LONGEST_SHORT_RUN
                 return order, order[-1 - is_cut :] if strides[order[-1]] == 1 else []
         return [], []
 
@@ -99,17 +97,12 @@ class _Rewriter:
     def _add_along_run(self, step: pg.Loop, order: list[int]) -> None:
         """Sums are made in the order of their terms in memory, and then copied to their own layout."""
         shape = step.writes[0].shape
-        is_column_sum = (
-            isinstance(step, pg.Reduce) and order[-1] < len(shape) and self.count(step.reduced) >= _LEAST_REUSE
-        )
-        if not (
-            is_column_sum
-            and self._crosses(ix.flatten(pg.own_indices(shape), self.strides[step.writes[0]]), order[-1], shape)
-        ):
+        is_long_sum = isinstance(step, pg.Reduce) and self.typical(*step.reduced) >= _LEAST_REUSE
+        own = self.address(pg.Ref.whole(step.writes[0], None), shape)
+        if not (is_long_sum and order[-1] < len(shape) and self._crosses(own, order[-1], shape)):
             return self.steps.append(step)
-        sums = tuple(output.derived("turned") for output in step.writes)
         layout = sorted(range(len(shape)), key=lambda dim: order.index(dim) if dim in order else -1)
-        self.strides.update(dict.fromkeys(sums, ix.dense_strides(shape, layout)))
+        sums = tuple(self.temporary(output, "turned", shape, layout) for output in step.writes)
         self.steps.append(replace(step, outputs=sums))  # type: ignore[call-arg]
         self.unfinished += [
             pg.Map(x, Array.of(y).expr, origins=step.origins) for x, y in zip(step.writes, sums, strict=True)
@@ -118,7 +111,7 @@ class _Rewriter:
     def _crosses(self, address: Index, fast: int, extents: Shape) -> bool:
         """Whether neighbours along the fastest axis lie apart."""
         stride = ix.stride_of(address, ix.axis(fast))
-        return stride is not None and self.count((stride,)) >= _LANES and self.count((extents[fast],)) >= _LANES
+        return stride is not None and self.typical(stride) >= _LANES and self.typical(extents[fast]) >= _LANES
 
     def _columns(self, step: pg.Reduce, order: list[int], run: list[int]) -> tuple[pg.Loop, pg.Loop] | None:
         """Leaves a run's reduced end for a second step. So too the slowest of several axes that outgrow the cache."""
@@ -127,16 +120,15 @@ class _Rewriter:
         if run[0] >= rank or not slow or (run[-1] < rank and order[0] >= rank):
             return None
         later = [k for k in run if k >= rank]
-        if len(slow) > 1 and self.count(tuple(extents[k] for k in slow + run)) > _CACHED:
-            later += slow[:1] if self.count(tuple(extents[k] for k in slow[1:])) >= _LEAST_REUSE else []
+        if len(slow) > 1 and self.typical(*(extents[k] for k in slow + run)) > _CACHED:
+            later += slow[:1] if self.typical(*(extents[k] for k in slow[1:])) >= _LEAST_REUSE else []
         now = [k for k in range(rank, len(extents)) if k not in later]
-        if not later or self.count(tuple(extents[k] for k in now)) < _LEAST_REUSE:
+        if not later or self.typical(*(extents[k] for k in now)) < _LEAST_REUSE:
             return None
         kept = [*range(rank), *later]
         shape = tuple(extents[k] for k in kept)
         layout = sorted(range(len(kept)), key=lambda dim: order.index(kept[dim]) if kept[dim] in order else -1)
-        columns = tuple(output.derived("columns", shape) for output in step.outputs)
-        self.strides.update(dict.fromkeys(columns, ix.dense_strides(shape, layout)))
+        columns = tuple(self.temporary(output, "columns", shape, layout) for output in step.outputs)
         body = tuple(Array(extents, part).permute(kept + now).expr for part in step.body)
         partial = replace(step, outputs=columns, body=body, reduced=tuple(extents[k] for k in now))
         return partial, replace(step, body=tuple(Array.of(x).expr for x in columns), reduced=shape[rank:])
@@ -146,34 +138,29 @@ class _Rewriter:
         fast, terms = ix.axis(run[-1]), ix.linear(address)[0]
         divisors = [ix.operands(x)[1] for x in terms if isinstance(x, ix.FloorDiv) and ix.operands(x)[0] == fast]
         if divisors:
-            return self.count(tuple(divisors)) <= _LONGEST_SHORT_RUN
+            return self.typical(*divisors) <= _LONGEST_SHORT_RUN
         slow = ix.axis(run[0])
         is_column = slow in terms and fast not in ix.symbols(address) and extents[run[0]] != 1
         fills_vectors = ix.exact_div(extents[run[-1]], _LANES) is not None
-        return is_column and not fills_vectors and self.count(tuple(extents[k] for k in run)) >= _LANES
+        return is_column and not fills_vectors and self.typical(*(extents[k] for k in run)) >= _LANES
 
     def _with_tables(self, step: pg.Loop, order: list[int], run: list[int]) -> pg.Loop:
         if any(load.children for load in step.loads):
             return step  # a position that lanes share must not become one for each, which is a gather
-        extents, tables = step.extents, dict[ex.Load, ex.Load]()
-        lazy = set(
-            ex.walk(x for node in ex.walk(step.exprs) if isinstance(node, ex.Guarded) for x in node.operands[1:])
-        )
+        extents, tables, lazy = step.extents, dict[ex.Load, ex.Load](), ex.lazy(step.exprs)
         for load in step.loads:
             used = [k for k in order if ix.axis(k) in load.symbols or k == run[-1]]
             shape = tuple(extents[k] for k in used)
-            is_small = _LEAST_REUSE * self.count(shape) <= self.count(extents)
+            is_small = _LEAST_REUSE * self.typical(*shape) <= self.typical(*extents)
             is_safe = load not in lazy or all(
                 ix.proves_within(*pair, extents) for pair in zip(load.at, load.value.shape, strict=True)
             )
-            address, keeps_run = self._address(load, extents), run[-1] < len(step.writes[0].shape)
+            address, keeps_run = self.address(load, extents), run[-1] < len(step.writes[0].shape)
             pays = (keeps_run and self._cuts(address, run, extents)) or self._crosses(address, run[-1], extents)
             if is_small and is_safe and pays:
                 body = ex.Rewriter({ix.axis(k): ix.axis(dim) for dim, k in enumerate(used)}, shape)(load)
                 if (body, shape) not in self.tables:
-                    table = self.tables[body, shape] = step.writes[0].derived(f"table{len(tables)}", shape, load.dtype)
-                    self.strides[table] = ix.dense_strides(shape)
-                    self.steps.append(pg.Map(table, body, origins=step.origins))
+                    self.tables[body, shape] = self.store(step, f"table{len(tables)}", Array(shape, body)).load.value
                 tables[load] = ex.Load(self.tables[body, shape], tuple(map(ix.axis, used)))
         if not tables:
             return step

@@ -9,14 +9,10 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Load, Rewriter, Value
 
 
-def returned_values(program: pg.Program) -> list[Value]:
-    return [leaf.value for leaf in pg.flat(program.outputs) if isinstance(leaf, pg.Ref)]
-
-
 def remove_dead_steps(program: pg.Program) -> pg.Program:
     """Library calls and checks stay: they may draw random numbers, print, or raise."""
     inputs = set(program.inputs)
-    live: set[object] = {*returned_values(program), *pg.symbols_in(program.outputs)}
+    live: set[object] = {*program.returned, *pg.symbols_in(program.outputs)}
     live.update(value for value, root in program.storage.items() if root in inputs)
     kept = []
     for step in reversed(program.steps):
@@ -37,7 +33,7 @@ def with_loads_renamed(step: pg.Step, renamed: Mapping[Value, Value]) -> pg.Step
 
 def share_common_steps(program: pg.Program) -> pg.Program:
     """Points loads at the first of several equal steps. Outputs and library calls keep their own tensors."""
-    overwritten = {*program.storage, *program.storage.values()}
+    overwritten = program.versioned
     first: dict[object, pg.Step] = {}
     renamed: dict[Value, Value] = {}
     steps = []

@@ -19,6 +19,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range, non_negative, where
 from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
 from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.steering import Steering
@@ -29,16 +30,16 @@ _PIECE_COUNTS = 2, 8, 32, 128, 512  # that a policy is offered
 
 
 def split_long_reductions(program: pg.Program, targets: Targets, steering: Steering) -> pg.Program:
-    strides, steps = dict(program.strides), list[pg.Step]()
+    editor = Editor(program)
     folds = {(ix.mul(*s.extents), ix.mul(*s.reduced)) for s in program.steps if type(s) is pg.Reduce}
     for step in program.steps:
         if type(step) in (pg.Reduce, pg.Scan) and isinstance(step, pg.Folding) and 0 not in step.extents:
             device = targets(step.device)
             assert device is not None
-            steps += _Splitter(step, program, strides, device.capabilities).steps(steering, folds)
+            editor.steps += _Splitter(step, editor, device.capabilities).steps(steering, folds)
         else:
-            steps.append(step)
-    return replace(program, steps=tuple(steps), strides=strides)
+            editor.steps.append(step)
+    return editor.result()
 
 
 def _evenly(total: Index, wanted: int) -> int:
@@ -48,14 +49,12 @@ def _evenly(total: Index, wanted: int) -> int:
 
 
 class _Splitter:
-    def __init__(
-        self, step: pg.Folding, program: pg.Program, strides: dict[ex.Value, Shape], limits: Capabilities
-    ) -> None:
-        self.step, self.program, self.strides, self.limits = step, program, strides, limits
+    def __init__(self, step: pg.Folding, editor: Editor, limits: Capabilities) -> None:
+        self.step, self.editor, self.program, self.limits = step, editor, editor.program, limits
         folded = (step.extents[step.dim],) if isinstance(step, pg.Scan) else step.extents[len(step.outputs[0].shape) :]
         self.total = ix.mul(*folded)
-        self.length = ix.estimate(self.total, program.hints)
-        self.rows = ix.estimate(ix.mul(*step.extents), program.hints) // self.length
+        self.length = editor.typical(self.total)
+        self.rows = editor.typical(*step.extents) // self.length
 
     def steps(self, steering: Steering, folds: Container[tuple[Index, Index]]) -> Sequence[pg.Step]:
         """`folds` has the iterations and the length of a row, for each of the program's reductions."""
@@ -113,9 +112,7 @@ class _Splitter:
         return max(min(each * turns, self.length // 2), 2)
 
     def _values(self, role: str, shape: Shape, order: Sequence[int] | None = None) -> tuple[ex.Value, ...]:
-        values = tuple(v.derived(role, shape) for v in self.step.outputs)
-        self.strides.update(dict.fromkeys(values, ix.dense_strides(shape, order)))
-        return values
+        return tuple(self.editor.temporary(output, role, shape, order) for output in self.step.outputs)
 
     def _in_shares(self, step: pg.Reduce, count: int) -> list[pg.Step]:
         shape = step.outputs[0].shape
@@ -127,7 +124,7 @@ class _Splitter:
     def _slowest_first(self, axes: Shape) -> list[int]:
         """The numbers of some axes, in the order that memory has them."""
         load, numbers = self._largest_load(), list(range(len(axes)))
-        address = ix.flatten(load.at, self.strides[load.value], self.step.extents) if load else 0
+        address = self.editor.address(load, self.step.extents) if load else 0
         strides = [ix.stride_of(address, axis) for axis in axes]
         if None in strides or 0 in strides:
             return numbers

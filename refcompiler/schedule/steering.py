@@ -18,10 +18,9 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
-from refcompiler.ir.errors import CompileError
+from refcompiler.ir.errors import blaming
 from refcompiler.ir.ops import OPS
 from refcompiler.ir.printer import format_kernel
-from refcompiler.options import name_of
 
 T = TypeVar("T")
 
@@ -78,12 +77,9 @@ class Steering:
         """Equal choices get one answer, so that repeated layers go on sharing their kernels."""
         assert self.policy is not None
         if choice not in self._answers:
-            try:
+            with blaming("schedule policy", self.policy):
                 if (answer := self.policy(choice)) not in choice.options:
                     raise ValueError(f"it returned {answer!r} for {choice.kind!r}, whose options are {choice.options}")
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise CompileError(f"the schedule policy {name_of(self.policy)} failed\n  {cause}") from error
             self._answers[choice] = choice.options[choice.options.index(answer)]
         return self._answers[choice]
 

@@ -20,9 +20,10 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
-from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.index import Index
+from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.inline import Pins
-from refcompiler.schedule.simplify import returned_values, with_loads_renamed
+from refcompiler.schedule.simplify import with_loads_renamed
 
 _LEAST_SHARE = 0.72  # of the threads that whole batches must keep busy, since the turned chain repeats 2 products in 7
 
@@ -35,10 +36,9 @@ class _Wide(NamedTuple):
     seeds: frozenset[pg.Product]  # the products that it comes from
     turns: bool = True  # not if it reads a stored matrix as large as itself, which would have to be turned too
 
-    def layout(self, shape: Shape, turned: bool = False) -> Shape:
-        batch = [dim for dim in range(len(shape)) if dim != self.column and dim not in self.rows]
-        rows = sorted(self.rows)
-        return ix.dense_strides(shape, [*batch, self.column, *rows] if turned else [*batch, *rows, self.column])
+    def order(self, rank: int, turned: bool = False) -> list[int]:
+        batch, rows = [dim for dim in range(rank) if dim != self.column and dim not in self.rows], sorted(self.rows)
+        return [*batch, self.column, *rows] if turned else [*batch, *rows, self.column]
 
 
 def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Program, Pins]:
@@ -49,36 +49,31 @@ def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Progra
         return program, Pins()
     for step in program.steps:
         chains.rewrite(step)
-    pins = Pins(frozenset(chains.unstored), frozenset(chains.copies.values()))
-    return replace(program, steps=tuple(chains.steps), strides=chains.strides), pins
+    return chains.result(), Pins(frozenset(chains.unstored), frozenset(chains.copies.values()))
 
 
-class _Chains:
+class _Chains(Editor):
     def __init__(self, program: pg.Program, targets: Targets) -> None:
-        self.program, self.targets, self.strides = program, targets, dict(program.strides)
-        self.wide: dict[ex.Value, _Wide] = {}
+        super().__init__(program)
+        self.targets, self.wide = targets, dict[ex.Value, _Wide]()
         self.readers: dict[pg.Step, _Wide] = {}  # the reductions and products that sum a wide matrix down
         self.seeds: set[pg.Product] = set()  # those that lead to a second product
         self.writer = {step.output: step for step in program.steps if isinstance(step, pg.Map | pg.Product)}
-        self.laid_out = {*returned_values(program), *program.storage, *program.storage.values()}
+        self.laid_out = {*program.returned, *program.versioned}
         self.laid_out.update(value for step in program.steps if isinstance(step, pg.Host) for value in step.reads)
-        self.steps: list[pg.Step] = []
         self.turned: dict[ex.Value, ex.Value] = {}
         self.copies: dict[ex.Value, ex.Value] = {}
         self.unstored: set[ex.Value] = set()
         self.open: set[ex.Value] = set()  # the wide values whose sources are still as they were
 
-    def _size(self, *sizes: Index) -> int:
-        return ix.estimate(ix.mul(*sizes), self.program.hints)
-
     def _panel(self, step: pg.Product, row: int, narrow: Index) -> int | None:
         """What the device says to a product by rows, which run along that dimension of its output."""
         device, (*batch, first, second) = self.targets(step.device), step.output.shape
         assert device is not None
-        if not (self._size(narrow) <= pg.NARROW if device.capabilities.scratch else ix.proves_le(narrow, pg.NARROW)):
+        if not (self.typical(narrow) <= pg.NARROW if device.capabilities.scratch else ix.proves_le(narrow, pg.NARROW)):
             return None
         rows, columns = (first, second) if row == len(batch) else (second, first)
-        sizes = self._size(*batch), self._size(rows), self._size(columns), self._size(*step.reduced)
+        sizes = self.typical(*batch), self.typical(rows), self.typical(columns), self.typical(*step.reduced)
         return device.product_panel(ProductShape(*sizes, by_rows=True), step.output.dtype, False)
 
     def _seen_by(self, step: pg.Loop) -> _Wide | None:
@@ -115,9 +110,12 @@ class _Chains:
             return
         wide, rank = self._seen_by(step), len(step.writes[0].shape)
         if isinstance(step, pg.Map) and wide:
-            area, size = self._size(*(step.extents[k] for k in (*wide.rows, wide.column))), self._size(*step.extents)
+            area, size = (
+                self.typical(*(step.extents[k] for k in (*wide.rows, wide.column))),
+                self.typical(*step.extents),
+            )
             stored = [load.value for load in self._sides(step, wide) if not self._is_positional(load.value, area)]
-            is_heavy = any(self._size(value.numel) >= size and value.dtype.itemsize > 1 for value in stored)
+            is_heavy = any(self.typical(value.numel) >= size and value.dtype.itemsize > 1 for value in stored)
             self.wide[step.output] = wide._replace(turns=wide.turns and not is_heavy)
         elif isinstance(step, pg.Reduce) and wide and wide.turns and wide.rows == set(range(rank, len(step.extents))):
             self.readers[step] = wide
@@ -131,8 +129,8 @@ class _Chains:
                 self.readers[step] = wide
                 self.seeds |= wide.seeds
         elif isinstance(step, pg.Product) and step.output.dtype.is_floating_point:
-            shortest = min(map(self._size, step.output.shape[-2:]))
-            is_lopsided = rank > 2 or shortest >= pg.LOPSIDED * self._size(*step.reduced)
+            shortest = min(map(self.typical, step.output.shape[-2:]))
+            is_lopsided = rank > 2 or shortest >= pg.LOPSIDED * self.typical(*step.reduced)
             if is_lopsided and self._panel(step, rank - 2, *step.reduced) is not None:
                 self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
         if step.writes[0] in self.wide:
@@ -141,7 +139,7 @@ class _Chains:
     def _can_cross(self, step: pg.Product, wide: _Wide) -> bool:
         device, batch = self.targets(step.device), step.output.shape[:-2]
         assert device is not None
-        limits, count = device.capabilities, self._size(*batch)
+        limits, count = device.capabilities, self.typical(*batch)
         is_busy = count >= _LEAST_SHARE * limits.parallel_rows * -(-count // limits.parallel_rows)
         same_rows = all(seed.output.shape[:-1] == (*batch, *step.reduced) for seed in wide.seeds)
         is_block = same_rows and all(self._panel(seed, len(batch), 1) for seed in wide.seeds)
@@ -157,7 +155,7 @@ class _Chains:
         rank = len(step.writes[0].shape) if step.writes else 0
         if isinstance(step, pg.Map) and self._is_chained(wide := self.wide.get(step.output)) and wide:
             if step.output not in self.laid_out:
-                self.strides[step.output] = wide.layout(step.output.shape)
+                self.strides[step.output] = ix.dense_strides(step.output.shape, wide.order(rank))
         elif isinstance(step, pg.Product) and step in self.seeds:
             step = self._by_rows(step, rank - 2)
         elif isinstance(step, pg.Loop) and self._is_chained(wide := self.readers.get(step)) and wide:
@@ -168,8 +166,7 @@ class _Chains:
             elif wide.column < rank:
                 step = with_loads_renamed(step, {v: self._turn(v) for v in step.reads if v in self.wide})
             if isinstance(step, pg.Product) and found and found[1] == rank - 1:
-                sums = step.output.derived("turned")
-                self.strides[sums] = ix.dense_strides(sums.shape, [*range(rank - 2), rank - 1, rank - 2])
+                sums = self.temporary(step.output, "turned", step.output.shape, [*range(rank - 2), rank - 1, rank - 2])
                 self.steps.append(replace(step, output=sums))
                 step = pg.Map(step.output, Array.of(sums).expr, origins=step.origins)
         self.steps.append(step)
@@ -182,7 +179,7 @@ class _Chains:
 
     def _is_positional(self, value: ex.Value, area: int) -> bool:
         """Whether Maps make it out of much smaller tensors. It is then computed where it is used."""
-        if value in self.unstored or 4 * self._size(value.numel) <= area:
+        if value in self.unstored or 4 * self.typical(value.numel) <= area:
             return True
         step = self.writer.get(value)
         if isinstance(step, pg.Map) and all(self._is_positional(source, area) for source in step.reads):
@@ -198,8 +195,7 @@ class _Chains:
                 renamed = {source: self._turn(source) for source in step.reads if source in self.wide}
                 renamed |= {load.value: self._turn_side(load, wide, step) for load in self._sides(step, wide)}
                 step = with_loads_renamed(step, renamed)  # type: ignore[assignment]
-            self.turned[value] = value.derived("turned")
-            self.strides[self.turned[value]] = wide.layout(value.shape, turned=True)
+            self.turned[value] = self.temporary(value, "turned", value.shape, wide.order(len(value.shape), True))
             self.steps.append(replace(step, output=self.turned[value]))
         return self.turned[value]
 
@@ -211,7 +207,7 @@ class _Chains:
         if value in self.unstored or len(dims) != 1 or dims[0] in rows or not (device and device.capabilities.scratch):
             return value
         if value not in self.copies:
-            self.copies[value] = value.derived("turned")
-            self.strides[self.copies[value]] = _Wide(frozenset(rows), dims[0], wide.seeds).layout(value.shape, True)
-            self.steps.append(pg.Map(self.copies[value], Array.of(value).expr, origins=step.origins))
+            order = _Wide(frozenset(rows), dims[0], wide.seeds).order(len(value.shape), True)
+            self.copies[value] = self.temporary(value, "turned", value.shape, order)
+            self.fill(step, self.copies[value], Array.of(value))
         return self.copies[value]

@@ -11,32 +11,24 @@ than that, as a reshape into groups does, is refused in miniature and then asked
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 from unittest import mock
 
-import numpy
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from refcompiler.ir.layout import Layout
+from refcompiler.ir.program import flat, map_tree
 from refcompiler.torch_internals.values import sympy_of, traced_value
 
-__all__ = [
-    "REFUSED",
-    "Layout",
-    "ask_eager",
-    "correcting_fake_results",
-    "device_of",
-    "is_aten",
-    "is_row_major",
-    "layout_of",
-]
+__all__ = ["REFUSED", "ask_eager", "correcting_fake_results", "device_of", "is_aten", "is_row_major", "layout_of"]
 
 _LARGEST_KEPT = 4
 _ASKED_AS_IT_IS, _NEVER_ASKED_AS_IT_IS = 1 << 12, 1 << 22  # elements, of operands and results together
@@ -45,30 +37,10 @@ _MOST_ANSWERS = 1 << 12
 REFUSED = "refused"
 
 
-class Layout(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @property
-    def extent(self) -> int:
-        return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether two elements lie at one address."""
-        dims = sorted((stride, size) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1)
-        reach = itertools.accumulate((stride * (size - 1) for stride, size in dims), initial=0)
-        if 0 in self.shape or all(stride > last for (stride, _), last in zip(dims, reach, strict=False)):
-            return False
-        if (count := math.prod(self.shape)) > self.extent:
-            return True
-        return count > len(numpy.unique(sum(numpy.ix_(*(numpy.arange(size) * stride for stride, size in dims)))))
-
-    @property
-    def order(self) -> list[int]:
-        """The dimensions from slowest to fastest."""
-        return sorted(range(len(self.shape)), key=lambda dim: (-self.strides[dim], self.shape[dim] == 1))
+@dataclass(frozen=True)
+class _Operand(Layout):
+    is_conj: bool
+    is_neg: bool
 
 
 Answer = list[Layout | None] | str | None  # a layout for each result, REFUSED, or None if eager cannot be asked
@@ -98,11 +70,11 @@ def ask_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: A
         call, results = _described([list(args), dict(kwargs)]), _described(traced)
     except _NoExample:
         return None
-    layouts = [x for x in _leaves([call, results]) if type(x) is Layout]
-    elements = sum(max(math.prod(x.shape), x.extent) for x in layouts)
+    layouts = [x for x in flat([call, results]) if type(x) is _Operand]
+    elements = sum(max(x.numel, x.extent) for x in layouts)
     if elements <= (_NEVER_ASKED_AS_IT_IS if full_size else _ASKED_AS_IT_IS):
         return _answer(op, call)
-    numbers = {x for x in _leaves(call) if type(x) is int and x > _LARGEST_KEPT}
+    numbers = {x for x in flat(call) if type(x) is int and x > _LARGEST_KEPT}
     small, last = {}, _LARGEST_KEPT
     for size in sorted(numbers.union(size for x in layouts for size in x.shape if size > _LARGEST_KEPT)):
         last = small[size] = last + 2 - (size - last) % 2
@@ -115,15 +87,15 @@ def ask_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: A
 
 def layout_of(x: torch.Tensor) -> Layout:
     """With the sizes that were seen while tracing. Reading them adds no guard."""
-    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise _NoExample
-    return Layout(x.dtype, tuple(map(_example, x.shape)), tuple(map(_example, x.stride())))
+    return _Operand(tuple(map(_example, x.shape)), tuple(map(_example, x.stride())), x.dtype, x.is_conj(), x.is_neg())
 
 
 def is_row_major(x: torch.Tensor) -> bool:
     """`is_contiguous`, with no guard. It is also true of a tensor that eager cannot be asked about."""
     try:
-        _, shape, strides = layout_of(x)
+        shape, strides = (layout := layout_of(x)).shape, layout.strides
     except _NoExample:
         return True
     return all(size == 1 or strides[dim] == math.prod(shape[dim + 1 :]) for dim, size in enumerate(shape))
@@ -174,23 +146,9 @@ def _described(x: Any) -> Any:
     return _example(x) if isinstance(x, torch.SymInt) else x
 
 
-def _leaves(x: Any) -> Iterator[Any]:
-    if type(x) in (list, tuple, dict):
-        for item in x.values() if type(x) is dict else x:
-            yield from _leaves(item)
-    else:
-        yield x
-
-
-def _mapped(function: Any, x: Any) -> Any:
-    if type(x) is dict:
-        return {key: _mapped(function, item) for key, item in x.items()}
-    return [_mapped(function, item) for item in x] if type(x) is list else function(x)
-
-
 def _shrunk(call: Any, small: Mapping[int, int]) -> Any:
     def shrink(x: Any) -> Any:
-        if type(x) is not Layout:
+        if type(x) is not _Operand:
             return small.get(x, x) if type(x) is int else x
         shape, strides = tuple(small.get(size, size) for size in x.shape), [0] * len(x.shape)
         span = full_span = 1
@@ -199,9 +157,9 @@ def _shrunk(call: Any, small: Mapping[int, int]) -> Any:
                 strides[dim] = span + (x.strides[dim] != full_span)  # a gap stays a gap
                 if shape[dim] > 1:
                     span, full_span = strides[dim] * shape[dim], x.strides[dim] * x.shape[dim]
-        return Layout(x.dtype, shape, tuple(strides))
+        return replace(x, shape=shape, strides=tuple(strides))
 
-    return _mapped(shrink, call)
+    return map_tree(shrink, call)
 
 
 def _answer(op: Any, call: Any) -> Answer:
@@ -225,12 +183,14 @@ def _answer(op: Any, call: Any) -> Answer:
 
 def _run(op: Any, call: Any, filler: int) -> Answer:
     def blank(x: Any) -> Any:
-        if type(x) is not Layout:
+        if type(x) is not _Operand:
             return x
-        return torch.full((x.extent,), filler, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
+        made = torch.full((x.extent,), filler, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
+        made = made.conj() if x.is_conj else made
+        return torch._neg_view(made) if x.is_neg else made
 
     try:
-        args, kwargs = _mapped(blank, call)
+        args, kwargs = map_tree(blank, call)
     except RuntimeError:  # a dtype that cannot be filled
         return None
     try:
@@ -238,6 +198,6 @@ def _run(op: Any, call: Any, filler: int) -> Answer:
     except Exception as error:
         return None if str(error).startswith("Could not run") else REFUSED  # it has no kernel for the host
     try:
-        return [layout_of(x) if isinstance(x, torch.Tensor) else None for x in _leaves(results)]
+        return [layout_of(x) if isinstance(x, torch.Tensor) else None for x in flat(results)]
     except _NoExample:
         return None

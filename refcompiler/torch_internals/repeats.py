@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -194,7 +193,8 @@ def _is_dense(x: FakeTensor) -> bool:
     return (
         type(x.storage_offset()) is int
         and not x.storage_offset()
-        and (0 in layout.shape or (layout.extent == math.prod(layout.shape) and not layout.overlaps))
+        and layout.extent == layout.numel
+        and not layout.overlaps
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.experimental.symbolic_shapes import guard_or_false as guard_or_false
 from torch.utils._sympy.printers import PythonPrinter
+
+from refcompiler.ir.program import flat
+from refcompiler.torch_internals.runtime import storage_id
 
 
 def is_operator(x: object) -> bool:
@@ -71,8 +75,28 @@ def argument(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
     return {**dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=False)), **kwargs}.get(name)
 
 
-def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+def example(x: Any) -> Any:
+    """Nested arguments of a captured or an ATen graph, with what tracing recorded in place of each node."""
+    return torch.fx.node.map_arg(x, lambda node: node.meta.get("example_value", node.meta.get("val")))
+
+
+def storages_in(tree: Any) -> list[int]:
+    """Which memory each tensor lies in, for those that have strides."""
+    return [storage_id(x) for x in flat(tree) if is_strided(x)]
+
+
+def share_storage(a: Any, b: Any) -> bool:
+    """Whether a tensor among the first lies in the memory of one among the second."""
+    return not set(storages_in(a)).isdisjoint(storages_in(b))
+
+
+def copy_of_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Its nodes and those of its bodies are new. Tensors, traced or real, are shared."""
+    duplicate = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, body in list(duplicate.named_children()):
+        if isinstance(body, torch.fx.GraphModule):
+            setattr(duplicate, name, copy_of_graph(body))
+    return duplicate
 
 
 def traced_overloads(op: object) -> list[Any] | None:
@@ -118,7 +142,7 @@ def is_number_parameter(op: Any, position: int | str) -> bool:
 
 def retrace(op: Any, args: Any, kwargs: Any, near: torch.fx.GraphModule | None = None) -> Any:
     """What an op gives on fake tensors, for a node whose result was not recorded. It may be one of the graph `near`."""
-    inputs = [node.meta.get("val") for node in near.graph.find_nodes(op="placeholder")] if near else []
+    inputs = example(near.graph.find_nodes(op="placeholder")) if near else []
     with detect_fake_mode([args, kwargs, inputs]) or contextlib.nullcontext(), enable_python_dispatcher():
         return op(*args, **kwargs)
 

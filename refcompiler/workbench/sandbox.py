@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import UsageError
-from refcompiler.workbench.draws import Draws
+from refcompiler.runtime.draws import Draws
 
 _UNSET = object()
 # The path may also hold another environment's packages.
@@ -84,7 +84,7 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_users(file: str | None) -> bool:
+def is_users(file: str | None) -> bool:
     return file is not None and not file.startswith((*_INSTALLED, "<frozen"))
 
 
@@ -97,11 +97,11 @@ def _is_machinery(kind: type) -> bool:
 
 def _function_holders(function: types.FunctionType) -> Iterator[_Holder]:
     yield from (_slot(cell, vars(types.CellType)["cell_contents"]) for cell in function.__closure__ or ())
-    if _is_users(function.__code__.co_filename):
+    if is_users(function.__code__.co_filename):
         yield from (_slot(function, vars(types.FunctionType)[name]) for name in ("__defaults__", "__kwdefaults__"))
         names, namespaces = _names_in(function.__code__), [function.__globals__]
         modules = (x for name in names if isinstance(x := function.__globals__.get(name), types.ModuleType))
-        namespaces += [vars(module) for module in modules if _is_users(vars(module).get("__file__"))]
+        namespaces += [vars(module) for module in modules if is_users(vars(module).get("__file__"))]
         yield from (_entry(namespace, name) for namespace in namespaces for name in names if name in namespace)
 
 
@@ -116,9 +116,9 @@ def _parts(x: Any) -> tuple[list[_Holder], list[Any]]:
         arguments = _Holder(lambda: [x.args], lambda held: x.__setstate__((x.func, held[0], x.keywords, vars(x))))
         return [arguments], [x.func, x.keywords]
     if issubclass(kind, type):
-        is_users = _is_users(getattr(sys.modules.get(x.__module__), "__file__", "")) and not _is_machinery(x)
+        is_own = is_users(getattr(sys.modules.get(x.__module__), "__file__", "")) and not _is_machinery(x)
         methods = [member for member in vars(x).values() if type(member) is types.FunctionType]
-        return [], [*methods, *x.__bases__] if is_users else []
+        return [], [*methods, *x.__bases__] if is_own else []
     if issubclass(kind, Tensor):
         return [], [x.grad] if x.is_leaf else []
     if issubclass(kind, tuple):
@@ -192,10 +192,7 @@ class Sandbox:
                     self.tensors.append(x)
                 elif type(x) is torch.Generator:
                     generators.append(x)
-        self._generators = generators
-
-    def draws(self) -> Draws:
-        return Draws(self._generators)
+        self.draws = functools.partial(Draws, generators)
 
     @contextlib.contextmanager
     def entered(self, wide: bool = False) -> Iterator[Trial]:

@@ -178,3 +178,19 @@ def test_orthogonal_polynomials_at_their_ends_and_beyond():
 
     x = torch.tensor([-3, -1, -0.99, -0.3, 0, 0.5, 1, 1.01, 2], dtype=torch.float64)
     assert not CPU.check(f, x, torch.tensor([-2, -0.5, 0, 1, 2, 3.7, 8, 21])).library_calls
+
+
+def test_a_result_that_overlaps_itself_is_written_in_eagers_order():
+    def fn(x, column):
+        return x.unfold(1, 3, 1).select_scatter(column, 2, -1)
+
+    assert CPU.check(fn, torch.arange(96.0).view(6, 16), -torch.ones(6, 14)).library_calls
+
+
+def test_a_negated_index_gives_the_layout_that_it_gives_in_eager():
+    def fn(x, index):
+        return x[:, index][:, :, 1]
+
+    x, index = torch.randn(4, 33), torch._neg_view(-torch.arange(8).view(4, 2).T)
+    got, want = refcompiler.compile(fn)(x, index), fn(x, index)
+    assert torch.equal(got, want) and got.stride() == want.stride()

@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.memory import without_memory_plan
-from refcompiler.runtime.graphs.slots import Layout, Slot
+from refcompiler.runtime.graphs.slots import Slot
 
 SMALLEST_SAVING = 1 << 20  # bytes; less is not worth a check at each replay
 _MOST_SLACK = 8  # a tensor takes no slot of more than so many times its size
@@ -30,14 +30,12 @@ class Tensors:
         self.layouts: dict[str, Layout] = {}
         self.allocated: list[str] = []  # by us, in order; the library allocates the others
         self._first: dict[str, int] = {}
-        self._last: dict[str, int] = {}
-        for position, i in enumerate(without_memory_plan(plan)):
+        self._last = pl.last_uses(instructions := without_memory_plan(plan))
+        for position, i in enumerate(instructions):
             for name in pl.tensors_of(i):
                 self._first.setdefault(name, position)
-                self._last[name] = position
             if isinstance(i, pl.Allocate | pl.Conform) and i.tensor not in plan.inputs:
-                shape, strides = (tuple(ix.estimate(x, numbers) for x in each) for each in (i.shape, i.strides))
-                self.layouts[i.tensor] = Layout(shape, strides, i.dtype)
+                self.layouts[i.tensor] = Layout.at(numbers, i.shape, i.strides, i.dtype)
                 self.allocated += [i.tensor] * isinstance(i, pl.Allocate)
 
     def in_given_slots(self, given: Mapping[int, Slot], outputs_too: bool) -> dict[str, Slot]:

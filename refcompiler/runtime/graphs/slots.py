@@ -10,36 +10,16 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from refcompiler import torch_internals as internals
+from refcompiler.ir.layout import Layout
 
 # Storages that are expected to come back at the same address, and so are read where they are: slots and parameters.
 resident: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _by_storage: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, x: torch.Tensor) -> Layout:
-        return cls(tuple(x.shape), x.stride(), x.dtype)
-
-    @property
-    def extent(self) -> int:
-        """How many elements lie between the first and the last, with any gaps."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def nbytes(self) -> int:
-        return self.extent * self.dtype.itemsize
 
 
 def span(x: torch.Tensor, extent: int) -> torch.Tensor:

@@ -23,11 +23,12 @@ import torch
 from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Device, GraphDriver
 from refcompiler.ir.errors import DeviceError, raise_fault
+from refcompiler.ir.layout import Layout
 from refcompiler.ir.plan import Call, Launch, Plan
 from refcompiler.runtime import host
 from refcompiler.runtime.graphs import placement
 from refcompiler.runtime.graphs.regions import Region, with_given
-from refcompiler.runtime.graphs.slots import Layout, Pool, Slot, resident, slot_of, span, with_headroom
+from refcompiler.runtime.graphs.slots import Pool, Slot, resident, slot_of, span, with_headroom
 from refcompiler.torch_internals import Boxed
 
 log = logging.getLogger("refcompiler")
@@ -143,7 +144,7 @@ class RegionRunner:
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         """It empties the list. Nothing else here may hold an input, or its slot would never be seen to be free."""
         tree = self.tree
-        if not self._calls and not all(map(_is_ordinary, args[: self.region.tensor_count])):
+        if not self._calls and not all(map(internals.is_plain, args[: self.region.tensor_count])):
             self.refusal = "an input is sparse, conjugated or of a tensor subclass"
         with tree.lock:
             if self.refusal is None and tree.driver.ready():
@@ -328,8 +329,8 @@ class RegionRunner:
             # The library allocates its own results, and does so in the pool.
             for name, target in targets.items():
                 layout = Layout.of(target)
-                span(target, layout.extent).copy_(span(host.conform(made[name], *layout), layout.extent))
-            kept = {k: host.conform(made[tensors.outputs[k]], *results[k]) for k in adopted}
+                span(target, layout.extent).copy_(span(host.conform(made[name], **vars(layout)), layout.extent))
+            kept = {k: host.conform(made[tensors.outputs[k]], **vars(results[k])) for k in adopted}
             found.update({k: x.data_ptr() for k, x in kept.items()})
             return list(kept.values())
 
@@ -378,8 +379,3 @@ class RegionRunner:
 
 def _borrowed(x: torch.Tensor) -> Borrowed:
     return Borrowed(weakref.ref(slot_of(x)), Layout.of(x), int(x.storage_offset()))
-
-
-def _is_ordinary(x: Any) -> bool:
-    plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return plain and not (x.is_nested or x.is_quantized or x.is_conj() or x.is_neg())

@@ -19,11 +19,11 @@ from refcompiler.capture.backend import Backend, capture
 from refcompiler.options import Options
 from refcompiler.pipeline import compile_captured
 from refcompiler.runtime.batches import batch_launches
+from refcompiler.runtime.draws import Draws
 from refcompiler.torch_internals import peer
 from refcompiler.workbench.compare.precision import in_double_precision
 from refcompiler.workbench.compare.table import Comparison, Row
 from refcompiler.workbench.differences import relative_error
-from refcompiler.workbench.draws import Draws
 from refcompiler.workbench.explain.call import explain_call
 from refcompiler.workbench.explain.report import Report
 from refcompiler.workbench.measure import Step, interleave, knows_memory, peak_bytes, profiled, seconds_per_call

@@ -9,10 +9,10 @@ from typing import Any
 
 from refcompiler import torch_internals as internals
 from refcompiler.capture.backend import capture
+from refcompiler.capture.origins import is_pytorchs
 from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph, backend
 from refcompiler.workbench.explain.report import GraphBreak, Report
-from refcompiler.workbench.explain.stages import is_pytorchs
 from refcompiler.workbench.explain.stopwatch import Stopwatch
 from refcompiler.workbench.sandbox import Sandbox
 from refcompiler.workbench.task import Function, Task

@@ -20,7 +20,7 @@ from typing import Any
 
 from torch import fx
 
-from refcompiler.capture.origins import origin_of
+from refcompiler.capture.origins import is_pytorchs, origin_of
 from refcompiler.ir.plan import Launch
 from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
@@ -30,6 +30,7 @@ from refcompiler.workbench.explain.report import (
     KernelReport,
     LibraryCall,
     Report,
+    grouped,
     kernels_of,
     library_call,
     library_calls_of,
@@ -37,7 +38,7 @@ from refcompiler.workbench.explain.report import (
     op_of,
     refusals_of,
 )
-from refcompiler.workbench.explain.stages import LISTINGS, graph_modules, is_pytorchs
+from refcompiler.workbench.explain.stages import LISTINGS, graph_modules
 from refcompiler.workbench.explain.stopwatch import Stopwatch
 from refcompiler.workbench.units import counted, duration, size
 
@@ -139,19 +140,12 @@ def _box(work: Work, kernels: dict[str, KernelReport], nodes: _Nodes, stopwatch:
     )
 
 
-def _notes(entries: Iterable[tuple[str, str, Iterable[Origin]]], nodes: _Nodes) -> list[dict[str, Any]]:
-    grouped = defaultdict(list)
-    for title, reason, origins in entries:
-        grouped[title, reason].append(origins)
-    return [
-        {"title": title, "reason": reason, "count": len(each), "nodes": nodes(o for origins in each for o in origins)}
-        for (title, reason), each in grouped.items()
-    ]
+def _notes(entries: Iterable[Any], nodes: _Nodes) -> list[dict[str, Any]]:
+    return [{"title": what, "reason": why, "count": n, "nodes": nodes(at)} for what, why, n, at in grouped(entries)]
 
 
 def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -> dict[str, Any]:
     nodes, kernels = _Nodes(source, [graph.captured, graph.aten]), {k.name: k for k in kernels_of(graph, stopwatch)}
-    refusals = ((f"{r.first.op} and {r.second.op}", r.reason, (r.first, r.second)) for r in refusals_of(graph))
     return {
         "role": graph.role,
         "listings": {name: [[x.text, nodes(x.origins)] for x in lines(graph)] for name, lines in LISTINGS.items()},
@@ -166,8 +160,8 @@ def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -
             }
             for k in kernels.values()
         ],
-        "refusals": _notes(refusals, nodes),
-        "calls": _notes(((call.op, call.reason, call.origins) for call in library_calls_of(graph)), nodes),
+        "refusals": _notes(refusals_of(graph), nodes),
+        "calls": _notes(library_calls_of(graph), nodes),
         "lines": nodes.lines,
     }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -165,15 +165,17 @@ def _places(origins: Iterable[Origin | GraphBreak]) -> list[str]:
     return list(dict.fromkeys(f"      {at.file}:{at.line}: {at.code}" for at in origins if at.file))
 
 
-def _grouped(entries: Iterable[tuple[str, str, Iterable[Origin]]]) -> Iterator[str]:
-    """Repeated layers give the same reasons, which are told once."""
-    counts, origins = Counter[tuple[str, str]](), defaultdict[tuple[str, str], list[Origin]](list)
-    for what, reason, behind in entries:
-        counts[what, reason] += 1
-        origins[what, reason] += behind
-    for (what, reason), count in counts.items():
-        yield f"  {what}{f' x{count}' if count > 1 else ''}: {reason}"
-        yield from _places(origins[what, reason])
+def grouped(entries: Iterable[LibraryCall | RefusedFusion]) -> list[tuple[str, str, int, list[Origin]]]:
+    """Repeated layers give the same reasons, which are told once: for what, why, how often, and from where."""
+    found = defaultdict(list)
+    for x in entries:
+        what, origins = (
+            (x.op, x.origins)
+            if isinstance(x, LibraryCall)
+            else (f"{x.first.op} and {x.second.op}", (x.first, x.second))
+        )
+        found[what, x.reason].append(origins)
+    return [(*key, len(each), [origin for origins in each for origin in origins]) for key, each in found.items()]
 
 
 def _times(seconds: dict[str, float]) -> str:
@@ -206,10 +208,9 @@ def _graph_lines(graph: CompiledGraph) -> Iterator[str]:
         if steered := [str(choice) for choice in kernel.choices if choice.pick != choice.options[0]]:
             yield f"    with {', '.join(steered)}"
         yield from _places(kernel.origins)
-    yield from _grouped((call.op, call.reason, call.origins) for call in library_calls_of(graph))
-    yield from _grouped(
-        (f"not fused: {r.first.op} and {r.second.op}", r.reason, (r.first, r.second)) for r in refusals_of(graph)
-    )
+    for prefix, entries in ("", grouped(library_calls_of(graph))), ("not fused: ", grouped(refusals_of(graph))):
+        for what, reason, count, origins in entries:
+            yield from [f"  {prefix}{what}{f' x{count}' if count > 1 else ''}: {reason}", *_places(origins)]
     yield from _graph_tree_lines(graph)
 
 

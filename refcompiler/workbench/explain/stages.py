@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,8 +16,7 @@ from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Extern, Origin, Program
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import printer
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+from refcompiler.torch_internals import example
 
 
 class Line(NamedTuple):
@@ -33,10 +31,6 @@ class Stage:
 
     def __repr__(self) -> str:
         return self.text
-
-
-def is_pytorchs(file: str) -> bool:
-    return file.startswith(_TORCH)
 
 
 def graph_modules(module: fx.GraphModule | None) -> dict[str, fx.GraphModule]:
@@ -59,7 +53,7 @@ class _Name(str):
 
 
 def _node_line(node: fx.Node) -> Line:
-    kind = _type_of(node.meta.get("val", node.meta.get("example_value")))
+    kind = _type_of(example(node))
     target = input_name(node) + (f": {kind}" if kind else "")
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: _Name(input_name(other)))
     arguments = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])

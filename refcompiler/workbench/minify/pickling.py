@@ -7,7 +7,6 @@ import io
 import math
 import operator
 import sys
-import sysconfig
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir.evaluate import find_operator
+from refcompiler.workbench.sandbox import is_users
 
 
 def public_name(x: Any) -> str | None:
@@ -29,11 +29,8 @@ def public_name(x: Any) -> str | None:
 
 def _is_the_users(module: Any) -> bool:
     """Whether a module is neither installed nor ours, so that another process may not find it."""
-    file, installed = getattr(module, "__file__", None), [sysconfig.get_path(x) for x in ("stdlib", "purelib")]
     is_ours = module.__name__.partition(".")[0] in ("refcompiler", "torch", "__main__")
-    return (
-        bool(file) and not is_ours and "site-packages" not in str(file) and not str(file).startswith(tuple(installed))
-    )
+    return not is_ours and is_users(getattr(module, "__file__", None))
 
 
 def pickled(objects: Sequence[Any]) -> bytes:

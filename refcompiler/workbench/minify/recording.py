@@ -24,11 +24,7 @@ class State(NamedTuple):
 def is_item_of_results(node: fx.Node) -> bool:
     """Whether it only picks one result of a node that has several."""
     source = node.args[0] if node.target is operator.getitem else None
-    return isinstance(source, fx.Node) and isinstance(traced_value(source), list | tuple)
-
-
-def traced_value(node: fx.Node) -> Any:
-    return node.meta.get("val", node.meta.get("example_value"))
+    return isinstance(source, fx.Node) and isinstance(internals.example(source), list | tuple)
 
 
 class Recording(fx.Interpreter):

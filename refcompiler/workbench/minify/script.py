@@ -7,7 +7,6 @@ import contextlib
 import inspect
 import io
 import itertools
-import math
 import operator
 import textwrap
 import zlib
@@ -21,8 +20,9 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.capture.origins import origin_of
 from refcompiler.ir.program import flat
+from refcompiler.runtime.printer import arguments_of, literal
 from refcompiler.workbench.minify.pickling import pickled, public_name
-from refcompiler.workbench.minify.recording import Recording, State, is_item_of_results, traced_value
+from refcompiler.workbench.minify.recording import Recording, State, is_item_of_results
 from refcompiler.workbench.verify.replay import copied
 
 _IMPORTS = "import base64\nimport io\nimport math\nimport operator\nimport pickle\nimport sys\nimport zlib\n"
@@ -89,30 +89,10 @@ class Script:
         return f"objects[{len(self.objects) - 1}]"
 
     def _text(self, x: Any) -> str:
-        if isinstance(x, fx.Node):
-            return _name(x)
-        if isinstance(x, list):
-            return f"[{', '.join(map(self._text, x))}]"
-        if isinstance(x, tuple):
-            return f"({', '.join(map(self._text, x))}{',' * (len(x) == 1)})"
-        if isinstance(x, dict):
-            return f"{{{', '.join(f'{self._text(key)}: {self._text(item)}' for key, item in x.items())}}}"
-        if isinstance(x, slice):
-            return f"slice{self._text((x.start, x.stop, x.step))}"
-        if isinstance(x, torch.device):
-            return f"torch.device({str(x)!r})"
-        if isinstance(x, float) and not math.isfinite(x):
-            return f"float('{x}')"
-        if isinstance(x, int | float | str | None | torch.dtype | torch.layout | torch.memory_format) or x is ...:
-            return repr(x)
-        return public_name(x) or self._object(x)
+        return _name(x) if isinstance(x, fx.Node) else literal(x, self._text) or public_name(x) or self._object(x)
 
     def _statement(self, node: fx.Node) -> str:
-        arguments = list(map(self._text, node.args))
-        if all(key.isidentifier() and key != "from" for key in node.kwargs):
-            arguments += [f"{key}={self._text(x)}" for key, x in node.kwargs.items()]
-        else:
-            arguments.append(f"**{self._text(dict(node.kwargs))}")
+        arguments = arguments_of(node.args, node.kwargs, self._text)
         if node.op == "call_method":
             call = f"{arguments[0]}.{node.target}({', '.join(arguments[1:])})"
         elif node.target is torch.ops.aten._local_scalar_dense.default:
@@ -155,7 +135,7 @@ class Script:
 
     def _take(self, node: fx.Node) -> list[str]:
         """Makes a node's value an input, and returns the lines with which the program gets it from there."""
-        name, value, traced = _name(node), self.recording.value(node), traced_value(node)
+        name, value, traced = _name(node), self.recording.value(node), internals.example(node)
         if isinstance(value, fx.GraphModule):
             return [f"{name} = {self._body(value)}"]
         if isinstance(value, torch.Tensor):

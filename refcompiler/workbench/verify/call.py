@@ -18,17 +18,17 @@ from refcompiler import torch_internals as internals
 from refcompiler.capture.backend import capture
 from refcompiler.functionalize import decompositions
 from refcompiler.functionalize.passes import run_pass
-from refcompiler.ir.errors import CompileError
+from refcompiler.ir.errors import CompileError, name_of
 from refcompiler.ir.plan import Launch
 from refcompiler.ir.program import Boundary, Origin
-from refcompiler.options import Options, name_of
+from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph, compile_aten, compile_captured
-from refcompiler.torch_internals import Boxed
-from refcompiler.workbench.draws import Draws
+from refcompiler.runtime.draws import Draws
+from refcompiler.torch_internals import Boxed, copy_of_graph
 from refcompiler.workbench.verify.findings import STAGES, Finding
 from refcompiler.workbench.verify.lowering import check_lowering
 from refcompiler.workbench.verify.plan import check_loop_pass, check_plan
-from refcompiler.workbench.verify.replay import as_traced, copied, copy_of_graph, run_aten
+from refcompiler.workbench.verify.replay import as_traced, copied, run_aten
 from refcompiler.workbench.verify.trace import DecompositionCheck, check_pass, check_trace, observe, precision_of
 
 _MOST_LINES = 8

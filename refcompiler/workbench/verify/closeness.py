@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from refcompiler import torch_internals as internals
 from refcompiler.ir.ops import HALVES, OPS, compute_dtype
 from refcompiler.ir.program import flat, map_tree
+from refcompiler.runtime.draws import Draws
 from refcompiler.workbench.differences import distance, mismatch, numbers
 from refcompiler.workbench.verify.replay import copied, floats_in
 
@@ -43,8 +44,9 @@ class _OtherLibrary(TorchFunctionMode):
         return result
 
 
-def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    floats = (dtype for dtype in dtypes if dtype in (*HALVES, torch.float32, torch.float64))
+def coarsest(tree: Any) -> torch.dtype:
+    """Of the floats among some tensors or expressions."""
+    floats = (x.dtype for x in flat(tree) if getattr(x, "dtype", None) in (*HALVES, torch.float32, torch.float64))
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
@@ -59,6 +61,16 @@ class Judge:
         self, reference: Callable[[Any], Sequence[Any]], inputs: Any, precision: torch.dtype, widen: bool = False
     ) -> None:
         self._reference, self._inputs, self._precision, self._widen = reference, inputs, precision, widen
+
+    @classmethod
+    def of_call(cls, op: Callable[..., Any], given: Any, draws: Draws, precision: torch.dtype, widen: bool) -> Judge:
+        """`given` are its args and kwargs."""
+
+        def reference(arguments: Any) -> list[Any]:
+            with draws.again():
+                return list(flat(op(*arguments[0], **arguments[1])))
+
+        return cls(reference, given, precision, widen)
 
     def _rerun(self, inputs: Any) -> Sequence[Any] | None:
         try:

@@ -17,10 +17,9 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.evaluate import Machine
-from refcompiler.lower.library import is_plain
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host
-from refcompiler.workbench.draws import Draws
+from refcompiler.runtime.draws import Draws
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 
@@ -87,17 +86,13 @@ def _run_node(
         return given[0][1].to(given[0][0].dtype)
     if lowered is None:
         return None
-
-    def reference(arguments: Any) -> Any:
-        with draws.again():
-            return op(*arguments[0], **arguments[1])
-
-    result = reference(given)
+    with draws.again():
+        result = op(*given[0], **given[1])
     if op is operator.getitem or not any(isinstance(x, Array) for x in pg.flat(lowered)):
         return result
-    operands = [x for x in pg.flat(given) if isinstance(x, torch.Tensor)]
-    precision = coarsest(x.dtype for x in (*operands, *pg.flat(result)) if isinstance(x, torch.Tensor))
-    judge = Judge(lambda arguments: list(pg.flat(reference(arguments))), given, _fine(precision), widen=True)
+    # One op on halves computes in float32. Where eager's kernel does not, the float64 run shows it.
+    precision = torch.float64 if coarsest([given, result]) == torch.float64 else torch.float32
+    judge = Judge.of_call(op, given, draws, precision, widen=True)
     draws_its_own = graph.executable.options.numerics == "fast" and torch.Tag.nondeterministic_seeded in op.tags
     used = {user.args[1] for user in node.users} if isinstance(lowered, list | tuple) else {0}
     results = list(pg.flat(result))
@@ -107,11 +102,6 @@ def _run_node(
         got = machine.elements(array.shape, array.expr)
         if not (draws_its_own or is_unset(str(op))) and (problem := judge.difference(number, got, want)):
             raise Finding("lower", f"its lowering differs from eager: {problem}", [origin_of(node)], origin_of(node).op)
-        if not any(is_plain(x) and internals.share_storage(want, x) for x in operands):
+        if not internals.share_storage(want, given):
             results[number] = torch.empty_like(want, dtype=got.dtype).copy_(got)
     return results if isinstance(lowered, list | tuple) else results[0]
-
-
-def _fine(precision: torch.dtype) -> torch.dtype:
-    """One op on halves computes in float32. Where eager's kernel does not, the float64 run shows it."""
-    return torch.float64 if precision == torch.float64 else torch.float32

@@ -22,7 +22,7 @@ from refcompiler.ir.evaluate import Machine, evaluate_kernel
 from refcompiler.ir.kernel import Kernel, Update
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host, printer
-from refcompiler.workbench.draws import Draws
+from refcompiler.runtime.draws import Draws
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.lowering import is_unset
@@ -165,7 +165,7 @@ class _Interception:
                 raise_fault(fault, launch.kernel)
             return args
 
-        judge = Judge(evaluate, before, coarsest(node.dtype for node in kernel.nodes))
+        judge = Judge(evaluate, before, coarsest(kernel.nodes))
 
         def check(stage: str, run: Callable[[], Sequence[Any]], want: dict[int, Any], problem: str) -> Sequence[Any]:
             try:
@@ -188,13 +188,7 @@ class _Interception:
         draws, results = Draws(), function(*args, **kwargs)
         filled = [x.tensor for x in (*call.args[:1], call.kwargs.get("out")) if isinstance(x, pl.View)]
         names = filled[-1:] if call.results is None else list(pg.flat(call.results))
-
-        def reference(given: Any) -> list[Any]:
-            with draws.again():
-                return list(pg.flat(function(*given[0], **given[1])))
-
-        tensors = [x for x in pg.flat([args, kwargs]) if isinstance(x, torch.Tensor)]
-        judge = Judge(reference, (args, kwargs), coarsest(x.dtype for x in tensors))
+        judge = Judge.of_call(function, (args, kwargs), draws, coarsest([args, kwargs]), widen=False)
         for number, (name, got) in enumerate(zip(names, pg.flat(results), strict=False)):
             for step, value in self.writers.get(name, ())[:1]:
                 if value not in self.right or not isinstance(step, pg.Extern) or call.aliases or got is None:

@@ -34,10 +34,3 @@ def as_traced() -> Iterator[None]:
 def run_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     with as_traced():
         return fx.Interpreter(aten).run(*inputs, enable_io_processing=False)
-
-
-def copy_of_graph(module: fx.GraphModule) -> fx.GraphModule:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    graph.output(graph.graph_copy(module.graph, copies))
-    return fx.GraphModule(module, graph)

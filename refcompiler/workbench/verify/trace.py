@@ -12,15 +12,14 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture.origins import origin_of
 from refcompiler.ir.program import flat
-from refcompiler.workbench.draws import Draws
+from refcompiler.runtime.draws import Draws
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.replay import as_traced, copied, run_aten
 
 
 def precision_of(graphs: Sequence[fx.GraphModule]) -> torch.dtype:
-    traced = (x for each in graphs for node in each.graph.nodes for x in flat(node.meta.get("val")))
-    return coarsest(x.dtype for x in traced if isinstance(x, torch.Tensor))
+    return coarsest([node.meta.get("val") for each in graphs for node in each.graph.nodes])
 
 
 def observe(function: Callable[..., Any], inputs: Sequence[Any], draws: Draws) -> dict[str, Any]:
@@ -53,19 +52,13 @@ class DecompositionCheck:
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op not in self._table or self._wrong or internals.mutates_arguments(op):
             return op(*args, **kwargs)
-        draws = Draws()
-
-        def reference(given: Any) -> list[Any]:
-            with draws.again():
-                return list(flat(op(*given[0], **given[1])))
-
-        want = op(*args, **kwargs)
+        draws, want = Draws(), op(*args, **kwargs)
         with as_traced():
             with draws.again():
                 got = self._table[op](*args, **kwargs)
             if got is not NotImplemented:
-                precision = coarsest(x.dtype for x in flat([args, want]) if isinstance(x, torch.Tensor))
-                if problem := Judge(reference, (args, kwargs), precision, widen=True).first_difference([got], [want]):
+                judge = Judge.of_call(op, (args, kwargs), draws, coarsest([args, want]), widen=True)
+                if problem := judge.first_difference([got], [want]):
                     self._wrong.append((op, problem))
         return want
 
