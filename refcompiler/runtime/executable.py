@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from refcompiler import cache
 from refcompiler import torch_internals as internals
-from refcompiler.backends.device import Device, KernelSource, Launcher
+from refcompiler.backends.device import BuildOptions, Device, KernelSource, Launcher
 from refcompiler.ir import memo
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.plan import Allocate, Call, Launch, Plan, reads, uses
@@ -74,7 +75,9 @@ class Executable:
         """Itself, with its launchers."""
         for where, kernels in () if self.options.absent else self.sources.items():
             if (names := self._names(where))[0] not in self.launchers:
-                self.launchers.update(zip(names, host.build(self.options, str(where), kernels), strict=True))
+                self.launchers.update(
+                    zip(names, self.devices[where].build(kernels, self._building(where)), strict=True)
+                )
         return self
 
     def export(self) -> dict[torch.device, Any]:
@@ -88,16 +91,15 @@ class Executable:
     def restore(self, exported: Mapping[torch.device, Any]) -> None:
         """In place of `built`. Raises DeviceError if this machine cannot run what the other built."""
         for where, kernels in self.sources.items():
-            launchers = self.devices[where].restore(kernels, exported[where], host.build_options(self.options, where))
+            launchers = self.devices[where].restore(kernels, exported[where], self._building(where))
             self.launchers.update(zip(self._names(where), launchers, strict=True))
 
     def _names(self, where: torch.device) -> list[str]:
         return [printer.kernel_name(kernel.name, where) for kernel in self.sources[where]]
 
-    @property
-    def python(self) -> str:
-        """The plan and its kernels as a Python module that runs."""
-        return printer.module(self.plan, self.sources, self.options)
+    def _building(self, where: torch.device) -> BuildOptions:
+        autotune = self.options.autotune and not self.options.extensions.schedule_policy
+        return BuildOptions(cache.directory(), where.index, autotune)
 
     @functools.cached_property
     def graphed(self) -> GraphedPlan | None:

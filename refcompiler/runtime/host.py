@@ -7,36 +7,18 @@ from typing import Any
 
 import torch
 
-from refcompiler import cache
 from refcompiler import torch_internals as internals
-from refcompiler.backends.device import BuildOptions, KernelSource, Launcher
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
 from refcompiler.ir.program import ONCE
-from refcompiler.options import Options
 from refcompiler.runtime import ties  # noqa: F401 (it defines an operator)
 from refcompiler.runtime.frozen import Once
 from refcompiler.runtime.gate import conform
 from refcompiler.torch_internals import Boxed
 
-__all__ = ["KernelSource", "Options", "conform"]
+__all__ = ["conform"]
 
 view, fail = internals.reinterpret, raise_fault
-
-
-def allocator(device: str) -> Callable[..., torch.Tensor]:
-    return internals.fast_allocator(torch.device(device))
-
-
-def build(options: Options, device: str, sources: Sequence[KernelSource]) -> list[Launcher]:
-    where = torch.device(device)
-    target = options.target(where)
-    assert target is not None
-    return target.build(sources, build_options(options, where))
-
-
-def build_options(options: Options, where: torch.device) -> BuildOptions:
-    return BuildOptions(cache.directory(), where.index, options.autotune and not options.extensions.schedule_policy)
 
 
 def tracked_view(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

@@ -20,15 +20,11 @@ from typing import Any
 
 import torch
 
-from refcompiler.backends.device import KernelSource
 from refcompiler.backends.registry import HOST
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.errors import EARLIER_KERNEL
-from refcompiler.options import Options
-
-IMPORTS = "import math\nimport operator\n\nimport torch\n\nfrom refcompiler.runtime import host\n"
 
 
 def identifier(*parts: object) -> str:
@@ -167,22 +163,3 @@ def call_on_line(plan: pl.Plan, number: int) -> pl.Call | None:
     """The library call that is printed on a line of `functions(plan)`, counting from 1."""
     lines = (k for k, line in enumerate(functions(plan).splitlines(), 1) if re.match(r" +([^=]* = )?op_\w+\(", line))
     return dict(zip(lines, plan.every(pl.Call), strict=True)).get(number)
-
-
-def module(plan: pl.Plan, sources: Mapping[torch.device, Sequence[KernelSource]], options: Options) -> str:
-    """A module that runs by itself, once its `constants` are filled in if the plan has any."""
-    lines = [IMPORTS, f"options = host.{options!r}", "view = host.view"]
-    lines.append(
-        f"constants = { ({part.name: dict.fromkeys(part.constants) for part in plan.with_bodies() if part.constants}) }"
-    )
-    lines += [f"{identifier('empty', device)} = host.allocator({str(device)!r})" for device in allocating_devices(plan)]
-    lines += [f"{op_name(op)} = host.operator({op.path!r})" for op in operators(plan)]
-    for device, kernels in sources.items():
-        lines.append(
-            f"[{', '.join(kernel_name(k.name, device) for k in kernels)}] = host.build(options, {str(device)!r}, ["
-        )
-        for kernel in kernels:
-            text = kernel.text.replace("\\", "\\\\").replace("'", "\\'")
-            lines.append(f"    host.KernelSource({kernel.name!r}, '''\\\n{text}''', {dict(kernel.settings)!r}),")
-        lines.append("])")
-    return "\n".join([*lines, "", "", functions(plan)])

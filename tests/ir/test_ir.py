@@ -86,13 +86,6 @@ def test_a_program_prints_with_the_users_names_and_lines():
     assert "fold max(" in "".join(map(str, graph.plan.kernels.values()))
 
 
-def test_a_plan_prints_as_a_module_that_runs():
-    graph, args = sample_graph()
-    module = {}
-    exec(graph.executable.python, module)
-    torch.testing.assert_close(module["run_inference"](list(args))[0], sample(*args))
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_plan_survives_pickling(dynamic):
     graph, args = sample_graph(dynamic=dynamic)
