@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions. Those of the workbench import it when they are called, so that `compile` starts sooner."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -17,12 +17,12 @@ from refcompiler.capture.module import CompiledModule
 from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.options import parse
 from refcompiler.saved import compile_captured
-from refcompiler.workbench.compare.contest import compare_call
-from refcompiler.workbench.compare.table import Comparison
-from refcompiler.workbench.explain.call import explain_call
-from refcompiler.workbench.explain.report import Report
-from refcompiler.workbench.minify.shrink import Minified, shrink_to_script
-from refcompiler.workbench.verify.call import Verification, verify_call
+
+if TYPE_CHECKING:
+    from refcompiler.workbench.compare.table import Comparison
+    from refcompiler.workbench.explain.report import Report
+    from refcompiler.workbench.minify.shrink import Minified
+    from refcompiler.workbench.verify.call import Verification
 
 
 def _require_callable(fn: object) -> None:
@@ -79,6 +79,8 @@ def explain(
 
     measure: first run it many times on copies of all tensors, to time each kernel and library call.
     """
+    from refcompiler.workbench.explain.call import explain_call
+
     parsed = parse(device, emulate, mode, options, may_be_absent=not measure)
     if measure and emulate:
         raise UsageError("measure=True needs the device itself: times under emulate=True would say nothing of it.")
@@ -102,6 +104,8 @@ def verify(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Verification]:
     """Returns a function that runs `fn_or_module` once, checks every stage on its inputs, and names a wrong one."""
+    from refcompiler.workbench.verify.call import verify_call
+
     parsed = parse(device, emulate, mode, options)
     _require_callable(fn_or_module)
 
@@ -124,6 +128,8 @@ def minify(
     options: Mapping[str, Any] | None = None,
 ) -> Minified:
     """Shrinks the crash or wrong result that `verify` finds, and writes to `path` a script that shows it."""
+    from refcompiler.workbench.minify.shrink import shrink_to_script
+
     if not isinstance(path, str | os.PathLike) or os.path.isdir(path):
         raise UsageError(f"path must name the script to write, and is {path!r}.")
     keywords: dict[str, Any] = {"device": device, "emulate": emulate, "mode": mode, "options": dict(options or {})}
@@ -142,6 +148,8 @@ def compare(
     options: Mapping[str, Any] | None = None,
 ) -> Comparison:
     """Measures `fn_or_module(*args)` in eager mode, under Inductor and under us. It works on copies of all tensors."""
+    from refcompiler.workbench.compare.contest import compare_call
+
     parsed = parse(device, emulate, mode, options)
     _require_callable(fn_or_module)
     return compare_call(fn_or_module, args, parsed, dynamic, fullgraph)

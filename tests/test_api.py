@@ -108,6 +108,7 @@ import sys, torch
 assert "refcompiler" not in sys.modules
 compiled = torch.compile(lambda x: x.cos() + 1, backend="refcompiler", options={"device": "cpu", "numerics": "fast"})
 assert compiled(torch.zeros(2)).tolist() == [2, 2] and "refcompiler.pipeline" in sys.modules
+assert "refcompiler.workbench" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
