@@ -24,6 +24,7 @@ def _describe(typical: Target, properties: Any) -> Target:
         processors=properties.gpu_subslice_count,
         max_warps=min(typical.max_warps, properties.max_work_group_size // typical.warp_size),
         fp64=bool(properties.has_fp64),
+        needs_parts=bool(properties.has_subgroup_matrix_multiply_accumulate_tensor_float32),
     )
 
 
@@ -32,7 +33,7 @@ XPU = GpuFamily(
     triton_backend="intel",
     triton_advice="use the one that comes with PyTorch's XPU build, and do not install `triton` over it",
     # One stack of a Data Center GPU Max 1550.
-    typical=Target(processors=64, drops_roundings=True, atomic_add=WORD_DTYPES | {torch.float16}),
+    typical=Target(processors=64, drops_roundings=True, needs_parts=True, atomic_add=WORD_DTYPES | {torch.float16}),
     describe=_describe,
     missing=_missing,
 )

@@ -4,7 +4,7 @@ It needs no GPU, only Linux on x86-64. The first run installs Intel's packages i
 
     cases    runs the hand-built kernels of tests/backends/triton
     build    builds the kernels of small models and of the benchmark programs, as tools.build_cuda does
-    run      runs those workloads on small inputs, forward and backward; not products, which take minutes to load
+    run      runs those workloads on small inputs, forward and backward; not products, which need matrix units
     forced   runs the GPU workloads of tools.forced, with the schedules of large sizes forced on
 """
 

@@ -93,8 +93,10 @@ class _Builder(_PARTS.builder):  # type: ignore[name-defined]
     def create_int_to_ptr(self, address: Any, pointer_type: Any) -> Any:
         return _Handle(address.data.view(_ADDRESS), pointer_type)
 
-    def create_dot(self, a: Any, b: Any, sums: Any, *precision: Any) -> Any:
+    def create_dot(self, a: Any, b: Any, sums: Any, precision: Any, *hints: Any) -> Any:
         left, right = (self.cast_impl(x, tl.float32).data for x in (a, b))
+        if precision.name == "TF32":  # matrix units ignore the last 13 bits
+            left, right = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (left, right))
         return type(sums)(left @ right + sums.data, sums.dtype.scalar)
 
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:

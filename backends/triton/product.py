@@ -107,6 +107,9 @@ class DotWriter(FunctionWriter):
 
     def dot_text(self, left: Code, right: Code, dtype: torch.dtype, sums: Code | None = None) -> str:
         # Three products of rounded parts are as accurate as one in float32, and matrix units can do them.
+        if dtype == torch.float32 and self.body.target.needs_parts:
+            self.body.helpers.add("dot_in_parts")
+            return call("dot_in_parts", left, right, sums)
         return call("tl.dot", left, right, sums, 'input_precision="tf32x3"' if dtype == torch.float32 else None)
 
     def zeros(self, stem: str, columns: Lane) -> Code:

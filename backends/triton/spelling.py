@@ -65,6 +65,22 @@ def widen(half):
     bits = half.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
     return (bits >> 16).to(tl.uint16).to(half.dtype, bitcast=True).to(tl.float32)
 """,
+    "dot_in_parts": """
+@triton.jit
+def nearest_tf32(x):
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(tl.abs(x) < 3e38, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot_in_parts(a, b, sums=None):
+    a_high, b_high = nearest_tf32(a), nearest_tf32(b)
+    low = tl.dot(a - a_high, b_high, input_precision="tf32")
+    low = tl.dot(a_high, b - b_high, low, input_precision="tf32")
+    # Where an operand is not finite, the high parts alone have the answer.
+    low = tl.where(tl.abs(low) < 3e38, low, 0.0)
+    return tl.dot(a_high, b_high, low if sums is None else sums + low, input_precision="tf32")
+""",
 }
 
 

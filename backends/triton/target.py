@@ -17,6 +17,8 @@ class Target:
     fp64: bool = True
     # Whether its compiler may drop a rounding to fp16 or bf16 when the result is widened again.
     drops_roundings: bool = False
+    # Whether its matrix units take TF32, and its compiler does not split a float32 into such parts for them.
+    needs_parts: bool = False
     atomic_add: frozenset[torch.dtype] = WORD_DTYPES
 
     @property

@@ -53,7 +53,12 @@ class Machine:
         runtime.get_device_properties.return_value = SimpleNamespace(
             **{
                 "cuda": {"multi_processor_count": 108},
-                "xpu": {"gpu_subslice_count": 32, "max_work_group_size": 1024, "has_fp64": fp64},
+                "xpu": {
+                    "gpu_subslice_count": 32,
+                    "max_work_group_size": 1024,
+                    "has_fp64": fp64,
+                    "has_subgroup_matrix_multiply_accumulate_tensor_float32": True,
+                },
             }[name]
         )
 

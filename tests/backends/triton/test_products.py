@@ -81,6 +81,18 @@ def test_packed_weights_are_widened_in_registers(one_target, rows, dtype):
     assert one_target.name == "cpu" or (len(report.kernels) == 1 and not report.library_calls)
 
 
+def test_a_float32_product_in_tf32_parts_keeps_its_precision_and_its_infinities():
+    def fn(x, codes, scales):
+        return F.linear(x, codes.float() * scales)
+
+    x, codes, scales = torch.randn(6, 200), torch.randint(1, 99, (70, 200), dtype=torch.int8), torch.rand(70, 200) + 1
+    x[3, 7], x[4, 9], x[5, 2] = torch.inf, -torch.inf, torch.nan
+    report = Target("xpu", True).explain(fn)(x, codes, scales)
+    assert "dot_in_parts(" in report.kernels[0].source
+    assert relative_error(report.result[:3], F.linear(x[:3].double(), (codes * scales).double())) < 1e-6
+    torch.testing.assert_close(report.result[3:], fn(x, codes, scales)[3:], equal_nan=True)
+
+
 def test_packed_weights_are_loaded_ahead_and_by_vectors():
     (kernel,) = kernels_of("linear_int4_1_rows", CUDA)
     built, problems = build_cuda.check(kernel.text)
