@@ -15,7 +15,7 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
-from refcompiler.functionalize import composites, decompositions, layers, repairs
+from refcompiler.functionalize import composites, decompositions, layers, repairs, updates
 from refcompiler.ir.errors import OperandError, RefcompilerError
 from refcompiler.options import Extensions
 
@@ -36,6 +36,7 @@ def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: E
             internals.tracing_once(layers.repeated_layers(captured)),
         ):
             traced = Traced(*internals.trace_to_aten(captured, inputs, table))
+            updates.view_inputs_themselves(*traced)
     except (RefcompilerError, *internals.REQUESTS_TO_DYNAMO):
         raise
     except Exception as error:

@@ -1,8 +1,9 @@
-"""Finds the in-place ops that functionalization would get wrong, before it runs.
+"""Mends what functionalization would get wrong about in-place ops.
 
 x.expand(3, 4).fill_(1)      would add up the three rows, and is refused
 x.t().bernoulli_(0.5)        would draw in the order of the rows, and is made to draw in the order of memory
 y.t().tril_()                would change the strides of y, and is made to write through a copy
+x.tril_()[1:]                would be returned with the strides of a new tensor, and is made a view of x
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.ir.errors import CompileError
+from refcompiler.ir.program import flat
 from refcompiler.torch_internals import example
 
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
@@ -74,6 +76,27 @@ def keep_outputs_in_order(captured: fx.GraphModule) -> None:
             with captured.graph.inserting_before(output):
                 output.replace_input_with(node, captured.graph.call_function(torch.ops.aten.alias.default, (node,)))
     captured.recompile()
+
+
+def view_inputs_themselves(traced: fx.GraphModule, convention: internals.Convention) -> None:
+    """A returned view of an input gets the strides and offset that it has in the graph. If the input is updated, it is
+    traced as a view of the new value, which may be laid out otherwise. So it is taken of the input once more."""
+    graph, output = traced.graph, traced.graph.output_node()
+
+    def again(view: Any, new: fx.Node, old: fx.Node) -> fx.Node:
+        if view is new:
+            return old
+        base = again(view.args[0], new, old)
+        with graph.inserting_after(view):
+            made = graph.node_copy(view, lambda x: base if x is view.args[0] else x)
+        made.meta["val"] = internals.retrace(made.target, *example((made.args, made.kwargs)))
+        return made
+
+    results = list(flat(output.args))
+    for place, old, new in internals.views_of_updated_inputs(graph, convention):
+        results[place] = again(results[place], new, old)
+        output.args = (tuple(results),)
+        traced.recompile()
 
 
 def _through_a_copy(node: Any) -> None:

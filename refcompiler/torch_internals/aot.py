@@ -146,6 +146,22 @@ def inputs_updated_afterwards(forward: fx.Graph) -> list[fx.Node]:
     return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in updated]
 
 
+def views_of_updated_inputs(graph: fx.Graph, convention: Convention) -> Iterator[tuple[int, fx.Node, fx.Node]]:
+    """The place of each output that a call makes anew as a view of an updated input, that input, and its new value."""
+    output: Any = graph.output_node()
+    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    results = list(zip(output.meta["desc"], output.args[0], strict=True))
+    updates = [(inputs.get(getattr(description, "mutated_input", ())), new) for description, new in results]
+    updates += [node.args[:2] for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)]
+    written: dict[Any, Any] = {new: old for old, new in updates if old in inputs.values()}
+    for place, (description, node) in enumerate(results):
+        if type(description).__name__ == "PlainAOTOutput" and convention.views_updated_input(description.idx):
+            while node not in written and node.all_input_nodes:
+                node = node.args[0]
+            if node in written:
+                yield place, written[node], node
+
+
 def is_backward(node: fx.Node) -> bool:
     """Whether a node of a joint graph ran in the backward. Those of a custom backward have no tag."""
     return node.op != "output" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")

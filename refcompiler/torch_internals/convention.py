@@ -63,6 +63,12 @@ class Convention:
         changed = (k for k, info in infos if info.mutates_data or info.mutates_metadata)
         return frozenset(range(count) if self.merges_inputs else changed)
 
+    def views_updated_input(self, output: int) -> bool:
+        """Whether an output is a view of an input whose elements change, and whose shape and strides do not."""
+        info = self.metadata.output_info[output]
+        viewed = info.output_type.name == "alias_of_input" and self.metadata.input_info[info.base_idx]
+        return viewed and viewed.mutates_data and not viewed.mutates_metadata
+
     @property
     def tokens(self) -> int:
         """How many inputs and outputs of the forward come first, and only order its effects."""

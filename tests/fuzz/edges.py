@@ -169,7 +169,7 @@ def _compare_refusals(ours, eagers):
 
 
 def check(seed):
-    """Raises if we differ from eager where `aot_eager` does not."""
+    """Raises if a value differs from eager's, or anything else does where `aot_eager`'s does not."""
     scenario = Scenario(seed)
     want = scenario.play(lambda fn, dynamic: fn)
     try:
@@ -178,7 +178,8 @@ def check(seed):
         try:
             _compare(scenario, scenario.play(_aot_eager), want)
         except Exception as shared:
-            if str(shared)[:40] == str(error)[:40] or "Compile" in type(shared).__name__:
+            is_shared = str(shared)[:40] == str(error)[:40] or "Compile" in type(shared).__name__
+            if is_shared and not str(error).startswith(("values", "gradients")):
                 return UPSTREAM
         raise AssertionError(f"seed {seed} fails with {scenario.kind} {scenario.program}\n{error}") from error
 

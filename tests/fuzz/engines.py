@@ -57,7 +57,7 @@ def _compare(got, want):
 
 
 def check(seed):
-    """Raises if an engine differs from eager. It has no say where PyTorch's own trace does."""
+    """Raises if an engine differs from eager. PyTorch's own trace may fail, or give other strides."""
     program, chosen, reached = Generator(seed).program(), [ENGINES[0]], []
 
     def compile_graph(aten, role, boundary):
@@ -76,7 +76,11 @@ def check(seed):
             _compare(_observe(compiled, program), want)
         except Exception as error:
             in_our_compile = reached and isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
-            if chosen[0] == ENGINES[0] and not in_our_compile:
+            if (
+                chosen[0] == ENGINES[0]
+                and not in_our_compile
+                and not str(error).startswith(("Tensor-likes", "Scalars"))
+            ):
                 return UPSTREAM
             raise AssertionError(f"seed {seed} fails in {chosen[0]} {program}\n{error}") from error
     return AGREES

@@ -1,0 +1,38 @@
+"""A function that updates an input, and returns a view of it."""
+
+import pytest
+import torch
+
+import refcompiler
+
+LAYOUTS = {
+    "offset": lambda base: base[7:31].view(4, 6),
+    "transposed": lambda base: base[:24].view(6, 4).T,
+    "with gaps": lambda base: base[3:51:2].view(4, 6),
+}
+
+
+def through_a_view(x):
+    view = x.unflatten(1, (2, -1))
+    view.masked_fill_(view > 9, 0)
+    return view, view + 1
+
+
+def several_views(x):
+    lower = x[x.shape[0] // 2 :]
+    x.tril_().mul_(3)
+    return lower, x.T, x.unfold(1, 2, 2)
+
+
+@pytest.mark.parametrize("fn", [through_a_view, several_views])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_it_lies_where_eagers_does_with_symbolic_sizes(fn, layout, trains):
+    def observe(fn):
+        base = (leaf := torch.arange(60.0, requires_grad=trains)).clone()
+        results = fn(LAYOUTS[layout](base))
+        gradients = torch.autograd.grad(sum(x.square().sum() for x in results), leaf) if trains else ()
+        views = [(x.stride(), x.storage_offset()) for x in results if x.untyped_storage() is base.untyped_storage()]
+        return results, base, gradients, views
+
+    torch.testing.assert_close(observe(refcompiler.compile(fn, dynamic=True)), observe(fn), rtol=0, atol=0)
