@@ -54,7 +54,6 @@ class FunctionWriter:
         self._grid = {name: ix.mul(*(extents[axis] for axis in axes)) for name, axes in tiling.grid.items()}
         self._looped: list[Index] = []
         self._persistent_lanes: dict[Shape, Lane] = {}
-        self._loaded = {node.value for node in kernel.nodes if isinstance(node, ex.Load)}
         self._accumulated: dict[Accumulate, tuple[list[Code], Shape]] = {}
         self.rows = Space() if kernel.shares or kernel.is_bundle or kernel.dots else self._grid_space(extents)
 
@@ -248,7 +247,7 @@ class FunctionWriter:
     ) -> None:
         """Stores come last, because a load means the value from before them."""
         targets = [writer.access(store.buffer, store.address, guards, value.lanes) for store, value in stores]
-        if any(store.buffer in self._loaded for store, _ in stores):
+        if any(store.buffer in self._kernel.read for store, _ in stores):
             # The thread that overwrites an element need not be the only one that reads it.
             self.body.write("tl.debug_barrier()", lanes)
         for (pointer, mask), (_, value) in zip(targets, stores, strict=True):

@@ -92,9 +92,10 @@ def view_inputs_themselves(traced: fx.GraphModule, convention: internals.Convent
         made.meta["val"] = internals.retrace(made.target, *example((made.args, made.kwargs)))
         return made
 
-    results = list(flat(output.args))
-    for place, old, new in internals.views_of_updated_inputs(graph, convention):
-        results[place] = again(results[place], new, old)
+    if views := list(internals.views_of_updated_inputs(graph, convention)):
+        results = list(flat(output.args))
+        for place, old, new in views:
+            results[place] = again(results[place], new, old)
         output.args = (tuple(results),)
         traced.recompile()
 

@@ -59,7 +59,7 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) 
 
     results: list[Any] = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
     saves = _paired(results[first + idle :], backward)
-    overwritten = _written(forward) + internals.inputs_updated_afterwards(forward.graph)
+    overwritten = [*_written(forward), *internals.inputs_updated_afterwards(forward.graph)]
     saves = _protected(saves, overwritten, forward)
     inputs = {node.name: node for half in (backward, forward) for node in half.graph.find_nodes(op="placeholder")}
     saves += [(inputs[name], inputs[now]) for name, now in live.items()]

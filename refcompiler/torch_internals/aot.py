@@ -140,21 +140,21 @@ def input_number(node: fx.Node, whole: bool = True) -> int | None:
     return description.idx if type(description).__name__ == "PlainAOTInput" else None
 
 
-def inputs_updated_afterwards(forward: fx.Graph) -> list[fx.Node]:
-    """The inputs whose new values a forward graph returns, to be copied in where autograd can see it."""
-    updated = [getattr(result, "mutated_input", None) for result in forward.output_node().meta.get("desc") or ()]
-    return [node for node in forward.find_nodes(op="placeholder") if node.meta.get("desc", node) in updated]
+def inputs_updated_afterwards(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """The inputs whose new values a graph returns, to be copied in where autograd can see it, with those values."""
+    output: Any = graph.output_node()
+    results = zip(output.meta.get("desc") or (), output.args[0], strict=False)
+    new = {result.mutated_input: node for result, node in results if hasattr(result, "mutated_input")}
+    return {x: new[x.meta["desc"]] for x in graph.find_nodes(op="placeholder") if x.meta.get("desc") in new}
 
 
 def views_of_updated_inputs(graph: fx.Graph, convention: Convention) -> Iterator[tuple[int, fx.Node, fx.Node]]:
     """The place of each output that a call makes anew as a view of an updated input, that input, and its new value."""
     output: Any = graph.output_node()
-    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
-    results = list(zip(output.meta["desc"], output.args[0], strict=True))
-    updates = [(inputs.get(getattr(description, "mutated_input", ())), new) for description, new in results]
+    updates: list[Any] = [*inputs_updated_afterwards(graph).items()]
     updates += [node.args[:2] for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)]
-    written: dict[Any, Any] = {new: old for old, new in updates if old in inputs.values()}
-    for place, (description, node) in enumerate(results):
+    written = {new: old for old, new in updates if old.op == "placeholder"}
+    for place, (description, node) in enumerate(zip(output.meta["desc"], output.args[0], strict=True)):
         if type(description).__name__ == "PlainAOTOutput" and convention.views_updated_input(description.idx):
             while node not in written and node.all_input_nodes:
                 node = node.args[0]
