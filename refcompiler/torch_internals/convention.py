@@ -27,6 +27,15 @@ def _boxed(run: Callable[..., Any]) -> Any:
     return marked
 
 
+def _can_replay(output: Any) -> bool:
+    """Whether the views that led to an output may be kept and taken again. If not, it is made from its strides.
+
+    Two of them are no views to autograd, and PyTorch reads freed memory when it pickles those.
+    """
+    views = output.view_meta_sequence.sequence if output.view_meta_sequence else ()
+    return not any(type(view).__name__ in ("_unsafe_view_ViewMeta", "resize__ViewMeta") for view in views)
+
+
 @dataclass(frozen=True)
 class Convention:
     """AOTAutograd's own records, which pickle. Saved functions hold these fields.
@@ -49,8 +58,12 @@ class Convention:
         updated = subclass_utils.compute_inner_mutated_inp_indices_from_subclass_meta(metadata, inner) if trains else ()
         first_saved = len(metadata.tokens) + len(updated) + inner.num_outputs + inner.num_intermediate_bases
         aot.make_runtime_safe(metadata, subclasses)  # drops the fake tensors
-        if any(merger.needs_post_compile for merger in mergers):  # these start at an input, and not at its merged base
-            metadata.output_info = [replace(info, view_meta_sequence=None) for info in metadata.output_info]
+        is_merged = any(merger.needs_post_compile for merger in mergers)  # views start at an input, and not at its base
+        for each in metadata, inner:
+            each.output_info = [
+                info if _can_replay(info) and not is_merged else replace(info, view_meta_sequence=None)
+                for info in each.output_info
+            ]
         return cls(metadata, mergers, subclasses, trains, grad_enabled, first_saved)
 
     @property

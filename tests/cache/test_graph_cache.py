@@ -201,3 +201,24 @@ def test_a_float64_input_with_no_dimensions_is_no_constant():
             (slope,) = torch.autograd.grad(compiled(x, scale), x, scale + 1, create_graph=True)
             (curvature,) = torch.autograd.grad(slope.sum(), x)
             torch.testing.assert_close(curvature, -(x * value).sin() * value**2 * (value + 1))
+
+
+@pytest.mark.parametrize("make", [lambda x: x @ x[0].T, lambda x: x.transpose(0, 2).reshape(2, 3, 4)])
+def test_views_of_an_unsafe_view_skip_tracing(stages, tmp_path, make):
+    def halves(x):
+        y = make(x.sin())
+        return y[:1], y[1:]
+
+    def gradient(fn):
+        x = torch.arange(24.0).view(2, 3, 4).requires_grad_()
+        first, second = fn(x)
+        assert first._base is second._base
+        first.mul_(3)
+        return first, second, torch.autograd.grad(second._base.sum(), x)
+
+    for _ in range(2):
+        restart(stages)
+        torch.testing.assert_close(gradient(refcompiler.compile(halves)), gradient(halves))
+    assert not stages
+    # PyTorch reads freed memory to pickle this record, which seldom shows.
+    assert not any(b"_unsafe_view_ViewMeta" in path.read_bytes() for path in tmp_path.rglob("*.graph"))
