@@ -107,9 +107,16 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
 def symbols_in(tree: Any) -> frozenset[Symbol]:
     """The run-time scalars among arguments."""
     found: set[Symbol] = set()
-    for leaf in flat(tree):
-        indices = (*leaf.shape, *leaf.at, *(leaf.strides or ())) if isinstance(leaf, Ref) else (leaf,)
-        found.update(*(ix.symbols(index) for index in indices if ix.is_symbolic(index)))
+    waiting = [tree]
+    while waiting:
+        if type(x := waiting.pop()) is int:
+            continue
+        if isinstance(x, list | tuple | dict):
+            waiting += x.values() if isinstance(x, dict) else x
+        elif isinstance(x, Ref):
+            waiting += *x.shape, *x.at, x.strides
+        elif ix.is_symbolic(x):
+            found |= ix.symbols(x)
     return frozenset(symbol for symbol in found if ix.axis_number(symbol) is None)
 
 

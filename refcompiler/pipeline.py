@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import logging
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -260,19 +259,14 @@ def emit(
 
 @contextlib.contextmanager
 def _stage(name: str, seconds: dict[str, float]) -> Iterator[None]:
-    # A stage makes many objects that live on, and collections that walk them all would make it grow faster than them.
-    start, collecting = time.perf_counter(), gc.isenabled()
-    if collecting:  # or a stage in another thread could switch it back on between these lines, and we off for good
-        gc.disable()
+    start = time.perf_counter()
     try:
-        yield
+        with internals.collecting_seldom():
+            yield
     except RefcompilerError as error:
         if isinstance(error, CompileError):
             error.stage = name
         raise
     except Exception as error:
         raise CompileError(f"stage '{name}' failed: {type(error).__name__}: {error}", stage=name) from error
-    finally:
-        if collecting:
-            gc.enable()
     seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start

@@ -21,6 +21,7 @@ from refcompiler.ir.errors import BuildError, DeviceError
 
 log = logging.getLogger("refcompiler")
 
+_SHARED = ".shared"  # ends the name of a library that kernels call
 _SHARD_SIZE = 12_000  # characters of kernel source that are worth starting another compiler for
 _MOST_SHARDS = min(os.cpu_count() or 1, 8)  # each one compiles the headers again
 
@@ -35,13 +36,26 @@ def _for_width(name: str, lanes: int) -> str:
     return re.sub(r"(?<=x)W\b|\bW\b", str(lanes), header(name))
 
 
-def translation_unit(sources: Sequence[KernelSource]) -> str:
-    """A whole C file for some kernels."""
+def _routines(lanes: int) -> list[str]:
+    """Those of product.h. They take longer to build than most kernels, so one library holds them for all others."""
+    tiles = (f"multiply_tile_{vectors + 1}" for vectors in range(4 if lanes == 16 else 2))
+    return ["pack_along", "pack_across", "pack_tiles", "multiply_block", "add_across", *tiles]
+
+
+def _routines_unit(lanes: int) -> str:
+    pointers = (f"__typeof__({name}) *refcompiler_{name} = {name};" for name in _routines(lanes))
+    return "\n".join([header("common.h"), _for_width("vector.h", lanes), _for_width("product.h", lanes), *pointers])
+
+
+def translation_unit(sources: Sequence[KernelSource], is_whole: bool = True) -> str:
+    """A C file for some kernels. If it is not whole, it calls `_routines` through pointers that the loader sets."""
     products = {source.settings["product_lanes"] for source in sources if "product_lanes" in source.settings}
     pairs = {source.settings["has_tiles"] for source in sources if "has_tiles" in source.settings}
     widths = sorted(products.union((source.settings["lanes"] for source in sources), [16] * len(pairs)))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
     headers += [_for_width("product.h", lanes) for lanes in products]
+    for name in () if is_whole else (name for lanes in products for name in _routines(lanes)):
+        headers.append(f"__typeof__({name}) *refcompiler_{name};\n#define {name} refcompiler_{name}")
     headers += [f"#define HAS_TILES {has_tiles}\n{header('pairs.h')}" for has_tiles in pairs]
     if imports := vector_math.declarations("".join(source.text for source in sources)):
         headers += [header("imports.h"), *imports]
@@ -70,7 +84,7 @@ def _openmp() -> list[int]:
 
 # Each launcher holds its library, and graphs that have the same kernels share one.
 _loaded: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
-_kept: set[ctypes.CDLL] = set()  # threads.h, once for each toolchain
+_kept: set[ctypes.CDLL] = set()  # the shared ones, once for each toolchain
 
 
 class Binary(NamedTuple):
@@ -81,6 +95,7 @@ class Binary(NamedTuple):
     vector_bytes: int
     instruction_sets: frozenset[str]
     threads: Binary | None  # None for that library itself
+    routines: Binary | None = None
 
 
 def _open(binary: Binary, cache: Path | None) -> ctypes.CDLL:
@@ -96,6 +111,11 @@ def _open(binary: Binary, cache: Path | None) -> ctypes.CDLL:
     else:
         may_spin = os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive"
         (ctypes.c_void_p * 4).in_dll(library, "refcompiler_openmp")[:] = [*_openmp(), int(may_spin)]
+    if binary.routines and hasattr(library, "refcompiler_pack_along"):
+        routines = _open(binary.routines, cache)
+        for name in (f"refcompiler_{name}" for name in _routines(binary.vector_bytes // 4)):
+            ctypes.c_void_p.in_dll(library, name).value = ctypes.c_void_p.in_dll(routines, name).value
+    if binary.name.endswith(_SHARED):
         _kept.add(library)
     _loaded[binary.name] = library  # only now may another thread see it
     return library
@@ -115,15 +135,15 @@ def _build(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None) -
 
 
 def _libraries(units: Mapping[str, str], toolchain: Toolchain, cache: Path | None, afresh: bool = False) -> list[Any]:
-    """One for each translation unit, by its name. The first is threads.h."""
+    """One for each translation unit, by its name. Threads come first, and then the routines if there are any."""
     held: dict[str, Any] = {name: library for name in units if (library := _loaded.get(name))}
     cached = {name: found for name in units if not afresh and (found := store.read(cache, name))}
     built = _build({name: text for name, text in units.items() if name not in held | cached}, toolchain, cache)
     contents = built | cached | {name: library.binary.contents for name, library in held.items()}
     libraries: list[Any] = []
     for name in units:
-        threads = libraries[0].binary if libraries else None
-        binary = Binary(name, contents[name], toolchain.vector_bytes, toolchain.instruction_sets, threads)
+        threads, routines, *_ = *(x.binary for x in libraries if x.binary.name.endswith(_SHARED)), None, None
+        binary = Binary(name, contents[name], toolchain.vector_bytes, toolchain.instruction_sets, threads, routines)
         try:
             libraries.append(_open(binary, cache))
         except OSError as error:
@@ -134,7 +154,7 @@ def _libraries(units: Mapping[str, str], toolchain: Toolchain, cache: Path | Non
                 f"what {toolchain.command[0]} built cannot be loaded: {error}\n"
                 "Check that CC builds for this machine, and that TMPDIR is not mounted noexec."
             ) from None
-        if name in built or not (threads or name in cached):  # that one outlives any cache
+        if name in built or (name.endswith(_SHARED) and name not in cached):  # those outlive any cache
             store.add(cache, name, binary.contents)
     return libraries
 
@@ -143,8 +163,12 @@ def load(sources: Sequence[KernelSource], toolchain: Toolchain, cache: Path | No
     def unit(text: str, suffix: str) -> tuple[str, str]:
         return hashlib.sha256((toolchain.fingerprint + text).encode()).hexdigest()[:32] + suffix, text
 
-    shards, threads = _shards(sources), unit(header("common.h") + header("threads.h"), ".threads")
-    _, *libraries = _libraries(dict([threads, *(unit(translation_unit(x), ".so") for x in shards)]), toolchain, cache)
+    shared = [header("common.h") + header("threads.h")]
+    if any("product_lanes" in source.settings for source in sources):
+        shared.append(_routines_unit(toolchain.vector_bytes // 4))
+    shards = _shards(sources)
+    units = [unit(text, _SHARED) for text in shared] + [unit(translation_unit(x, False), ".so") for x in shards]
+    libraries = _libraries(dict(units), toolchain, cache)[len(shared) :]
     library_of = {source.name: library for shard, library in zip(shards, libraries, strict=True) for source in shard}
     return [_launcher(library_of[source.name], source) for source in sources]
 

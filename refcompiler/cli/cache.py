@@ -9,7 +9,7 @@ from refcompiler.backends import store
 from refcompiler.cache import directory, location
 from refcompiler.ir.errors import RefcompilerError
 
-_KINDS = {"libraries": (".so", ".threads"), "graphs": (".graph",), "tunings": (".tuned",)}
+_KINDS = {"libraries": (".so", ".shared"), "graphs": (".graph",), "tunings": (".tuned",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,14 +14,15 @@ def remove_dead_steps(program: pg.Program) -> pg.Program:
     inputs = set(program.inputs)
     live: set[object] = {*program.returned, *pg.symbols_in(program.outputs)}
     live.update(value for value, root in program.storage.items() if root in inputs)
-    kept = []
+    kept, has_bindings = [], any(step.binds for step in program.steps)
     for step in reversed(program.steps):
         stays = isinstance(step, pg.Check) or (isinstance(step, pg.Extern) and not step.optional)
         if stays or not live.isdisjoint((*step.writes, *step.binds)):
             kept.append(step)
-            live.update(step.reads, step.symbols)
-            for value in (*step.reads, *step.writes):
-                live.update(pg.symbols_in([value.shape, program.strides.get(value, ())]))
+            live.update(step.reads)
+            if has_bindings:
+                layouts = [(value.shape, program.strides.get(value)) for value in (*step.reads, *step.writes)]
+                live.update(step.symbols, pg.symbols_in(layouts))
     return replace(program, steps=tuple(reversed(kept)))
 
 

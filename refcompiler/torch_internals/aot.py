@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ TRAINING_BATCH_NORMS = (
     torch.ops.aten._batch_norm_with_update_functional.default,
 )
 
+_SELDOM = (100_003, 20, 100)  # the garbage collector's thresholds
 _FAKE_DISPATCH = FakeTensorMode.dispatch.__code__
 _SETTINGS = {
     "cse": False,  # PyTorch's pass imports Inductor, and we have our own
@@ -96,9 +98,28 @@ def trace_to_aten(
 
 
 @contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Most of what a compile makes lives on, and walking all of it again and again would take a tenth of the time."""
+    if is_outermost := (usual := gc.get_threshold())[0] not in (0, _SELDOM[0]):
+        gc.set_threshold(*_SELDOM)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            gc.set_threshold(*usual)
+
+
+@contextlib.contextmanager
 def compiling_alone() -> Iterator[None]:
     """Our stages run on real tensors, and under Dynamo's lock, which interning needs. A backward starts outside it."""
-    with compile_lock, unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+    with (
+        compile_lock,
+        collecting_seldom(),
+        unset_fake_temporarily(),
+        _disable_current_modes(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
         yield
 
 

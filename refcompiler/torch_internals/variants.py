@@ -9,12 +9,10 @@ appends to a list. Ours is given up only when tracing it no longer yields a new 
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -25,6 +23,7 @@ from torch._dynamo import config, convert_frame, decorators, eval_frame
 from torch._dynamo.types import ConvertFrameReturn
 
 from refcompiler import progress
+from refcompiler.torch_internals.aot import collecting_seldom
 from refcompiler.torch_internals.dynamo import as_backend_failure
 from refcompiler.torch_internals.growth import reporting_growth
 
@@ -37,7 +36,6 @@ PATIENCE = 16  # compiles before a warning, and then compiles in a row with no n
 size_checks: list[Callable[[int], None]] = []  # each hears of a graph's size as it is traced for us, and may raise
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
-_SELDOM = (100_003, 20, 100)  # the garbage collector's thresholds
 _tracing = threading.local()
 _usual_callback = convert_frame.CatchErrorsWrapper.__call__
 
@@ -81,18 +79,6 @@ def _name_of(frame: Any) -> str:
     return owner.__name__ if issubclass(owner, nn.Module) else frame.f_code.co_name
 
 
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Most of what tracing makes lives on, and walking all of it again and again would take a tenth of the time."""
-    if is_outermost := (usual := gc.get_threshold())[0] not in (0, _SELDOM[0]):
-        gc.set_threshold(*_SELDOM)
-    try:
-        yield
-    finally:
-        if is_outermost:
-            gc.set_threshold(*usual)
-
-
 def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, Any]) -> ConvertFrameReturn:
     def trace(**settings: Any) -> ConvertFrameReturn:
         with config.patch(settings):
@@ -112,7 +98,7 @@ def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, An
         entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
         ours = sum(_is_ours(getattr(entry, "backend", None)) for entry in entries)
         return trace(**{limit: getattr(config, limit) + ours for limit in _LIMITS if ours})
-    with progress.showing(f"compiling {_name_of(frame)}"), reporting_growth(check_growth), _collecting_seldom():
+    with progress.showing(f"compiling {_name_of(frame)}"), reporting_growth(check_growth), collecting_seldom():
         if config.fail_on_recompile_limit_hit:  # the user wants the limits, and they are not quiet
             return trace()
         # Dynamo keeps this state for the code, until `torch.compiler.reset()`.

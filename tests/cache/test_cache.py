@@ -75,7 +75,7 @@ def test_kernels_are_built_once_and_kept_private(builds, home):
     finally:
         os.umask(mask)
     assert stat.S_IMODE(home.stat().st_mode) == 0o700
-    kinds = {(suffix, 0o600) for suffix in (".so", ".threads", ".graph")}
+    kinds = {(suffix, 0o600) for suffix in (".so", ".shared", ".graph")}
     assert {(x.suffix, stat.S_IMODE(x.stat().st_mode)) for x in home.iterdir()} == kinds
     assert ours(tempfile.gettempdir()) == []
 

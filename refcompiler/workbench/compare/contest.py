@@ -49,8 +49,8 @@ def _warmth(hits: object, misses: object) -> str:
 
 
 def _cache_entries() -> set[store.Entry]:
-    """Less the library of threads, which every function shares."""
-    return {entry for entry in store.entries(cache.location()) if entry.path.suffix != ".threads"}
+    """Less the libraries that every function shares."""
+    return {entry for entry in store.entries(cache.location()) if entry.path.suffix != ".shared"}
 
 
 def _workspace_bytes(report: Report) -> int:
