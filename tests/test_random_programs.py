@@ -15,6 +15,13 @@ def test_unusual_calls_agree_with_eager(first):
     assert [edges.check(seed) for seed in range(first, first + 16)].count(UPSTREAM) <= 3
 
 
+@pytest.mark.parametrize("kind", edges.Scenario.KINDS[1:])
+def test_eager_accepts_nearly_all_calls_that_have_the_right_shapes(kind):
+    """A scenario that fails by itself does so on both sides, and would pass for a refusal that they share."""
+    scenarios = [x for x in map(edges.Scenario, range(200)) if x.kind == kind]
+    assert sum(isinstance(x.play(lambda fn, dynamic: fn)[-1], Exception) for x in scenarios) <= 4
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_products_are_as_close_to_float64_as_eagers(seed):
     pytest.importorskip("triton")

@@ -19,7 +19,7 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
-from refcompiler.functionalize.updates import keep_outputs_in_order, mend
+from refcompiler.functionalize.updates import keep_outputs_in_order, mend, narrow_returned_pieces
 from refcompiler.torch_internals import example
 
 aten = torch.ops.aten
@@ -43,6 +43,7 @@ def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
             for node in dependent:
                 _row_by_row(node)
             module.recompile()
+    narrow_returned_pieces(captured)
     keep_outputs_in_order(captured)
     return internals.replacing_composites(kernels, metas)
 

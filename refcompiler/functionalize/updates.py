@@ -3,11 +3,13 @@
 x.expand(3, 4).fill_(1)      would add up the three rows, and is refused
 x.t().bernoulli_(0.5)        would draw in the order of the rows, and is made to draw in the order of memory
 y.t().tril_()                would change the strides of y, and is made to write through a copy
+x.chunk(2)[1], x.add_(1)     would be refused with gradients, and is made to narrow x
 x.tril_()[1:]                would be returned with the strides of a new tensor, and is made a view of x
 """
 
 from __future__ import annotations
 
+import operator
 import re
 from typing import Any
 
@@ -21,9 +23,10 @@ from refcompiler.ir.program import flat
 from refcompiler.torch_internals import example
 
 _OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_CUTS = {"chunk": 2, "split": 2, "split_with_sizes": 2, "unbind": 1}  # where each takes its dimension
 _HARMLESS = ("requires_grad_", "zero_")
 # The forms of these that return a new tensor do not keep the strides of the old one.
-_RELAYING = re.compile(r"masked_|index_(add|copy|fill|reduce)|scatter|cum|tri[lu]|put_|renorm|\w*mm_")
+_RELAYING = re.compile(r"masked_|index_(add|copy|fill|reduce)|scatter|cum|tri[lu]|put_|renorm|mvlgamma|\w*mm_")
 
 
 def _name(node: fx.Node) -> str:
@@ -42,7 +45,6 @@ def _destination(node: fx.Node) -> Any:
 
 
 def mend(module: fx.GraphModule) -> None:
-    inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
     for node in module.graph.nodes:
         destination = example(_destination(node)) if node.op in ("call_function", "call_method") else None
         if not isinstance(destination, torch.Tensor) or internals.is_row_major(destination):
@@ -59,8 +61,8 @@ def mend(module: fx.GraphModule) -> None:
         if _name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
             _in_order_of_memory(node, layout.order)
             module.recompile()
-        elif _RELAYING.match(_name(node)) and not internals.share_storage(destination, inputs):
-            _through_a_copy(node)  # an input keeps its strides in any case, and must not be copied
+        elif _RELAYING.match(_name(node)):
+            _through_a_copy(node)
             module.recompile()
 
 
@@ -76,6 +78,34 @@ def keep_outputs_in_order(captured: fx.GraphModule) -> None:
             with captured.graph.inserting_before(output):
                 output.replace_input_with(node, captured.graph.call_function(torch.ops.aten.alias.default, (node,)))
     captured.recompile()
+
+
+def narrow_returned_pieces(captured: fx.GraphModule) -> None:
+    """Autograd refuses a look at one of an op's several views once their memory has changed, and tracing takes one."""
+    graph = captured.graph
+    returned = internals.storages_in(example(graph.output_node().all_input_nodes))
+    for node in [node for node in graph.nodes if node.op != "placeholder" and _name(node) in _CUTS and node.args]:
+        whole, pieces = example(node.args[0]), example(node)
+        is_cut = isinstance(pieces, list | tuple) and all(user.target is operator.getitem for user in node.users)
+        if not is_cut or not internals.version_of(whole) or internals.storage_id(whole) not in returned:
+            continue
+        dim = node.kwargs.get("dim", next(iter(node.args[_CUTS[_name(node)] :]), 0))
+        for user in list(node.users):
+            with graph.inserting_before(user):
+                user.replace_all_uses_with(piece := _piece(node, dim, user.args[1] % len(pieces)))
+            piece.meta = dict(user.meta)
+            graph.erase_node(user)
+        captured.recompile()
+
+
+def _piece(cut: fx.Node, dim: Any, number: int) -> fx.Node:
+    graph = cut.graph
+    if _name(cut) == "unbind":
+        return graph.call_method("select", (cut.args[0], dim, number))
+    *before, size = (
+        graph.call_method("size", (graph.call_function(operator.getitem, (cut, k)), dim)) for k in range(number + 1)
+    )
+    return graph.call_method("narrow", (cut.args[0], dim, graph.call_function(sum, (before,)), size))
 
 
 def view_inputs_themselves(traced: fx.GraphModule, convention: internals.Convention) -> None:

@@ -36,3 +36,28 @@ def test_it_lies_where_eagers_does_with_symbolic_sizes(fn, layout, trains):
         return results, base, gradients, views
 
     torch.testing.assert_close(observe(refcompiler.compile(fn, dynamic=True)), observe(fn), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x.chunk(2, 1)[-1],
+        lambda x: torch.split(x, [1, 2, 1])[1].T,
+        lambda x: x.split(4, dim=-1)[1],
+        lambda x: x.unbind(1)[2],
+    ],
+)
+@pytest.mark.parametrize("of_input", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_piece_is_returned_after_its_base_has_changed(cut, of_input, dynamic):
+    def fn(x):
+        base = x if of_input else x * 2
+        piece = cut(base)
+        return piece, base.mul_(3)
+
+    def observe(fn):
+        piece, base = fn((leaf := torch.arange(24.0, requires_grad=True)).view(4, 6).clone())
+        assert piece.untyped_storage() is base.untyped_storage()
+        return piece.data, piece.stride(), piece.storage_offset(), torch.autograd.grad(base.square().sum(), leaf)
+
+    torch.testing.assert_close(observe(refcompiler.compile(fn, dynamic=dynamic)), observe(fn), rtol=0, atol=0)

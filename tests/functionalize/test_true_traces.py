@@ -42,6 +42,16 @@ def test_an_update_leaves_an_intermediate_its_strides():
     CPU.check(f, leaf(4, 3), torch.tensor([2, 2, 0]))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_update_leaves_an_input_its_strides(dynamic):
+    def f(x, y, i):
+        flat = x.t().reshape(-1)
+        x.index_add_(0, i, y[:3])
+        return flat, x + 1, y.mvlgamma_(1) + 1
+
+    CPU.check(f, torch.rand(3, 4).t(), torch.rand(3, 4).t() + 1, torch.tensor([2, 2, 0]), dynamic=dynamic)
+
+
 def test_a_returned_input_does_not_take_the_place_of_another_output():
     def run(wrap):
         x, count = leaf(3), torch.zeros(3)

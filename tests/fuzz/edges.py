@@ -2,7 +2,7 @@
 
 wrong shape       one input has another size or rank, so that eager may refuse the call
 unusual tensors   inputs and incoming gradients are negated views, zero tensors, broadcast or spread out
-changed outputs   the caller overwrites the results before the backward, and then calls again
+changed outputs   the caller overwrites or scales the results before the backward, and then calls again
 warm rerun        the program is compiled again, from the cache that it left
 """
 
@@ -12,6 +12,7 @@ import random
 import torch
 
 import refcompiler
+from refcompiler.ir.layout import Layout
 from tests.fuzz.generator import AGREES, UPSTREAM, Generator, layout_of
 
 REFUSED = "refused as in eager"
@@ -35,7 +36,7 @@ def _zero_tensor(x):
 
 
 def _reversed_dims(x):
-    return torch.empty_permuted(x.shape, range(x.dim())[::-1], dtype=x.dtype).copy_(x)
+    return torch.empty_permuted(x.shape, list(range(x.dim()))[::-1], dtype=x.dtype).copy_(x)
 
 
 def _misshapen(x, draw):
@@ -110,6 +111,8 @@ class Scenario:
             if self.draw.random() < 0.5 and layout_of([x, *inputs])[0].count(0) == 1:
                 with contextlib.suppress(RuntimeError):  # its elements overlap
                     x.detach().zero_()
+            elif self.draw.random() < 0.5 and "chunk" not in self.program.source and _may_be_scaled(x, inputs):
+                x.mul_(2)
         if live := [x for x in outputs if x.requires_grad]:
             incoming = [as_gradient(torch.randint(-2, 3, x.shape, generator=self.numbers).to(x.dtype)) for x in live]
             try:
@@ -120,6 +123,12 @@ class Scenario:
                 found = None
             yield "gradients", found and _copies(found)
         yield "values afterwards", _copies([*outputs, *inputs])
+
+
+def _may_be_scaled(x, inputs):
+    """In autograd's sight, so that all that shares its memory has other gradients. Eager refuses a chunk."""
+    is_free = x.requires_grad and layout_of([x, *inputs])[0].count(0) == 1
+    return is_free and not Layout(tuple(x.shape), x.stride(), x.dtype).overlaps
 
 
 def _copies(tensors):
