@@ -115,7 +115,7 @@ def _open(binary: Binary, cache: Path | None) -> ctypes.CDLL:
         routines = _open(binary.routines, cache)
         for name in (f"refcompiler_{name}" for name in _routines(binary.vector_bytes // 4)):
             ctypes.c_void_p.in_dll(library, name).value = ctypes.c_void_p.in_dll(routines, name).value
-    if binary.name.endswith(_SHARED):
+    if not binary.threads or binary.name.endswith(_SHARED):
         _kept.add(library)
     _loaded[binary.name] = library  # only now may another thread see it
     return library

@@ -164,7 +164,8 @@ def test_it_compiles_for_avx512(compiler):
     kernels = CPU.explain(a_bit_of_everything)(*inputs()).graphs[0].plan.kernels
     unit = library.translation_unit([emit(name, kernel, 64) for name, kernel in kernels.items()])
     command = [compiler, "-march=cooperlake", "-O1", "-w", "-c", "-xc", "-", "-o", os.devnull]
-    assert subprocess.run(command, input=unit, text=True, capture_output=True).stderr == ""
+    for text in unit, library._routines_unit(16):
+        assert subprocess.run(command, input=text, text=True, capture_output=True).stderr == ""
 
 
 COUNT_THREADS = """
