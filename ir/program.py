@@ -10,6 +10,7 @@ Every step names its loop axes i0, i1, ... in the order of its `extents`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -430,8 +431,8 @@ class Program:
         return {*self.storage, *self.storage.values()}
 
     def typical(self, *sizes: Index) -> int:
-        """Their product, as it was when traced."""
-        return ix.estimate(ix.mul(*sizes), self.hints)
+        """Their product, as it was when traced. A symbolic size that was 0 then counts as 1."""
+        return math.prod(size if type(size) is int else ix.estimate(size, self.hints) or 1 for size in sizes)
 
     def root(self, value: Value) -> Value:
         return self.storage.get(value, value)

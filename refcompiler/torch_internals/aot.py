@@ -18,6 +18,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import counters
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import collect_metadata_analysis
 from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
@@ -55,9 +56,11 @@ class _WithDraws(set[Any]):
         return (draws and "attention" not in op.name()) or super().__contains__(op)
 
 
-def _distinct_tangents() -> contextlib.AbstractContextManager[Any]:
-    """A gradient is traced with its output's strides. Those of `unfold` would give several elements one address."""
-    guess = MemoryFormatMeta.from_tensor
+@contextlib.contextmanager
+def _ordinary_tangents() -> Iterator[None]:
+    """A gradient is traced like its output. But those that arrive are never negated or conjugated lazily, and the
+    strides of `unfold` would give several elements one address."""
+    guess, coerce = MemoryFormatMeta.from_tensor, collect_metadata_analysis.coerce_tangent_and_suggest_memory_format
 
     def from_tensor(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if is_row_major(x) or not layout_of(x).overlaps:
@@ -65,7 +68,15 @@ def _distinct_tangents() -> contextlib.AbstractContextManager[Any]:
         with torch._functorch.config.patch(guess_tangent_strides_as_outputs=False):
             return guess(x, *args, **kwargs)
 
-    return mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor))
+    def resolved(x: Any) -> Any:
+        is_lazy = isinstance(x, torch.Tensor) and (x.is_conj() or x.is_neg())
+        return coerce(x.detach().resolve_conj().resolve_neg() if is_lazy else x)
+
+    with (
+        mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor)),
+        mock.patch.object(collect_metadata_analysis, "coerce_tangent_and_suggest_memory_format", resolved),
+    ):
+        yield
 
 
 def trace_to_aten(
@@ -80,7 +91,7 @@ def trace_to_aten(
         torch._functorch.config.patch(_SETTINGS),
         compiling,
         effects,
-        _distinct_tangents(),
+        _ordinary_tangents(),
         contextlib.ExitStack() as stack,
     ):
         traced = aot_export_joint_with_descriptors(

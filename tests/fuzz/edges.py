@@ -127,7 +127,7 @@ class Scenario:
 
 def _may_be_scaled(x, inputs):
     """In autograd's sight, so that all that shares its memory has other gradients. Eager refuses a chunk."""
-    is_free = x.requires_grad and layout_of([x, *inputs])[0].count(0) == 1
+    is_free = x.grad_fn is not None and layout_of([x, *inputs])[0].count(0) == 1
     return is_free and not Layout(tuple(x.shape), x.stride(), x.dtype).overlaps
 
 

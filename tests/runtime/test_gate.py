@@ -105,3 +105,17 @@ def test_a_saved_value_whose_memory_was_freed_is_an_error():
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="has been freed"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("lazily", [torch._neg_view, lambda x: torch.complex(x, x + 1).conj()], ids=["neg", "conj"])
+def test_the_gradient_of_a_result_that_is_negated_or_conjugated_lazily(lazily):
+    def f(x):
+        piece = x.chunk(2, 2)[-1]
+        return piece.reshape(4, -1), piece.expand(-1, -1, 3)
+
+    def gradient(f):
+        results = f(lazily(x := torch.arange(24.0).view(3, 4, 2).requires_grad_()))
+        incoming = [torch.arange(float(y.numel())).view(y.shape) * (1 + 2j if y.is_complex() else 1) for y in results]
+        return results, grad(results, x, [g.mT.contiguous().mT for g in incoming])
+
+    assert_close(gradient(refcompiler.compile(f)), gradient(f))

@@ -52,3 +52,11 @@ def test_a_body_that_writes_to_a_tensor_is_compiled(fn):
     for sign in (1, -1):
         counted.check(torch.randn(4), torch.ones(4) * sign)
     assert len(counted.seen[0].plan.with_bodies()) == 3
+
+
+def test_a_reduction_whose_symbolic_length_is_zero_when_traced():
+    def f(x, weight):
+        empty = x.diagonal()[-1:4] + 1
+        return F.linear(empty, weight), empty.sum(), empty.cumsum(0)
+
+    CPU.check(f, torch.randn(12, 5), torch.randn(1, 0), dynamic=True)
