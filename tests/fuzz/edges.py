@@ -12,8 +12,7 @@ import random
 import torch
 
 import refcompiler
-from refcompiler.ir.layout import Layout
-from tests.fuzz.generator import AGREES, UPSTREAM, Generator, layout_of
+from tests.fuzz.generator import AGREES, UPSTREAM, Generator, layout_of, overlaps
 
 REFUSED = "refused as in eager"
 _OVERWRITTEN = "modified by an inplace operation"
@@ -127,8 +126,7 @@ class Scenario:
 
 def _may_be_scaled(x, inputs):
     """In autograd's sight, so that all that shares its memory has other gradients. Eager refuses a chunk."""
-    is_free = x.grad_fn is not None and layout_of([x, *inputs])[0].count(0) == 1
-    return is_free and not Layout(tuple(x.shape), x.stride(), x.dtype).overlaps
+    return x.grad_fn is not None and layout_of([x, *inputs])[0].count(0) == 1 and not overlaps(x)
 
 
 def _copies(tensors):

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+from refcompiler.ir.layout import Layout
+
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 17, 33, 48, 130]
 FLOATS = ["float32"] * 6 + ["float64", "bfloat16", "float16"]
 DTYPES = [*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool"]
@@ -39,6 +41,10 @@ class RandomProgram:
 
 def storage_of(x):
     return x.untyped_storage()._cdata
+
+
+def overlaps(x):
+    return Layout(tuple(x.shape), x.stride(), x.dtype).overlaps
 
 
 def layout_of(tensors):
@@ -265,7 +271,7 @@ class Generator:
 
     def update(self, a, x):
         b = self.partner(x, same_dtype=True)
-        if a in self.overlapping or x.dtype == torch.int64 or not self.is_exact(b):
+        if a in self.overlapping or overlaps(x) or x.dtype == torch.int64 or not self.is_exact(b):
             return None
         # Eager leaves the result undefined when the two sides partly overlap.
         b += ".clone()" * (storage_of(self.values[b]) == storage_of(x))
