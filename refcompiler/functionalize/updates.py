@@ -89,6 +89,9 @@ def narrow_returned_pieces(captured: fx.GraphModule) -> None:
         is_cut = isinstance(pieces, list | tuple) and all(user.target is operator.getitem for user in node.users)
         if not is_cut or not internals.version_of(whole) or internals.storage_id(whole) not in returned:
             continue
+        written = [*graph.find_nodes(op="placeholder"), *(_destination(x) for x in graph.nodes if x > node)]
+        if not internals.share_storage(whole, example(written)):  # an intermediate that changed only before the cut
+            continue
         dim = node.kwargs.get("dim", next(iter(node.args[_CUTS[_name(node)] :]), 0))
         for user in list(node.users):
             with graph.inserting_before(user):

@@ -61,3 +61,13 @@ def test_a_piece_is_returned_after_its_base_has_changed(cut, of_input, dynamic):
         return piece.data, piece.stride(), piece.storage_offset(), torch.autograd.grad(base.square().sum(), leaf)
 
     torch.testing.assert_close(observe(refcompiler.compile(fn, dynamic=dynamic)), observe(fn), rtol=0, atol=0)
+
+
+def test_a_piece_of_what_changed_only_before_the_cut_is_still_refused():
+    def fn(x):
+        base = (x * 2).add_(1)
+        return base, base[1:].chunk(2)[1]
+
+    _, piece = refcompiler.compile(fn)(torch.ones(5, requires_grad=True))
+    with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+        piece.mul_(2)
