@@ -66,8 +66,8 @@ def test_a_piece_is_returned_after_its_base_has_changed(cut, of_input, dynamic):
 def test_a_piece_of_what_changed_only_before_the_cut_is_still_refused():
     def fn(x):
         base = (x * 2).add_(1)
-        return base, base[1:].chunk(2)[1]
+        return base, base[1:].chunk(2)[1], base[2:]
 
-    _, piece = refcompiler.compile(fn)(torch.ones(5, requires_grad=True))
+    _, piece, _ = refcompiler.compile(fn)(torch.ones(5, requires_grad=True))
     with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
         piece.mul_(2)
