@@ -108,16 +108,10 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
 def symbols_in(tree: Any) -> frozenset[Symbol]:
     """The run-time scalars among arguments."""
     found: set[Symbol] = set()
-    waiting = [tree]
-    while waiting:
-        if type(x := waiting.pop()) is int:
-            continue
-        if isinstance(x, list | tuple | dict):
-            waiting += x.values() if isinstance(x, dict) else x
-        elif isinstance(x, Ref):
-            waiting += *x.shape, *x.at, x.strides
-        elif ix.is_symbolic(x):
-            found |= ix.symbols(x)
+    for leaf in flat(tree):
+        for index in (*leaf.shape, *leaf.at, *(leaf.strides or ())) if isinstance(leaf, Ref) else (leaf,):
+            if ix.is_symbolic(index):
+                found |= ix.symbols(index)
     return frozenset(symbol for symbol in found if ix.axis_number(symbol) is None)
 
 
