@@ -32,7 +32,7 @@ def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: E
         with (
             log,
             composites.as_in_eager(captured),
-            internals.correcting_fake_results(repairs.true_results),
+            internals.correcting_fake_results(repairs.true_results, repairs.METAS),
             internals.tracing_once(layers.repeated_layers(captured)),
         ):
             traced = Traced(*internals.trace_to_aten(captured, inputs, table))

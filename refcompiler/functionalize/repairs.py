@@ -113,6 +113,25 @@ def laid_out_as(op: Any, decomposition: Callable[..., Any], *args: Any, **kwargs
     return result
 
 
+# Meta functions that fail on a check of their own
+
+
+def _resized_empty_image(image: torch.Tensor, size: list[int], *_: Any, **__: Any) -> Any:
+    """PyTorch's gives an int to a check that takes a bool, even for an empty batch, which eager accepts.
+
+    The library gets every empty tensor, so eager's kernel will say whether the sizes are valid.
+    """
+    is_empty = any(internals.guard_or_false(length == 0) for length in image.shape)
+    return image.new_empty((*image.shape[:2], *size)) if is_empty else NotImplemented
+
+
+METAS: dict[Any, Callable[..., Any]] = {
+    getattr(aten, f"{name}{rank}d").default: _resized_empty_image
+    for name in ("upsample_nearest", "_upsample_nearest_exact")
+    for rank in (1, 2, 3)
+}
+
+
 # Ops that cannot be asked, because they draw random numbers or their result's size depends on data
 
 

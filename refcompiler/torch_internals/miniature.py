@@ -107,8 +107,13 @@ def device_of(x: torch.Tensor) -> torch.device:
 
 
 @contextlib.contextmanager
-def correcting_fake_results(correct: Callable[[Any, Any, Any, Any], Any]) -> Iterator[None]:
-    """In this thread, `correct(op, args, kwargs, results)` has the last word on each op that runs on fake tensors."""
+def correcting_fake_results(
+    correct: Callable[[Any, Any, Any, Any], Any], metas: Mapping[Any, Callable[..., Any]]
+) -> Iterator[None]:
+    """In this thread, `correct(op, args, kwargs, results)` has the last word on each op that runs on fake tensors.
+
+    An op's entry in `metas` has the first word, and leaves a call to PyTorch by returning NotImplemented.
+    """
     dispatch, thread, depth = FakeTensorMode.dispatch, threading.get_ident(), 0
 
     def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,6 +122,8 @@ def correcting_fake_results(correct: Callable[[Any, Any, Any, Any], Any]) -> Ite
             return dispatch(mode, op, types, args, kwargs)
         depth += 1
         try:
+            if op in metas and (results := metas[op](*args, **(kwargs or {}))) is not NotImplemented:
+                return results
             results = dispatch(mode, op, types, args, kwargs)
             if type(results) is not FakeTensor and not isinstance(results, list | tuple):
                 return results

@@ -42,3 +42,16 @@ def test_symbolic_sizes_stay_symbolic():
     for size, wanted in (((5, 9), (11, 7)), ((12, 7), (12, 30))):
         counted.check(leaf(2, 3, *size), torch.ones(wanted), tolerance=1e-4)
     assert counted.graphs == ["forward", "backward"] and not counted.library_ops
+
+
+@pytest.mark.parametrize(("mode", "rank"), [("nearest", 1), ("nearest", 2), ("nearest-exact", 3), ("bilinear", 2)])
+def test_an_empty_batch_is_resized_and_an_empty_image_gets_eagers_error(mode, rank):
+    def fn(x):
+        return F.interpolate(x, size=[4] * rank, mode=mode)
+
+    rest = [3] * (rank - 1)
+    CPU.check(fn, leaf(0, 2, 3, *rest))
+    for shape, words in ((1, 2, 0), "should be greater than 0, but got input"), ((1, 0, 3), "Non-empty"):
+        with pytest.raises(RuntimeError, match=rf"(?s){words}.*F\.interpolate") as raised:
+            CPU.compile(fn)(torch.randn(*shape, *rest))
+        assert not isinstance(raised.value, torch._dynamo.exc.BackendCompilerFailed)
