@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import fx
 
 from refcompiler.backends.device import ProductShape
 from refcompiler.ir import index as ix
@@ -33,6 +34,17 @@ def int8_product(b: Builder, x: Array, weights: Array, scales: Array) -> Array:
     return b.product(x.widen(), weights.permute([1, 0]).to(torch.float32)) * scales.to(torch.float32)
 
 
+def packing() -> str:
+    """The kind of processor that PyTorch packs int4 weights for. Code that reads them serves no other kind."""
+    return torch.backends.cpu.get_cpu_capability()
+
+
+def reads_packed_weights(graph: fx.GraphModule) -> bool:
+    """Whether the code for an ATen graph depends on `packing`."""
+    bodies = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
+    return any(body.find_nodes(op="call_function", target=aten._weight_int4pack_mm_for_cpu.default) for body in bodies)
+
+
 @lowers(aten._weight_int4pack_mm_for_cpu)
 def int4_product(b: Builder, x: Array, packed: Array, group: int, scales_and_zeros: Array) -> Array:
     """Columns are packed in blocks, each laid out as [depth, block / 2] bytes.
@@ -47,7 +59,7 @@ def int4_product(b: Builder, x: Array, packed: Array, group: int, scales_and_zer
     )
     expect(x.shape[1] == depth and scales_and_zeros.shape == (ix.floordiv(depth, group), columns, 2))
     _require_generated(b, x, columns)
-    block = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability())
+    block = {"AVX512": 64, "AVX2": 32}.get(packing())
     if block is None or ix.exact_div(columns, block) is None:
         raise Unsupported("its weights are not packed in whole vector blocks")
     shape, half = (depth, columns), block // 2

@@ -24,6 +24,7 @@ from refcompiler.cache.keys import RELEASE
 from refcompiler.capture.inputs import flatten_inputs
 from refcompiler.functionalize import Traced
 from refcompiler.ir.errors import DeviceError, RefcompilerError
+from refcompiler.lower import quantized
 from refcompiler.options import Extensions, Options
 from refcompiler.runtime.gate import Operands
 from refcompiler.runtime.link import Compiled
@@ -60,6 +61,8 @@ def compile_captured(
     captured: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: pipeline.Observer | None = None
 ) -> Callable[..., Any]:
     """The pipeline's, but with a result that can be saved if PyTorch means to."""
+    if internals.will_be_saved(captured):
+        internals.guard_saved_function(captured)
     if not internals.will_be_saved(captured) or flatten_inputs(captured, inputs)[0] is not captured:
         return pipeline.compile_captured(captured, inputs, options, observe)
     ambient = internals.ambient_state()
@@ -68,9 +71,11 @@ def compile_captured(
         members: dict[str, bytes] | Exception = _describe(captured, traced, options.extensions)
     except _CANNOT_PICKLE as error:
         members = error.with_traceback(None)
+    packing = quantized.packing() if quantized.reads_packed_weights(traced.graph) else None
     compiled = pipeline.compile_traced(traced, operands, options)
     manifest = {
         "release": RELEASE,
+        "packing": packing,
         "torch": torch.__version__,
         "options": {name: getattr(options, name) for name in _OPTIONS},
         "default_dtype": str(torch.get_default_dtype()),
@@ -136,6 +141,8 @@ def _as_built(manifest: Mapping[str, Any], members: Mapping[str, bytes]) -> Comp
     """The code in the file, or why it cannot be used."""
     if manifest["release"] != RELEASE:
         return "another release of refcompiler, PyTorch or Python built it"
+    if manifest["packing"] not in (None, quantized.packing()):
+        return f"it reads int4 weights as PyTorch packs them for {manifest['packing']}, not for {quantized.packing()}"
     if "built" not in members:
         return "its plan could not be saved"
     compiled, built = pickle.loads(members["built"])

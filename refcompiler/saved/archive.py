@@ -3,7 +3,7 @@
 Version 1 is a ZIP archive of these members.
 
     manifest.json   "format", "version", "release" (a digest of the source that wrote it), "torch", "options",
-                    "default_dtype", "deterministic", "ambient" and "operands"
+                    "default_dtype", "deterministic", "ambient" and "operands". Other keys describe `built`
     aten            the ATen graph, before the cut between forward and backward, and AOTAutograd's records of it
     captured        Dynamo's graph, for second derivatives and for inputs that no kernel can take; may be missing
     extensions      the user's passes, lowerings and then each loop pass, by name; missing if there are none, and empty

@@ -20,7 +20,7 @@ from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, high
 from torch.nn.attention import flex_attention
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
-from refcompiler.torch_internals.saving import savable_guards
+from refcompiler.torch_internals.saved_guards import savable_guards
 
 OptimizedModule = eval_frame.OptimizedModule  # what `torch.compile` returns for a module
 

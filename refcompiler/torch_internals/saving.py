@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import fx
 from torch._dynamo.aot_compile_types import SerializableCallable
-from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
-from torch._dynamo.source import TypeSource
 from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
 
 __all__ = ["SAVING_METHODS", "SerializableCallable", "artifact_recorder", "record_precompiled", "will_be_saved"]
@@ -22,31 +19,6 @@ SAVING_METHODS = ("_aot_compile", "_save_aot_compiled_module", "_load_aot_compil
 
 def will_be_saved(captured: fx.GraphModule) -> bool:
     return getattr(captured, "_backend_id", None) is not None
-
-
-def savable_guards(entries: Sequence[Any]) -> list[bool]:
-    """`aot_compile` leaves out guards on globals and on which code is called, since a file cannot name it.
-
-    It misses two kinds of those, and gives up at them: on a code object, and on a class that is made inside a function.
-    """
-    unsaved = CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES
-    local = {x.orig_guard.originating_source for x in entries if callable(x.value) and _is_local(type(x.value))}
-
-    def is_on_code(x: Any) -> bool:
-        source = x.orig_guard.originating_source
-        if x.guard_type == "TYPE_MATCH" and source in local:
-            return True
-        while base := getattr(source, "base", None):
-            if isinstance(source, TypeSource) and base in local:
-                return True
-            source = base
-        return "ID_MATCH" in x.derived_guard_types and isinstance(x.value, types.CodeType)
-
-    return [not (x.is_global or x.guard_type in unsaved or is_on_code(x)) for x in entries]
-
-
-def _is_local(kind: type) -> bool:
-    return "<locals>" in kind.__qualname__
 
 
 class _Precompiled(BackendCacheArtifact[Any]):

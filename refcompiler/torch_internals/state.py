@@ -10,14 +10,16 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch import fx
-from torch._dynamo import compiled_autograd
+from torch._dynamo import compiled_autograd, symbolic_convert
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._guards import TracingContext
 from torch.nn import attention
 
+from refcompiler.torch_internals.saved_guards import UNBOUND_METHODS
 from refcompiler.torch_internals.values import size_hints
 from refcompiler.torch_internals.watch import autocast_state
 
@@ -30,7 +32,8 @@ def settings() -> list[object]:
     c = torch._C
     return [
         torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
+        [torch.are_deterministic_algorithms_enabled(), torch.utils.deterministic.fill_uninitialized_memory],  # type: ignore[attr-defined]
+        torch.backends.cpu.get_cpu_capability(),  # it decides how PyTorch packs weights
         [getattr(c, name)() for name in _ATTENTION_SETTINGS],
         [torch.backends.mkldnn.matmul.fp32_precision, torch.backends.mkldnn.conv.fp32_precision],  # type: ignore[attr-defined]
         [torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch.get_num_threads() > 1],
@@ -44,6 +47,15 @@ def guard_choice_of_attention(captured: fx.GraphModule) -> None:
         for name in _ATTENTION_SETTINGS:
             setting = CallFunctionNoArgsSource(AttrSource(AttrSource(ImportSource("torch"), "_C"), name))
             install_guard(setting.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def guard_methods_used_as_functions() -> None:
+    """Dynamo would keep the graph that it made for `f(torch.Tensor.tanh, x)` for `f(torch.Tensor.sigmoid, x)`."""
+    if (translator := getattr(symbolic_convert.tls, "current_tx", None)) is None or not TracingContext.try_get():
+        return
+    for source, variable in translator.output.variable_tracker_cache.items():
+        if type(variable) is TorchInGraphFunctionVariable and isinstance(variable.value, UNBOUND_METHODS):
+            install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
 def tracing_state() -> list[object] | None:

@@ -1,5 +1,7 @@
 """What the tests save. Other processes import this too."""
 
+import enum
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -32,3 +34,30 @@ def check(fn, *args, **kwargs):
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3))
+
+
+class Order(enum.Enum):
+    BEFORE, AFTER = range(2)
+
+
+class Layer(nn.Module):
+    def __init__(self, activation=F.relu, order=Order.AFTER):
+        super().__init__()
+        self.linear, self.activation, self.order = nn.Linear(4, 4), activation, order
+
+    def forward(self, x):
+        return self.activation(self.linear(x)) if self.order is Order.AFTER else self.linear(self.activation(x))
+
+
+def int4_product(x, packed, scales):
+    return torch._weight_int4pack_mm_for_cpu(x, packed, 32, scales)
+
+
+def int4_operands():
+    torch.manual_seed(0)
+    packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (256, 256), dtype=torch.int32), 1)
+    return torch.randn(2, 256), packed, torch.rand(8, 256, 2)
+
+
+def check_int4(fn):
+    torch.testing.assert_close(fn(*int4_operands()), int4_product(*int4_operands()), rtol=1e-4, atol=1e-3)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.aot_compile import ModelInput
 from torch.testing import assert_close
 
@@ -16,7 +17,8 @@ import refcompiler
 from refcompiler import RefcompilerError, pipeline, saved
 from refcompiler.backends.c import library
 from refcompiler.saved import SavedGraph, archive
-from tests.saved.programs import block, check, inputs, network
+from tests.harness import IS_TORCH_2_11
+from tests.saved.programs import Layer, Order, block, check, check_int4, inputs, int4_operands, int4_product, network
 
 ROOT = Path(__file__).parents[2]
 
@@ -98,6 +100,62 @@ def test_a_module_whose_class_has_no_name_is_saved(path):
     x = torch.randn(4)
     save(refcompiler.compile(applies, fullgraph=True), path, wrapped(sine), x)
     assert_close(load(path)(wrapped(sine), x), x.sin() + 1)
+    with pytest.raises(RuntimeError, match="check failed"):
+        load(path)(wrapped(torch.cos), x)
+
+
+def scaling(factor):
+    return (lambda x: x * 2) if factor == 2 else (lambda x: x * 3)
+
+
+def hooked():
+    layer = Layer()
+    layer.linear.register_forward_hook(lambda module, args, result: -result)
+    return layer
+
+
+def patched():
+    layer = Layer()
+    layer.linear.forward = torch.sin
+    return layer
+
+
+UNLIKE_LAYERS = {
+    "function": (Layer, lambda: Layer(F.silu)),
+    "builtin": (lambda: Layer(torch.tanh), lambda: Layer(torch.sigmoid)),
+    "method": (lambda: Layer(torch.Tensor.tanh), lambda: Layer(torch.Tensor.sigmoid)),
+    "operator": (lambda: Layer(torch.ops.aten.sin.default), lambda: Layer(torch.ops.aten.cos.default)),
+    "lambda": (lambda: Layer(scaling(2)), lambda: Layer(scaling(3))),
+    "enum": (Layer, lambda: Layer(order=Order.BEFORE)),
+    "hook": (Layer, hooked),
+    "forward": (Layer, patched),
+}
+
+
+@pytest.mark.parametrize("difference", UNLIKE_LAYERS)
+@torch.no_grad()
+def test_a_module_that_calls_other_code_is_refused(difference, path):
+    if difference == "method" and IS_TORCH_2_11:
+        pytest.skip("Dynamo cannot trace a method that a module holds")
+    (make, make_other), x = UNLIKE_LAYERS[difference], torch.randn(2, 4)
+    save(refcompiler.compile(make().forward, fullgraph=True), path, x)
+    loaded, alike = load(path), make()
+    assert_close(loaded(alike, x), alike(x))
+    with pytest.raises(RuntimeError, match="check failed"):
+        loaded(make_other(), x)
+
+
+def calls(function, x):
+    return function(x) + 1
+
+
+def test_a_function_argument_is_checked_under_torch_compile_too(path):
+    x = torch.randn(4)
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        save(torch.compile(calls, backend="refcompiler", fullgraph=True), path, torch.sin, x)
+    assert_close(load(path)(torch.sin, x), x.sin() + 1)
+    with pytest.raises(RuntimeError, match="check failed"):
+        load(path)(torch.cos, x)
 
 
 def selects(x):
@@ -138,6 +196,18 @@ def test_code_for_another_processor_is_rebuilt_or_refused(path, monkeypatch, cap
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(RefcompilerError, match=r"this processor lacks.*needs a C compiler"):
         load(path)
+
+
+def test_int4_weights_are_read_as_the_loading_processor_packs_them(path):
+    compiled = refcompiler.compile(int4_product, fullgraph=True)
+    check_int4(compiled)
+    save(compiled, path, *int4_operands())
+    code = f"""
+import refcompiler
+check_int4(torch.compiler.load_compiled_function(open({str(path)!r}, 'rb')))
+check_int4(refcompiler.compile(int4_product, fullgraph=True))
+"""
+    in_a_new_process(code, ATEN_CPU_CAPABILITY="default")
 
 
 def to_cosine(graph):
@@ -201,5 +271,9 @@ def test_cache_artifacts_warm_an_empty_cache(tmp_path, monkeypatch):
 def test_caching_precompile_skips_dynamo_in_a_second_process(tmp_path):
     places = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "dynamo"), "TORCH_CACHING_PRECOMPILE": "1"}
     code = "import refcompiler\n{}check(refcompiler.compile(block), trains=True)\n"
-    in_a_new_process(code.format("") + "torch.compiler.save_cache_artifacts()", **places)
+    layers = """
+for layer in Layer(torch.tanh), Layer(torch.sigmoid):  # this setting drops Dynamo's own guard on the activation
+    torch.testing.assert_close(refcompiler.compile(layer.forward)(torch.ones(4)), layer(torch.ones(4)))
+"""
+    in_a_new_process(code.format("") + layers + "torch.compiler.save_cache_artifacts()", **places)
     in_a_new_process(code.format("torch.compiler.set_stance('fail_on_recompile')\n"), **places)
