@@ -48,6 +48,7 @@ class Backend:
     def __call__(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         internals.note_graph(captured)
         internals.guard_choice_of_attention(captured)
+        internals.guard_methods_used_as_functions()
         traced = [inputs, [node.meta.get("example_value") for node in captured.graph.nodes]]
         self._devices_seen.update(x.device for x in flat(traced) if isinstance(x, torch.Tensor))
         try:

@@ -75,3 +75,9 @@ def test_a_hook_that_takes_keywords_is_noticed():
         compiled(x)
         with network[0].register_forward_hook(hook, with_kwargs=keywords):
             assert_close(compiled(x), network(x))
+
+
+def test_a_method_that_is_passed_as_a_function_is_guarded():
+    compiled, x = refcompiler.compile(lambda activation, x: activation(x) * 2), torch.randn(4)
+    for activation in torch.Tensor.tanh, torch.Tensor.sigmoid:
+        assert_close(compiled(activation, x), activation(x) * 2)
