@@ -57,7 +57,7 @@ static void release(struct buffer *b) {
 
 static void launch(void) {
     i64 kernel = read_number(), tensors = read_number(), count = tensors + read_number() + 1;
-    i64 args[count], table[count + 4];
+    i64 args[count + 2], table[count + 4];
     struct buffer buffers[tensors];
     for (struct buffer *b = buffers; b < buffers + tensors; b++) {
         b->bytes = read_number(), b->is_written = read_number(), b->contents = malloc(b->bytes + 1);
@@ -65,7 +65,8 @@ static void launch(void) {
     }
     for (i64 k = tensors; k < count - 1; k++) args[k] = read_number();
     /* A batch of one, so that the code for batches runs too. */
-    table[0] = table[count + 3] = 0, table[1] = (i64)kernels[kernel], table[2] = count;
+    args[count] = args[count + 1] = 0; /* it has no workspace, and starts at its first kernel */
+    table[0] = count, table[count + 3] = 0, table[1] = (i64)kernels[kernel], table[2] = count;
     for (i64 k = 0; k < count; k++) table[3 + k] = k;
     for (int run = 0; run < 4; run++) {
         for (i64 k = 0; k < tensors; k++) args[k] = (i64)place(&buffers[k], run & 1);

@@ -7,7 +7,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,11 +25,30 @@ def _maker(tensors: int, scalars: str, is_batch: bool = False) -> Callable[..., 
     parameters = [f"a{k}" for k in range(tensors + len(scalars))]
     packed = [f"{name}.data_ptr()" for name in parameters[:tensors]] + parameters[tensors:] + ["threads()"]
     layout = f"={'Q' * tensors}{scalars}q"
-    scope = {"threads": torch.get_num_threads, "pack": struct.Struct(layout + "Q" * is_batch).pack}
+    scope: dict[str, Any] = {"threads": torch.get_num_threads}
     if not is_batch:
+        scope["pack"] = struct.Struct(layout).pack
         return eval(f"lambda entry: lambda {', '.join(parameters)}: entry(pack({', '.join(packed)}))", scope)
-    call = f"(status := entry(table, pack({', '.join(packed)}, workspace(size)))) and fail(status >> 8, status & 255)"
-    return eval(f"lambda entry, table, workspace, size, fail: lambda {', '.join(parameters)}: {call}", scope)
+    scope |= {"pack": struct.Struct(layout + "Qq").pack, "this_thread": _this_thread, "new_workspace": _new_workspace}
+    exec(_BATCH.format(parameters=", ".join(parameters), packed=", ".join(packed)), scope)
+    return scope["make"]
+
+
+# A signal handler may run in a pause, and call another batch. So the workspace is taken away for as long as it is used.
+_BATCH = """
+def make(entry, table, size, fail):
+    def launch({parameters}):
+        workspace, this_thread.workspace = this_thread.workspace, None
+        if workspace is None or workspace.size < size:
+            workspace = new_workspace(size)
+        status = entry(table, pack({packed}, workspace.address, 0))
+        while status and not status & 255:
+            status = entry(table, pack({packed}, workspace.address, status >> 8))
+        this_thread.workspace = workspace
+        return status and fail(status >> 8, status & 255)
+
+    return launch
+"""
 
 
 def single(library: ctypes.CDLL, name: str, tensors: int, scalars: str) -> Launcher:
@@ -39,19 +58,22 @@ def single(library: ctypes.CDLL, name: str, tensors: int, scalars: str) -> Launc
     return launcher
 
 
-class _Workspace(threading.local):
-    """One for each thread, shared by all its batches. None of them can call another."""
-
-    size = address = 0
-
-    def reserve(self, size: int) -> int:
-        if size > self.size:
-            self.memory = torch.UntypedStorage(size, device="cpu")
-            self.size, self.address = size, self.memory.data_ptr()
-        return self.address
+class _Workspace(NamedTuple):
+    memory: torch.UntypedStorage
+    size: int
+    address: int
 
 
-_workspace = _Workspace()
+def _new_workspace(size: int) -> _Workspace:
+    memory = torch.UntypedStorage(size, device="cpu")
+    return _Workspace(memory, size, memory.data_ptr())
+
+
+class _ThisThread(threading.local):
+    workspace: _Workspace | None = None  # shared by all its batches
+
+
+_this_thread = _ThisThread()
 
 
 def batch(
@@ -65,6 +87,6 @@ def batch(
         table += [*(~x.bytes if isinstance(x, Offset) else x for x in arguments), threads]
     entry = entries[0].launcher.library.threads.refcompiler_batch  # type: ignore[attr-defined]
     packed = struct.pack(f"={len(table) + 1}q", *table, 0)
-    batched = _maker(tensors, scalars, True)(entry, packed, _workspace.reserve, workspace, fail)
+    batched = _maker(tensors, scalars, True)(entry, packed, workspace, fail)
     batched.members = [launcher for launcher, _ in entries]  # the table's addresses keep no library loaded
     return batched

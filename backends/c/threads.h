@@ -26,7 +26,7 @@ struct crew {
     i64 size;        /* 0 until the region is open */
     _Alignas(64) i64 finished; /* by all helpers, in all rounds */
     _Alignas(64) const i64 *table, *args;
-    i64 workspace;
+    i64 workspace, started;
     i32 kernels_done, status, is_wanted;
 };
 
@@ -84,6 +84,20 @@ i32 refcompiler_share_tasks(task_range *run, const i64 *args, i64 tasks, i64 par
     return job.fault;
 }
 
+/* Python handles a signal, such as Ctrl-C, only when it has control. So a batch pauses after this many milliseconds. */
+#define TIME_SLICE 20
+
+INLINE i64 milliseconds(void) {
+    struct { long seconds, nanoseconds; } now;
+    extern int clock_gettime(int, void *);
+#ifdef __linux__
+    clock_gettime(6 /* CLOCK_MONOTONIC_COARSE, which costs a few loads */, &now);
+#else
+    clock_gettime(0 /* CLOCK_REALTIME */, &now);
+#endif
+    return now.seconds * 1000 + now.nanoseconds / 1000000;
+}
+
 static void run_next_kernel(struct crew *crew) {
     const i64 *entry = crew->table;
     i64 own[entry[1]];
@@ -91,6 +105,7 @@ static void run_next_kernel(struct crew *crew) {
     i32 fault = ((i32(*)(const i64 *))entry[0])(own);
     if (fault) crew->status = crew->kernels_done << 8 | fault;
     crew->kernels_done++, crew->table += 2 + entry[1];
+    if (!fault && *crew->table && milliseconds() - crew->started >= TIME_SLICE) crew->status = crew->kernels_done << 8;
 }
 
 static void work_in_crew(void *data) {
@@ -111,9 +126,11 @@ static void work_in_crew(void *data) {
 /* Runs kernels in turn. The table starts with the number of the argument that points to the workspace. Then each
    kernel has its address, its argument count, and for each argument the number of one of ours, or the complement of
    an offset into the workspace. Returns the first kernel that faults, times 256, plus its faults.
+   The argument after the workspace is the kernel to start at. A pause returns the next one, times 256, and no fault.
    The crew gathers only after a kernel has used threads, and if two more kernels follow. */
 i32 refcompiler_batch(const i64 *table, const i64 *args) {
-    struct crew crew = {.table = table + 1, .args = args, .workspace = args[*table]};
+    struct crew crew = {.table = table + 1, .args = args, .workspace = args[*table], .started = milliseconds()};
+    for (; crew.kernels_done < args[*table + 1]; crew.kernels_done++) crew.table += 2 + crew.table[1];
     if (refcompiler_openmp.may_spin) callers_crew = &crew;
     while (*crew.table && !crew.status) {
         if (crew.is_wanted && crew.table[2 + crew.table[1]]) refcompiler_openmp.parallel(work_in_crew, &crew, 0, 0);

@@ -1,5 +1,7 @@
 """Runs of CPU kernels that share one native call and a workspace."""
 
+import contextlib
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,3 +52,44 @@ def test_the_profiler_sees_each_launch_by_name(one_target):
     counts = {event.key: event.count for event in profile.key_averages() if event.key.startswith("kernel")}
     assert counts == {kernel.name: kernel.launches for kernel in kernels}
     assert torch.equal(got, want)
+
+
+def slow(x, w, progress):
+    """Several time slices of one thread, in one batch."""
+    for _ in range(4):
+        x = (x[:, :, None] * w).sin().mean(1).softmax(0) * 64
+    progress.copy_(x.sum())
+    return x
+
+
+@pytest.fixture
+def one_thread():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("interrupts", [True, False])
+def test_a_signal_is_handled_between_kernels(interrupts, one_thread):
+    """A handler that returns may have run another batch meanwhile, which must leave this one's temporaries alone."""
+    compiled, other = CPU.compile(slow), CPU.compile(alternate)
+    x, w, small, seen = torch.randn(256, 512), torch.randn(512, 512), torch.randn(200, 300), []
+    want, progress = compiled(x, w, torch.zeros(())), torch.zeros(())
+    other(small)
+
+    def handler(*_):
+        seen.append(progress.item())
+        other(small)
+        if interrupts:
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+    try:
+        with pytest.raises(KeyboardInterrupt) if interrupts else contextlib.nullcontext():
+            assert torch.equal(compiled(x, w, progress), want)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
+    assert seen == [0]
