@@ -100,7 +100,11 @@ def compile_captured(
 def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Traced, gate.Operands]:
     check_size(len(captured.graph.nodes), "functionalize")
     traced = functionalize(captured, inputs, options.extensions)
-    return traced, gate.describe(inputs, traced.convention.written(len(inputs)))
+    operands = gate.describe(inputs, traced.convention.written(len(inputs)))
+    if options.freeze:  # only weights whose changes can be seen
+        watched = (k for k in operands.resident if internals.can_be_marked(inputs[k]))
+        operands = operands._replace(resident=tuple(watched))
+    return traced, operands
 
 
 def compile_traced(traced: Traced, operands: gate.Operands, options: Options, build: Build | None = None) -> Compiled:

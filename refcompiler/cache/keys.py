@@ -127,6 +127,7 @@ def of_captured(captured: fx.GraphModule, inputs: Sequence[Any], options: Option
             x.is_inference(),
             isinstance(x, torch.nn.Parameter),
             internals.stays_in_place(x),
+            options.freeze and internals.stays_in_place(x) and internals.can_be_marked(x),
         )
         if hasattr(x, "__tensor_flatten__") and type(traced) is type(x):
             names, context = x.__tensor_flatten__()

@@ -8,6 +8,7 @@ from refcompiler.torch_internals.derivatives import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.guards import *  # noqa: F403
+from refcompiler.torch_internals.marks import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.pickling import *  # noqa: F403
 from refcompiler.torch_internals.repeats import *  # noqa: F403

@@ -105,8 +105,6 @@ def is_transformed(x: Any) -> bool:
 
 # Watching a weight
 
-is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-mark_unwritten = torch._lazy_clone
 storage_address = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it counts as no write
 
 

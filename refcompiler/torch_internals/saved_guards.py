@@ -182,7 +182,8 @@ def _describe(x: Any) -> tuple[str, str]:
     if isinstance(x, enum.Enum):
         return type(x).__module__, f"{type(x).__qualname__}.{x.name}"
     if isinstance(x, type) or inspect.isroutine(x):
-        return getattr(x, "__module__", None) or "", getattr(x, "__qualname__", type(x).__qualname__)
+        named: Any = x if hasattr(x, "__qualname__") else type(x)
+        return getattr(x, "__module__", None) or "", named.__qualname__
     return "", repr(x)
 
 

@@ -88,3 +88,67 @@ def test_an_update_that_bumps_no_version_is_noticed(update):
     for _ in range(3):
         torch.testing.assert_close(run(x), model(x), rtol=1e-3, atol=1e-3)
         UNCOUNTED_UPDATES[update](model)
+
+
+class Scale(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.register_buffer("table", table)
+
+    def forward(self, x):
+        return x * self.table.exp().sum()
+
+
+def numpys(_):
+    array = torch.rand(4096).numpy().copy()
+    return torch.from_numpy(array), array
+
+
+def lent_to_numpy(_):
+    table = torch.rand(4096)
+    return table, table.numpy()
+
+
+def mapped(folder):
+    path = str(folder / "table")
+    return [torch.from_file(path, shared=True, size=4096) for _ in range(2)]
+
+
+@pytest.mark.parametrize("compiled_for_it", [True, False])
+@pytest.mark.parametrize("make", [numpys, lent_to_numpy, mapped])
+def test_a_write_that_pytorch_never_sees_is_noticed(make, compiled_for_it, tmp_path):
+    (table, other_way_in), x = make(tmp_path), torch.ones(3)
+    model, run = Scale(table), CPU.compile(lambda model, x: model(x), options=FREEZE)
+    if not compiled_for_it:
+        run(Scale(torch.ones(4096)), x)
+    for place in range(1, 4):
+        torch.testing.assert_close(run(model, x), model(x), rtol=1e-4, atol=0)
+        other_way_in[place] = 9
+
+
+def grow(table):
+    table.resize_(64).fill_(2).resize_(8)
+
+
+def offload_and_restore(table):
+    table.untyped_storage().resize_(0)
+    table.untyped_storage().resize_(32)
+    table.data.fill_(2)
+
+
+@pytest.mark.parametrize("resize", [grow, offload_and_restore])
+def test_a_frozen_weight_can_be_resized(resize):
+    model, x = Scale(torch.ones(8)), torch.ones(3)
+    run = CPU.compile(model, options=FREEZE)
+    run(x)
+    resize(model.table)
+    torch.testing.assert_close(run(x), model(x))
+
+
+def test_an_unchanged_weight_is_folded_once():
+    run, x = CPU.compile(Scale(torch.ones(4096)), options=FREEZE), torch.ones(3)
+    run(x)
+    with torch.profiler.profile() as profile:
+        for _ in range(4):
+            run(x)
+    assert sorted(event.count for event in profile.key_averages() if event.key.startswith("kernel")) == [1, 4]
