@@ -1,4 +1,4 @@
-"""Has Inductor write its Triton for an H100 that is not there, and reads the launches from it. Nothing is built.
+"""Has Inductor write its Triton for an H100 that is not there, and builds and counts each launch.
 
 Importing it changes the process for good.
 """
@@ -6,17 +6,21 @@ Importing it changes the process for good.
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import sympy
 import torch
 import torch.utils._triton
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
-from benchmarks.launches import Launch
+from benchmarks.launches import Launch, library_launches, sectors_and_instructions
+from refcompiler.torch_internals.values import size_hints
 
+_TARGET = GPUTarget("cuda", 90, 32)
 _H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     major=9,
@@ -36,7 +40,7 @@ _H100 = SimpleNamespace(
 
 
 def _install_h100() -> None:
-    driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
+    driver = SimpleNamespace(get_current_target=lambda: _TARGET, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     torch.utils._triton.has_triton = lambda: True
     answers = {"get_device_properties": _H100, "get_device_capability": (9, 0), "get_device_name": _H100.name}
@@ -65,16 +69,20 @@ from torch._inductor import compile_fx  # noqa: E402
 from torch._inductor.codecache import PyCodeCache  # noqa: E402
 from torch._inductor.codegen.wrapper import KernelCallLine  # noqa: E402
 from torch._inductor.graph import GraphLowering  # noqa: E402
+from torch._inductor.ir import MultiOutput  # noqa: E402
+
+_counted: dict[tuple[Any, ...], tuple[float, float]] = {}
 
 
-def compiler(launches: list[Launch]) -> Callable[..., Any]:
+def compiler(launches: list[Launch], index_bound: int) -> Callable[..., Any]:
     """A back end for fake tensors, which adds to `launches`."""
 
     def plan_only(graph: GraphLowering) -> SimpleNamespace:
         graph.codegen()
         sources = {name: source for source, name in graph.wrapper_code.src_to_kernel.items()}
         calls = (line for line in graph.wrapper_code.lines if isinstance(line, KernelCallLine) and line.triton)
-        launches.extend(_launch(graph, call, sources[call.kernel_name]) for call in calls)
+        launches.extend(_launch(graph, call, sources[call.kernel_name], index_bound) for call in calls)
+        launches.extend(_library_launches(graph))
         traced = [getattr(node, "meta", {}).get("val") for node in graph.module.graph.output_node().args[0]]
         graph.cache_key, graph.cache_path, graph.cache_linemap = "", __file__, []
         return SimpleNamespace(call=lambda _: list(map(_like, traced)), runner=None, __file__=__file__, key="")
@@ -84,16 +92,64 @@ def compiler(launches: list[Launch]) -> Callable[..., Any]:
 
 
 def _like(x: Any) -> Any:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) if torch.is_tensor(x) else x
+    if not torch.is_tensor(x):
+        return _traced_size(x)
+    shape, strides = (list(map(_traced_size, sizes)) for sizes in (x.shape, x.stride()))
+    return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
 
 
-def _launch(graph: GraphLowering, call: KernelCallLine, source: str) -> Launch:
+def _traced_size(x: Any) -> Any:
+    return x.node.hint if isinstance(x, torch.SymInt) else x
+
+
+def _number(graph: GraphLowering, size: Any) -> int:
+    """What an argument was when traced. One that is computed on the host has a name."""
+    size = getattr(size, "inner_expr", size)
+    size = sympy.sympify(size).xreplace(graph.sizevars.inv_precomputed_replacements)
+    return int(size.xreplace(size_hints(graph.sizevars.shape_env)))
+
+
+def _bytes(graph: GraphLowering, name: str) -> int:
+    buffer = graph.try_get_buffer(name)
+    if buffer is None or not buffer.has_tensor_output():
+        return 0
+    return _number(graph, buffer.get_layout().storage_size()) * buffer.get_dtype().itemsize
+
+
+def _library_launches(graph: GraphLowering) -> Iterator[Launch]:
+    for node in graph.scheduler.nodes:
+        if node.is_extern() and (op := getattr(node.node, "op_overload", None)):
+            # A call with several results has none of its own: each is taken from it by a node that follows.
+            users = [user.node for output in node.get_outputs() for user in output.users]
+            results = [node, *(user for user in users if isinstance(getattr(user, "node", None), MultiOutput))]
+            read = sum(_bytes(graph, name) for name in {each.name for each in node.read_writes.reads})
+            written = sum(_bytes(graph, name) for result in results for name in result.get_buffer_names())
+            yield from library_launches(str(op), read, written)
+
+
+def _count(kernel: Any, config: Any, arguments: Mapping[str, Any], index_bound: int) -> tuple[float, float]:
+    meta = kernel._create_compile_meta(config)
+    source = ASTSource(kernel.fn, meta["signature"], meta["constants"], meta["configs"][0])
+    binary = triton.compile(source, target=_TARGET, options=kernel._create_compile_options(config, meta))
+    passed = {name: kind for name, kind in meta["signature"].items() if name not in meta["constants"]}
+    values = [kind if kind.startswith("*") else arguments[name] for name, kind in passed.items()]
+    grid = kernel._interpret_args_grid(tuple(arguments.values()), config)[1]
+    return sectors_and_instructions(binary, values, grid, index_bound)
+
+
+def _launch(graph: GraphLowering, call: KernelCallLine, source: str, index_bound: int) -> Launch:
     source = re.sub(r"Placeholder\.\w+|KERNEL_NAME|DESCRIPTIVE_NAME", "kernel", source)
     kernel = PyCodeCache.load(source).kernel
-    numbers = [arg if isinstance(arg, str) else int(arg) for arg in call.call_args]
-    # It times several configurations on a GPU. It is credited here with the one that has the most programs.
-    programs = max(math.prod(kernel._interpret_args_grid(tuple(numbers), each)[1]) for each in kernel.configs)
-    arguments = dict(zip(kernel.fn.arg_names, numbers, strict=False))
+    kinds = kernel.triton_meta["signature"]
+    arguments = {
+        name: arg if kinds[name].startswith("*") else _number(graph, arg)
+        for name, arg in zip(kernel.fn.arg_names, call.call_args, strict=False)
+    }
+    # It times several configurations on a GPU. It is credited here with the most programs that any of them has, and
+    # with the counts of the one whose sectors and instructions have the least product.
+    programs = max(math.prod(kernel._interpret_args_grid(tuple(arguments.values()), x)[1]) for x in kernel.configs)
+    if (key := (source, *(x for x in arguments.values() if isinstance(x, int)), index_bound)) not in _counted:
+        _counted[key] = min((_count(kernel, x, arguments, index_bound) for x in kernel.configs), key=math.prod)
     extents = {name: size for name, size in arguments.items() if name.endswith("numel")}
     rows = math.prod(size for name, size in extents.items() if not name.startswith("r")) if extents else math.inf
     length = math.prod(size for name, size in extents.items() if name.startswith("r"))
@@ -110,5 +166,5 @@ def _launch(graph: GraphLowering, call: KernelCallLine, source: str) -> Launch:
     for (kind, pointer, _), count in accesses.items():
         # A workspace holds partial results, which are few.
         if isinstance(name := arguments.get(pointer), str) and (buffer := graph.try_get_buffer(name)):
-            moved[kind] += min(count, int(buffer.get_layout().storage_size())) * buffer.get_dtype().itemsize
-    return Launch(call.kernel_name, programs, moved["load"], moved["store"] + moved["atomic_add"])
+            moved[kind] += min(count * buffer.get_dtype().itemsize, _bytes(graph, name))
+    return Launch(call.kernel_name, programs, moved["load"], moved["store"] + moved["atomic_add"], *_counted[key])

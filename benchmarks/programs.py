@@ -37,7 +37,9 @@ class Maker:
         return self.constant(*shape, scale=scale).requires_grad_(self.backward)
 
     def integers(self, *shape: int, below: int) -> Tensor:
-        return torch.randint(below, shape, generator=self.generator).to(self.device)
+        integers = torch.randint(below, shape, generator=self.generator).to(self.device)
+        integers.below = below  # for the traffic suite, whose tensors are fake and hold no numbers
+        return integers
 
     def cotangent(self, *shape: int) -> Tensor | None:
         return self.constant(*shape) if self.backward else None

@@ -1,11 +1,11 @@
 """Turns results into a Markdown report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from operator import attrgetter, methodcaller
 
 from benchmarks.contenders import CONTENDERS, Task
-from benchmarks.launches import LARGE, PROCESSORS
+from benchmarks.launches import LARGE, PROCESSORS, Traffic
 from benchmarks.measure import Measurement
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row, ratio
 from benchmarks.tables import Column, duration, megabytes, table
@@ -122,6 +122,10 @@ def _floors(results: Results) -> Iterator[Section]:
         yield f"Distance from the floor: {task.lower()}", table(results.rows([task]), columns), note
 
 
+def _over_inductors(plans: Mapping[str, Traffic], figure: str) -> float | None:
+    return ratio(*(getattr(plans.get(compiler), figure, None) for compiler in ("refcompiler", "inductor")))
+
+
 def _traffic(results: Results) -> Section:
     figures = {
         "launches": ("launches", str),
@@ -135,10 +139,16 @@ def _traffic(results: Results) -> Section:
         for figure, (title, show) in figures.items()
         for name, heading in (("refcompiler", title), ("inductor", "Inductor's"))
     ]
+    columns += [
+        Column(f"{figure} over Inductor's", lambda plans, figure=figure: _over_inductors(plans, figure))
+        for figure in ("sectors", "instructions")
+    ]
     note = (
-        "Generated kernels only, counted from each compiler's plan with no GPU. Each sweep over a buffer counts. "
-        "Passes are the bytes read over those of the inputs and parameters. Programs are those of launches that move "
-        f"over {megabytes(LARGE)}. Starved is the share of all bytes that such launches move with under {PROCESSORS}."
+        "Counted from each compiler's plan with no GPU, without matrix products, convolutions and attention in the "
+        "library. Each sweep over a buffer counts. Passes are the bytes read over those of the inputs and parameters. "
+        f"Programs are those of launches that move over {megabytes(LARGE)}. Starved is the share of all bytes that "
+        f"such launches move with under {PROCESSORS}. Sectors of 32 bytes and issued instructions are counted from the "
+        "built code, and fewer is better. Instructions are unknown where another library call does part of the work."
     )
     return "Plans for an H100", table(results.traffic, columns), note
 

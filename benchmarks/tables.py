@@ -19,6 +19,10 @@ def megabytes(size: float | None) -> str:
     return "-" if size is None else f"{size / 1e6:.{1 if size >= 1e5 else 4}f} MB"
 
 
+def millions(count: float | None) -> str:
+    return "-" if count is None else f"{count / 1e6:.2f} M"
+
+
 def times(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 

@@ -1,9 +1,10 @@
-"""Lists each kernel that a workload gets for an H100, from us and from Inductor. It needs no GPU, and runs nothing.
+"""Lists each kernel that a workload gets for an H100, from us and from Inductor. It needs no GPU, and times nothing.
 
 Workloads are traced on fake `cuda` tensors, so they get CUDA's own ops and autocast rules.
 """
 
 import argparse
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +16,19 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from benchmarks import fake_gpu
+from benchmarks.gpu_programs import GPU_PROGRAMS
 from benchmarks.gpu_workloads import GPU_WORKLOADS
-from benchmarks.launches import Launch, Traffic
+from benchmarks.launches import Launch, Traffic, library_launches, sectors_and_instructions
 from benchmarks.programs import PROGRAMS
-from benchmarks.tables import aligned, megabytes
+from benchmarks.tables import aligned, megabytes, millions
 from benchmarks.workload import Workload
 
-WORKLOADS = GPU_WORKLOADS | PROGRAMS
+WORKLOADS = GPU_PROGRAMS | PROGRAMS | GPU_WORKLOADS
 COMPILERS = ("refcompiler", "inductor")
-_DECIDE_INDUCTORS = [Path(__file__).with_stem(stem) for stem in ("gpu_workloads", "programs", "inductor_plans")]
+_DECIDE_INDUCTORS = [
+    Path(__file__).with_stem(stem)
+    for stem in ("gpu_programs", "gpu_workloads", "programs", "inductor_plans", "launches", "ptx", "sass")
+]
 
 Plan = tuple[list[Launch], int]  # with the bytes of the workload's inputs and parameters
 
@@ -51,6 +56,7 @@ def _fused_attention(
 
 
 def _traced(name: str, step: Callable[[Workload], Any]) -> tuple[Any, int]:
+    """What the step returns, and the bytes of the workload's inputs and parameters."""
     fake_gpu.enable("cuda")
     torch.nn.functional.scaled_dot_product_attention = _fused_attention
     torch.compiler.reset()
@@ -61,22 +67,48 @@ def _traced(name: str, step: Callable[[Workload], Any]) -> tuple[Any, int]:
             return step(workload), sum(x.nbytes for x in (*workload.inputs, *parameters))
 
 
-def our_report(name: str) -> tuple[Any, int]:
+def _index_bound(workload: Workload) -> int:
+    """Integers below this are valid wherever the workload reads an index."""
+    return min((x.below for x in workload.inputs if hasattr(x, "below")), default=2)
+
+
+def _explain(workload: Workload) -> Any:
     import refcompiler
 
-    def explain(workload: Workload) -> Any:
-        return refcompiler.explain(workload.function, device="cuda", dynamic=False, fullgraph=True)(*workload.inputs)
+    return refcompiler.explain(workload.function, device="cuda", dynamic=False, fullgraph=True)(*workload.inputs)
 
-    return _traced(name, explain)
+
+@functools.cache
+def count_ours(source: str, index_bound: int) -> tuple[float, float]:
+    """The sectors and instructions of one of our kernel files, as a first launch at the traced sizes would run it."""
+    from refcompiler.backends.triton import compat
+    from refcompiler.backends.triton.spec import LaunchSpec, program_count
+
+    spec = LaunchSpec.from_text(source)
+    config, variant, target = spec.main.configs[0], spec.variant(spec.hints), compat.GPUTarget("cuda", 90, 32)
+    binary = compat.compile_function(compat.execute(source), spec, spec.main, config, variant, target)
+    arguments = [kind if kind.startswith("*") else spec.hints.get(name, 0) for name, kind in spec.arguments.items()]
+    return sectors_and_instructions(binary, arguments, [program_count(spec.main, config, spec.hints)], index_bound)
+
+
+def _our_library_launches(report: Any) -> Iterator[Launch]:
+    from refcompiler.ir.program import Extern
+
+    for program in (program for graph in report.graphs for program in graph.schedule.programs):
+        for call in (step for step in program.steps if isinstance(step, Extern)):
+            read, written = (
+                sum(program.typical(x.numel) * x.dtype.itemsize for x in values) for values in (call.reads, call.writes)
+            )
+            yield from library_launches(call.op.path, read, written)
 
 
 def _ours(name: str) -> Plan:
-    report, input_bytes = our_report(name)
-    return [
-        Launch(k.name, k.programs, k.bytes_moved - k.bytes_written + k.bytes_reread, k.bytes_written)
-        for k in report.kernels
-        for _ in range(k.launches)
-    ], input_bytes
+    (report, bound), input_bytes = _traced(name, lambda workload: (_explain(workload), _index_bound(workload)))
+    launches = []
+    for kernel in report.kernels:
+        read, counts = kernel.bytes_moved - kernel.bytes_written + kernel.bytes_reread, count_ours(kernel.source, bound)
+        launches += [Launch(kernel.name, kernel.programs, read, kernel.bytes_written, *counts)] * kernel.launches
+    return [*launches, *_our_library_launches(report)], input_bytes
 
 
 def _inductors(name: str) -> Plan:
@@ -86,7 +118,8 @@ def _inductors(name: str) -> Plan:
     def step(workload: Workload) -> None:
         from benchmarks.inductor_plans import compiler
 
-        workload.step(torch.compile(workload.function, backend=compiler(launches), dynamic=False, fullgraph=True))()
+        backend = compiler(launches, _index_bound(workload))
+        workload.step(torch.compile(workload.function, backend=backend, dynamic=False, fullgraph=True))()
 
     if not path.exists():
         path.write_text(json.dumps([launches, _traced(name, step)[1]]))
@@ -101,7 +134,7 @@ def _tell_plans(tell: Callable[[str, Plan], None], compiler: str, names: Sequenc
 
 def _tell_sources(tell: Callable[[str, Any], None], names: Sequence[str]) -> None:
     for name in names:
-        tell(name, [(kernel.name, kernel.source) for kernel in our_report(name)[0].kernels])
+        tell(name, [(kernel.name, kernel.source) for kernel in _traced(name, _explain)[0].kernels])
 
 
 def _on_a_fake_gpu(job: str, *args: Any) -> dict[str, Any]:
@@ -130,10 +163,16 @@ def _listing(name: str, compiler: str, plan: Plan) -> Iterator[str]:
         f"{total.starved:.0%} of it in large launches with too few programs"
     )
     rows = [
-        [each.kernel[:70], str(count), str(each.programs), megabytes(each.read), megabytes(each.written)]
+        [
+            each.kernel[:70],
+            str(count),
+            str(each.programs or "-"),
+            *map(megabytes, (each.read, each.written)),
+            *map(millions, (each.sectors, each.instructions)),
+        ]
         for each, count in Counter(plan[0]).items()
     ]
-    yield aligned([["kernel", "launches", "programs", "reads", "writes"], *rows])
+    yield aligned([["kernel", "launches", "programs", "reads", "writes", "sectors", "instructions"], *rows])
 
 
 def main() -> int:
