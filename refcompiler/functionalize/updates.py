@@ -10,7 +10,6 @@ x.tril_()[1:]                would be returned with the strides of a new tensor,
 from __future__ import annotations
 
 import operator
-import re
 from typing import Any
 
 import torch
@@ -20,37 +19,33 @@ from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.program import flat
-from refcompiler.torch_internals import example
+from refcompiler.torch_internals import called_name, example
 
-_OPERATORS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _CUTS = {"chunk": 2, "split": 2, "split_with_sizes": 2, "unbind": 1}  # where each takes its dimension
-_HARMLESS = ("requires_grad_", "zero_")
-# The forms of these that return a new tensor do not keep the strides of the old one.
-_RELAYING = re.compile(r"masked_|index_(add|copy|fill|reduce)|scatter|cum|tri[lu]|put_|renorm|mvlgamma|\w*mm_")
+# The forms of these that return a new tensor do not keep the strides of the old one. No schema or tag says so.
+_RELAYING = {
+    *("addbmm_", "addmm_", "baddbmm_"),
+    *("cumprod_", "cumsum_", "mvlgamma_", "renorm_", "tril_", "triu_"),
+    *("index_add_", "index_copy_", "index_fill_", "index_reduce_", "masked_fill_", "masked_scatter_"),
+    *("put_", "scatter_", "scatter_add_", "scatter_reduce_"),
+}
 
 
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-
-
-def _destination(node: fx.Node) -> Any:
-    """The node whose elements a captured call overwrites, if any."""
-    name = _name(node)
-    if name in _OPERATORS.split() or node.kwargs.get("inplace") is True:
-        return next(iter(node.args), None)
-    if name.endswith("_") and name not in _HARMLESS and (packet := getattr(torch.ops.aten, name, None)):
-        overloads = [getattr(packet, overload) for overload in packet.overloads()]
-        return None if any(torch.Tag.inplace_view in op.tags for op in overloads) else next(iter(node.args), None)
-    return None
+def _destinations(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose elements a captured call overwrites."""
+    written = internals.written_by(node)
+    return [] if written and internals.changes_only_metadata(node) else written
 
 
 def mend(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
-        destination = example(_destination(node)) if node.op in ("call_function", "call_method") else None
+        if not node.args or node.args[0] not in _destinations(node):
+            continue
+        destination = example(node.args[0])
         if not isinstance(destination, torch.Tensor) or internals.is_row_major(destination):
             continue
         layout = internals.layout_of(destination)
-        if layout.overlaps:
+        if layout.overlaps and called_name(node) != "zero_":  # zeros add up to zero, so its trace is true
             origin = origins.origin_of(node)
             raise CompileError(
                 f"{origin}\n  writes to a tensor whose elements share memory, as those of an expanded one do."
@@ -58,10 +53,10 @@ def mend(module: fx.GraphModule) -> None:
                 stage="functionalize",
                 origins=[origin],
             )
-        if _name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
+        if called_name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
             _in_order_of_memory(node, layout.order)
             module.recompile()
-        elif _RELAYING.match(_name(node)):
+        elif called_name(node) in _RELAYING:
             _through_a_copy(node)
             module.recompile()
 
@@ -84,15 +79,15 @@ def narrow_returned_pieces(captured: fx.GraphModule) -> None:
     """Autograd refuses a look at one of an op's several views once their memory has changed, and tracing takes one."""
     graph = captured.graph
     returned = internals.storages_in(example(graph.output_node().all_input_nodes))
-    for node in [node for node in graph.nodes if node.op != "placeholder" and _name(node) in _CUTS and node.args]:
+    for node in [node for node in graph.nodes if node.op != "placeholder" and called_name(node) in _CUTS and node.args]:
         whole, pieces = example(node.args[0]), example(node)
         is_cut = isinstance(pieces, list | tuple) and all(user.target is operator.getitem for user in node.users)
         if not is_cut or not internals.version_of(whole) or internals.storage_id(whole) not in returned:
             continue
-        written = [*graph.find_nodes(op="placeholder"), *(_destination(x) for x in graph.nodes if x > node)]
+        written = [*graph.find_nodes(op="placeholder"), *(_destinations(x) for x in graph.nodes if x > node)]
         if not internals.share_storage(whole, example(written)):  # an intermediate that changed only before the cut
             continue
-        dim = node.kwargs.get("dim", next(iter(node.args[_CUTS[_name(node)] :]), 0))
+        dim = node.kwargs.get("dim", next(iter(node.args[_CUTS[called_name(node)] :]), 0))
         for user in list(node.users):
             with graph.inserting_before(user):
                 user.replace_all_uses_with(piece := _piece(node, dim, user.args[1] % len(pieces)))
@@ -103,7 +98,7 @@ def narrow_returned_pieces(captured: fx.GraphModule) -> None:
 
 def _piece(cut: fx.Node, dim: Any, number: int) -> fx.Node:
     graph = cut.graph
-    if _name(cut) == "unbind":
+    if called_name(cut) == "unbind":
         return graph.call_method("select", (cut.args[0], dim, number))
     *before, size = (
         graph.call_method("size", (graph.call_function(operator.getitem, (cut, k)), dim)) for k in range(number + 1)

@@ -19,3 +19,4 @@ from refcompiler.torch_internals.values import *  # noqa: F403
 from refcompiler.torch_internals.variants import *  # noqa: F403
 from refcompiler.torch_internals.waits import *  # noqa: F403
 from refcompiler.torch_internals.watch import *  # noqa: F403
+from refcompiler.torch_internals.writes import *  # noqa: F403
