@@ -10,7 +10,6 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from refcompiler.torch_internals import Layer, example
 
 _SHORTEST = 4  # nodes
 _MOST_PERIODS_TRIED = 8
-_IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|i(add|sub|mul|truediv|and|or)|__i\w+__")
 
 
 def repeated_layers(captured: fx.GraphModule) -> list[Layer]:
@@ -66,7 +64,7 @@ def _layers(nodes: Sequence[fx.Node]) -> Iterator[Layer]:
     outputs = tuple(node for node in nodes if not inside.issuperset(node.users))
     given, made = {x for node in inputs for x in _memory(node)}, collections.Counter(flat(list(map(_memory, outputs))))
     cuts = {node for node in outputs if any(x in given or made[x] > 1 for x in _memory(node))}
-    cuts |= {node for node in nodes if not _computes(node) or (_updates(node) and given.intersection(_memory(node)))}
+    cuts |= {node for node in nodes if not _computes(node) or _updates(node, given)}
     if cuts:
         for is_cut, part in itertools.groupby(nodes, cuts.__contains__):
             yield from () if is_cut else _layers(list(part))
@@ -87,9 +85,8 @@ def _computes(node: fx.Node) -> bool:
     return node.op == "call_function" and bool(is_known or internals.name_if_pytorchs(node.target))
 
 
-def _updates(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", str(node.target))
-    return bool(_IN_PLACE.fullmatch(name) or node.kwargs.get("inplace") or node.kwargs.get("out"))
+def _updates(node: fx.Node, memory: set[int]) -> bool:
+    return any(memory.intersection(_memory(written)) for written in internals.written_by(node))
 
 
 def _memory(node: fx.Node) -> list[int]:
