@@ -1,8 +1,9 @@
-"""Lets a CPU build of PyTorch trace training steps on fake `cuda` or `xpu` tensors, under that device's own rules.
+"""Lets PyTorch trace training steps on fake `cuda` or `xpu` tensors with no GPU, under that device's own rules.
 
 It changes the process for good, and the library that it builds must be loaded before PyTorch is.
 """
 
+import ctypes
 import hashlib
 import os
 import subprocess
@@ -33,12 +34,13 @@ def library(gpu: str) -> Path:
 
 
 def environment(gpu: str) -> dict[str, str]:
-    """For a process that will call `enable`. A PyTorch that was built for the device needs no library."""
-    return {} if getattr(torch.version, gpu) else {"LD_PRELOAD": str(library(gpu))}
+    """For a process that will call `enable`. It is shown no real GPU, so that it traces the same on every machine."""
+    return {"LD_PRELOAD": str(library(gpu)), "CUDA_VISIBLE_DEVICES": ""}
 
 
 def enable(gpu: str) -> None:
     os.environ.pop("LD_PRELOAD", None)
+    ctypes.CDLL(None).use_fake_streams()
     getattr(torch, gpu)._lazy_init = lambda: None
     getattr(torch, gpu).default_generators = (torch.Generator(),)
     torch.autograd.set_multithreading_enabled(False)

@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from benchmarks import fake_gpu
 
@@ -37,8 +36,6 @@ def _run_worker(gpu):
 def outcome(gpu, case):
     """What a function of `cases.py` returned. The test fails here if it raised."""
     pytest.importorskip("triton")
-    if torch.accelerator.current_accelerator() is not None:
-        pytest.skip("needs a CPU build of PyTorch")
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
     results = _run_worker(gpu)
