@@ -103,10 +103,14 @@ class EmulatedGraphDriver:
 
     Nothing runs during capture. A graph keeps numbers and addresses, never tensors. Memory that has been freed since
     reads as poison. So does all of a pool after each replay in it, but for the tensors that that graph's work returned.
+
+    Library calls share a workspace, as cuBLAS's do on one stream. The first call allocates it in its own graph's pool,
+    and destroying any graph frees it. From then on only the graphs of that pool may be replayed with it.
     """
 
     def __init__(self) -> None:
         self._faults = 0
+        self._workspace: _Workspace | None = None
 
     def ready(self) -> bool:
         return getattr(_capturing, "graph", None) is None
@@ -116,6 +120,7 @@ class EmulatedGraphDriver:
 
     def capture(self, work: Callable[[], object], pool: _Pool) -> _EmulatedGraph:
         graph = _capturing.graph = _EmulatedGraph(pool)
+        weakref.finalize(graph, self.release_workspaces)
         try:
             with graph:
                 if not has_torch_function((pool,)):
@@ -124,9 +129,17 @@ class EmulatedGraphDriver:
         finally:
             _capturing.graph = None
         pool.update(graph.kept.intersection(graph.temporaries))
+        if not all(node.is_kernel for node in graph.nodes):
+            graph.workspace = self._workspace = self._workspace or _Workspace(pool)
         return graph
 
+    def release_workspaces(self) -> None:
+        self._workspace = None
+
     def replay(self, graph: _EmulatedGraph) -> None:
+        workspace = graph.workspace
+        if workspace and workspace is not self._workspace and workspace.pool is not graph.pool:
+            raise DeviceError("a graph was replayed after the workspace of its library calls had been freed")
         try:
             for node in graph.nodes:
                 self._faults |= node.run()
@@ -158,6 +171,11 @@ def _over(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> to
 def _fill(storage: torch.UntypedStorage, byte: int) -> torch.UntypedStorage:
     _over(storage, torch.uint8).fill_(byte)
     return storage
+
+
+@dataclass(eq=False)
+class _Workspace:
+    pool: _Pool  # where it was allocated
 
 
 @dataclass(frozen=True)
@@ -215,6 +233,7 @@ class _EmulatedGraph(TorchFunctionMode):
     kept: set[torch.UntypedStorage] = field(default_factory=set)
     nodes: list[_Node] = field(default_factory=list)
     temporaries: list[torch.UntypedStorage] = field(default_factory=list)
+    workspace: _Workspace | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

@@ -36,6 +36,12 @@ def stays_in_place(x: torch.Tensor) -> bool:
     return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
 
 
+def release_workspaces(device_type: str) -> None:
+    """Frees the scratch memory that PyTorch keeps for cuBLAS on each stream. The next matrix product allocates anew."""
+    if release := getattr(torch._C, f"_{device_type}_clearCublasWorkspaces", None):
+        release()
+
+
 def fake_mode_active() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 

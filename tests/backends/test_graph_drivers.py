@@ -13,6 +13,7 @@ from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphD
 from refcompiler.ir.errors import DeviceError, Fault
 from refcompiler.options import Options
 from refcompiler.pipeline import compile_aten
+from refcompiler.runtime.graphs.tree import Tree
 
 aten = torch.ops.aten
 POOL = (0, 7)
@@ -142,6 +143,24 @@ def test_a_compiled_function_launches_into_the_capture_and_then_only_replays(fam
     ]
 
 
+def test_cublas_workspaces_are_freed_on_both_sides_of_a_capture():
+    streams = Streams("cuda")
+
+    def release():
+        streams.log.append(("release",))
+
+    with streams.patched(), mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", release, create=True):
+        tree = Tree(cuda.device(), 0, StreamGraphDriver(torch.cuda, 0))
+        tree.capture(lambda: None, tree.pool())
+    asked = [entry[0] for entry in streams.log]
+    assert asked == ["release", "synchronize", "empty_cache", "capture_begin", "capture_end", "release"]
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")
+def test_pytorch_has_the_function_that_frees_workspaces():
+    assert callable(torch._C._cuda_clearCublasWorkspaces)
+
+
 # The emulated driver
 
 
@@ -206,6 +225,17 @@ def test_what_the_work_returns_lasts_until_the_next_replay_in_its_pool(driver):
     assert kept[0].tolist() == [-1, -1]
     driver.replay(beside)
     assert kept[0].isnan().all()
+
+
+def test_destroying_a_graph_frees_the_workspace_that_another_pools_graph_uses(driver):
+    x, pool = torch.ones(2, 2), driver.new_pool()
+    first, beside, elsewhere = (driver.capture(lambda: x @ x, each) for each in (pool, pool, driver.new_pool()))
+    driver.replay(elsewhere)
+    del first
+    gc.collect()
+    driver.replay(beside)
+    with pytest.raises(DeviceError, match="workspace"):
+        driver.replay(elsewhere)
 
 
 @pytest.mark.parametrize("waits", [torch.Tensor.item, aten.nonzero.default, bool])

@@ -362,6 +362,26 @@ def test_an_adopted_result_outlives_its_compiled_function(graphed, replayed):
     del litter
 
 
+def test_a_graph_keeps_its_workspace_when_another_pools_graph_is_destroyed(graphed, replayed):
+    """On a GPU, products of this shape split their long sums, which is what cuBLAS needs its workspace for."""
+    rows = 64 if graphed.target.emulate else 32768
+    x = graphed.randn(rows, 640).bfloat16()
+    dropped = graphed.compile(lambda x: x.T @ x)
+    kept = graphed.compile(lambda x: (x.T @ x, torch.sort(x.float()).indices))  # it adopts, so it has its own pool
+    for run in (dropped, kept):
+        for _ in range(3):
+            run(x)
+    assert replayed[0].pool is not replayed[-1].pool
+    replayed[0].graph = None  # as when its recording is forgotten
+    gc.collect()
+    if not graphed.target.emulate:
+        getattr(torch, graphed.device.type).empty_cache()
+    litter = [torch.ones(1 << 23, device=graphed.device) for _ in range(4)]
+    graphed.counts()
+    torch.testing.assert_close(kept(x)[0], x.T @ x)
+    assert graphed.counts() == {"replays": 1} and all(each.all() for each in litter)
+
+
 def sample(x):
     return torch.normal(x.sin(), x.exp()).cos()
 

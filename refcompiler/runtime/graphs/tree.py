@@ -49,11 +49,27 @@ class Tree:
         self.lock = threading.RLock()
         self.counts: Counter[str] = Counter()  # of "captures", "replays" and "ungraphed" runs
         self._pool: Callable[[], Pool | None] = lambda: None
+        # An emulator's driver stands in for the libraries too.
+        pytorchs = functools.partial(internals.release_workspaces, device.name)
+        self._release_workspaces = getattr(driver, "release_workspaces", pytorchs)
 
     def pool(self) -> Pool:
         pool = self._pool() or Pool(self.driver.new_pool())
         self._pool = weakref.ref(pool)
         return pool
+
+    def capture(self, work: Callable[[], object], pool: Pool) -> Any:
+        """Records a graph whose libraries have their scratch memory in its own pool, like any other temporary.
+
+        PyTorch allocates one cuBLAS workspace for a stream, in whichever pool is current at the first product, and
+        every later graph of that stream would freeze its address. It frees it when any one of them is destroyed
+        (pytorch/pytorch#193402), and Inductor's graphs do so at each capture. So no workspace enters or leaves ours.
+        """
+        self._release_workspaces()
+        try:
+            return self.driver.capture(work, pool.handle)
+        finally:
+            self._release_workspaces()
 
     def raise_faults(self, place: str) -> None:
         if fault := self.device.pending_faults(self.index):
@@ -334,7 +350,7 @@ class RegionRunner:
             found.update({k: x.data_ptr() for k, x in kept.items()})
             return list(kept.values())
 
-        recording.graph = graph = tree.driver.capture(work, recording.pool.handle)
+        recording.graph = graph = tree.capture(work, recording.pool)
         for k, address in found.items():
             recording.adopted[k] = recording.pool.adopt(address, results[k], self.region.device, graph), results[k]
         return recording
