@@ -15,7 +15,7 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
-from refcompiler.functionalize import composites, decompositions, layers, repairs, updates
+from refcompiler.functionalize import composites, decompositions, layers, provenance, repairs, updates
 from refcompiler.ir.errors import OperandError, RefcompilerError
 from refcompiler.options import Extensions
 
@@ -47,4 +47,6 @@ def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: E
             raise OperandError(f"{mistake}\n  in {origin}", stage="functionalize", origins=[origin]) from error
         raise origins.failure("functionalize", origin, error) from error
     origins.name_inputs(traced.graph, origins.user_names(captured))
+    if traced.convention.trains:
+        provenance.name_results(traced.graph, captured)
     return traced

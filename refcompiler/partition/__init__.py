@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from refcompiler import torch_internals as internals
 from refcompiler.functionalize import Traced
 from refcompiler.ir.program import flat
+from refcompiler.partition.unread import Unread, find_unread
 from refcompiler.torch_internals import Boxed
 
 aten = torch.ops.aten
@@ -34,6 +35,7 @@ class Cut(NamedTuple):
     ignored: tuple[int, ...]  # inputs with a history, which get no gradient
     state: tuple[int, ...]  # inputs that the forward overwrites, and whose old values decide its results
     generators: tuple[torch.device, ...]  # those that the forward draws from
+    unread: Unread  # inputs that the gradients can be computed without
 
 
 class Halves(NamedTuple):
@@ -80,6 +82,8 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) 
     gradients = list(flat(backward.graph.output_node().args[0]))
     needed = (internals.input_number(node, whole=False) for node in overwritten if _decides(node, results[:first]))
     drawn = [each.meta.get("val") for node in _draws(joint) for each in (node, *node.users)]
+    # A result that is also saved may have to be computed again by this very forward, which takes no shortcuts.
+    keeps_inputs = shared or rewritten or convention.subclasses or convention.merges_inputs
     cut = Cut(
         saved=len(saves),
         checked=len(checked),
@@ -89,6 +93,7 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) 
         ignored=() if convention.subclasses else tuple(k for k in convention.intermediates if gradients[k] is None),
         state=tuple({number for number in needed if number is not None}),
         generators=tuple({x.device for x in flat(drawn) if isinstance(x, torch.Tensor)}),
+        unread=Unread() if keeps_inputs else find_unread(forward, [value for value, _ in saves], overwritten),
     )
     return Halves(forward, backward, cut)
 

@@ -1,4 +1,7 @@
-"""Keeps what it takes to run a forward again: its inputs, and the state of the generators that it draws from."""
+"""Keeps what it takes to run a forward again: its inputs, and the state of the generators that it draws from.
+
+An input that the gradients do not need is let go, as in eager, and zeros stand in for it.
+"""
 
 from __future__ import annotations
 
@@ -25,10 +28,14 @@ class Replay:
     stand_ins: dict[int, Any]  # for some inputs, what has their old values and history, or None if nothing has
     draws: Draws
     steady: tuple[int, ...]  # the inputs that must not change
+    released: dict[int, tuple[Any, Any]]  # the shape and strides of each input whose memory is not kept
 
     def inputs(self) -> list[Any]:
         inputs = [self._witness(k) for k in range(len(self.witnesses))]
-        return [x if self.stand_ins.get(k) is None else self.stand_ins[k] for k, x in enumerate(inputs)]
+        inputs = [x if self.stand_ins.get(k) is None else self.stand_ins[k] for k, x in enumerate(inputs)]
+        for k, (shape, strides) in self.released.items():
+            inputs[k].data = inputs[k].data.new_empty_strided(shape, strides).zero_()
+        return inputs
 
     def obstacle(self) -> str | None:
         """Why running it again would not give the same values."""
@@ -52,6 +59,7 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
     """A function of a forward's inputs, to call just before it."""
     steady = tuple(k for k in operands.tensors if k not in operands.written)
     passing = [k for k in operands.strided if k not in operands.resident]
+    unread = [k for k in cut.unread.inputs if k in passing and k not in operands.written]
     generators, no_draws = list(map(internals.generator, cut.generators)), Draws(only=True)
     versions_of, hooks_active, state = internals.versions_of, internals.saved_tensor_hooks_active, cut.state
 
@@ -67,12 +75,20 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
                 witnesses[k], stand_ins[k] = x.detach(), internals.twin(x)
             elif not x.requires_grad:
                 witnesses[k] = x.detach()
+        released = {}
+        for k in () if hooked else unread:
+            if witnesses[k] is not (x := args[k]):  # autograd itself keeps a leaf that has a gradient
+                released[k], nothing = (x.shape, x.stride()), witnesses[k].new_empty(0)
+                witnesses[k].data = nothing  # it keeps its version counter, and a stand-in its history
+                if k in stand_ins:
+                    stand_ins[k].data = nothing
         for k in state:
             if args[k].numel() <= _LARGEST_STATE:
                 stand_ins[k] = args[k].clone()
             else:
                 witnesses[k], stand_ins[k] = stand_ins.get(k, witnesses[k]), None
         versions = versions_of(args if len(steady) == len(args) else [args[k] for k in steady])
-        return Replay(witnesses, versions, stand_ins, Draws(generators, True) if generators else no_draws, steady)
+        draws = Draws(generators, True) if generators else no_draws
+        return Replay(witnesses, versions, stand_ins, draws, steady, released)
 
     return record

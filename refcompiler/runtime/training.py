@@ -23,8 +23,11 @@ log = logging.getLogger("refcompiler")
 
 
 class Derivative(Protocol):
-    def __call__(self, wanted: tuple[int, ...], *args: Any, compiled: bool) -> Sequence[Any]:
-        """The gradients of the wanted inputs, from all inputs and then the gradients of the results."""
+    def __call__(self, wanted: tuple[int, ...], known: tuple[str, ...], *args: Any, compiled: bool) -> Sequence[Any]:
+        """The gradients of the wanted inputs.
+
+        It takes all inputs, the results of the captured nodes that are `known`, and the gradients of the results.
+        """
 
 
 class _Refused(torch.autograd.Function):
@@ -140,8 +143,12 @@ def differentiable(
     def derived(ctx: Any, tangents: list[Any], compiled: bool) -> list[Any]:
         inputs = ctx.replay.inputs()
         wanted = tuple(internals.wanted_gradients(ctx, inputs))
+        shortcuts = cut.unread.shortcuts if ctx.replay.released else ()
+        saved = ctx.saved_tensors if shortcuts else ()
+        known, values = tuple(name for name, _ in shortcuts), [saved[place] for _, place in shortcuts]
         with ctx.replay.draws.again(), internals.autocast_disabled():
-            found = dict(zip(wanted, derivative(wanted, *inputs, *tangents, compiled=compiled), strict=True))
+            gradients = derivative(wanted, known, *inputs, *values, *tangents, compiled=compiled)
+        found = dict(zip(wanted, gradients, strict=True))
         return [found.get(k) for k in range(len(inputs))]
 
     def recorded(ctx: Any, tangents: list[Any]) -> Sequence[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -83,10 +83,21 @@ def outside_vmap() -> Iterator[None]:
         yield
 
 
-def run_node_by_node(captured: fx.GraphModule, args: Sequence[Any]) -> Any:
-    """A trace of this keeps the source of each node."""
+def run_node_by_node(captured: fx.GraphModule, args: Sequence[Any], known: Mapping[str, torch.Tensor]) -> Any:
+    """A trace of this keeps the source of each node. A node that is `known` by name gets those elements."""
+
+    class Interpreter(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            result = super().run_node(node)
+            if node.name in known:
+                # Behind autograd's back, so that the result keeps its history, and a backward that saved it sees this.
+                with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(result):
+                    result.detach().copy_(known[node.name].reshape(result.shape))
+            return result
+
+    assert known.keys() <= {node.name for node in captured.graph.nodes}
     with fx_traceback.preserve_node_meta():
-        return fx.Interpreter(captured).run(*args)
+        return Interpreter(captured).run(*args)
 
 
 def record_custom_backwards(captured: fx.GraphModule) -> None:

@@ -173,6 +173,46 @@ def test_a_first_order_backward_lets_the_inputs_go():
     assert memory() is None
 
 
+UNREAD = {
+    "a mean": lambda x, w: (x.mean(0) * w).sin(),
+    "a sum that is only added": lambda x, w: x + w.sin(),
+    "a reshaped product": lambda x, w: (x.view(4, 16, 8).sum(1, True) @ torch.ones(8, 8).to(x).tril() * w).sin(),
+    "a result that autograd saves": lambda x, w: (x.sum(0).div(9).softmax(0)[None] @ w[:, None]).sin(),
+    "a value changed later": lambda x, w: x.mean(0).mul_(3).mul(w).sin(),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "has_history", "dynamic"), [("a mean", False, True), *((name, True, False) for name in UNREAD)]
+)
+def test_an_input_that_the_backward_never_reads_is_freed_and_not_missed(name, has_history, dynamic):
+    source, w = leaf(64, 8, dtype=torch.float64), leaf(8, dtype=torch.float64)
+
+    def forgetting(fn):
+        def call(source, w):
+            x = source * 2 if has_history else source.detach() * 2
+            memory, result = weakref.ref(x.untyped_storage()), fn(x, w)
+            del x
+            assert memory() is None
+            return result
+
+        return call
+
+    def derivatives(fn):
+        inputs = (source, w) if has_history else (w,)
+        return orders(lambda *_: forgetting(fn)(source, w), 2, *inputs)
+
+    compiled = refcompiler.compile(UNREAD[name], dynamic=dynamic)
+    compiled(source * 2 if has_history else source.detach() * 2, w)
+    assert_close(derivatives(compiled), derivatives(UNREAD[name]))
+
+
+def test_batched_gradients_do_not_miss_a_freed_input():
+    x, w, fn = torch.randn(64, 8), leaf(8), UNREAD["a mean"]
+    got, want = (grad(f(x * 2, w), w, torch.eye(8), is_grads_batched=True) for f in (refcompiler.compile(fn), fn))
+    assert_close(got, want)
+
+
 SAMPLE = "cumprod index_select linalg.solve logsumexp nn.functional.conv1d nn.functional.group_norm std take_along_dim"
 
 
