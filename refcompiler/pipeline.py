@@ -25,6 +25,7 @@ from refcompiler.capture.inputs import flatten_inputs
 from refcompiler.capture.limits import check_size
 from refcompiler.functionalize import Traced, functionalize
 from refcompiler.functionalize.passes import run_pass
+from refcompiler.functionalize.strided_writes import pinned_inputs
 from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
@@ -83,6 +84,7 @@ def compile_captured(
     build: Build | None = None,
 ) -> Callable[..., Any]:
     """`build` stands in for all stages after the partition."""
+    internals.guard_offsets(pinned_inputs(captured))
     captured, inputs, adapted = flatten_inputs(captured, inputs)
     ambient = internals.ambient_state()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzz import edges, engines, products
+from tests.fuzz import aliasing, edges, engines, products
 from tests.fuzz.generator import AGREES, UPSTREAM
 
 
@@ -26,3 +26,8 @@ def test_eager_accepts_nearly_all_calls_that_have_the_right_shapes(kind):
 def test_products_are_as_close_to_float64_as_eagers(seed):
     pytest.importorskip("triton")
     assert products.check(seed) == AGREES
+
+
+@pytest.mark.parametrize("first", range(0, 24, 12))
+def test_views_and_writes_through_them_agree_with_eager(first):
+    assert [aliasing.check(seed) for seed in range(first, first + 12)].count(AGREES) >= 10

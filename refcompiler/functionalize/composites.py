@@ -19,6 +19,7 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.functionalize.strided_writes import route_writes
 from refcompiler.functionalize.updates import keep_outputs_in_order, mend, narrow_returned_pieces
 from refcompiler.torch_internals import example
 
@@ -37,6 +38,7 @@ def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
         kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
     metas = {getattr(aten, f"{name}_backward").default: _resize_gradient for name in _RESIZES.split()}
     for module in (module for module in captured.modules() if isinstance(module, fx.GraphModule)):
+        route_writes(module)
         mend(module)
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         if dependent := list(filter(_has_dependent_rows, calls)):

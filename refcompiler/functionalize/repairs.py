@@ -125,10 +125,19 @@ def _resized_empty_image(image: torch.Tensor, size: list[int], *_: Any, **__: An
     return image.new_empty((*image.shape[:2], *size)) if is_empty else NotImplemented
 
 
+def _scattered_by_strides(base: torch.Tensor, *_: Any, **__: Any) -> Any:
+    """Eager clones the whole storage of the base. PyTorch's check takes that to be no longer than its elements."""
+    if not internals.is_row_major(base) and internals.layout_of(base).overlaps:
+        return NotImplemented
+    memory = base.new_empty(base.untyped_storage().nbytes() // base.itemsize)
+    return memory.as_strided(base.shape, base.stride(), base.storage_offset())
+
+
+_NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+
 METAS: dict[Any, Callable[..., Any]] = {
-    getattr(aten, f"{name}{rank}d").default: _resized_empty_image
-    for name in ("upsample_nearest", "_upsample_nearest_exact")
-    for rank in (1, 2, 3)
+    **{getattr(aten, name).default: _resized_empty_image for name in _NEAREST},
+    aten.as_strided_scatter.default: _scattered_by_strides,
 }
 
 

@@ -31,7 +31,7 @@ _RELAYING = {
 }
 
 
-def _destinations(node: fx.Node) -> list[fx.Node]:
+def destinations(node: fx.Node) -> list[fx.Node]:
     """The nodes whose elements a captured call overwrites."""
     written = internals.written_by(node)
     return [] if written and internals.changes_only_metadata(node) else written
@@ -39,7 +39,7 @@ def _destinations(node: fx.Node) -> list[fx.Node]:
 
 def mend(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
-        if not node.args or node.args[0] not in _destinations(node):
+        if not node.args or node.args[0] not in destinations(node):
             continue
         destination = example(node.args[0])
         if not isinstance(destination, torch.Tensor) or internals.is_row_major(destination):
@@ -84,7 +84,7 @@ def narrow_returned_pieces(captured: fx.GraphModule) -> None:
         is_cut = isinstance(pieces, list | tuple) and all(user.target is operator.getitem for user in node.users)
         if not is_cut or not internals.version_of(whole) or internals.storage_id(whole) not in returned:
             continue
-        written = [*graph.find_nodes(op="placeholder"), *(_destinations(x) for x in graph.nodes if x > node)]
+        written = [*graph.find_nodes(op="placeholder"), *(destinations(x) for x in graph.nodes if x > node)]
         if not internals.share_storage(whole, example(written)):  # an intermediate that changed only before the cut
             continue
         dim = node.kwargs.get("dim", next(iter(node.args[_CUTS[called_name(node)] :]), 0))

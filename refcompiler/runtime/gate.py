@@ -69,10 +69,8 @@ class Operands(NamedTuple):
 def describe(inputs: Sequence[Any], written: frozenset[int]) -> Operands:
     tensors = {k: x for k, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
     strided = {k: x for k, x in tensors.items() if internals.is_strided(x)}
-    # Weights that are only read are left out: they are most of a model's inputs, and each would cost time.
-    compared = {k: x for k, x in strided.items() if k in written or not isinstance(x, torch.nn.Parameter)}
     zeros = tuple(k for k, x in strided.items() if internals.is_zero_tensor(x))
-    compared = {k: x for k, x in compared.items() if k not in zeros}
+    compared = {k: x for k, x in strided.items() if k not in zeros}
     may_overlap = tuple(compared) if len(compared) > 1 and not written.isdisjoint(compared) else ()
     # Tracing knows that two tensors share memory only if they share a storage.
     overlaps = _overlaps(compared, written, lambda x: internals.storage_id(x) << 64) if may_overlap else frozenset()
@@ -96,6 +94,11 @@ def _overlaps(tensors: dict[int, torch.Tensor], written: Collection[int], base: 
     return frozenset(frozenset(group) for group in groups if len(group) > 1 and any(k in written for k, _ in group))
 
 
+def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter`, which gives a sequence only for two numbers or more."""
+    return operator.itemgetter(*numbers) if len(numbers) > 1 else lambda args: [args[k] for k in numbers]
+
+
 def _overlap_check(operands: Operands) -> Callable[[Sequence[Any]], bool]:
     """Whether the inputs that a graph writes to overlap others just as they did when it was traced.
 
@@ -103,13 +106,22 @@ def _overlap_check(operands: Operands) -> Callable[[Sequence[Any]], bool]:
 
     Traced on separate tensors, this reads b before it writes a. No guard stops f(x[:4], x[2:]) from running that code.
     """
-    numbers, traced, pick = operands.may_overlap, operands.overlaps, operator.itemgetter(*operands.may_overlap)
-    storage_of, owns_its_memory = torch.Tensor.untyped_storage, torch.UntypedStorage.resizable
+    numbers, traced = operands.may_overlap, operands.overlaps
+    pick_written = _picker([k for k in numbers if k in operands.written])
+    pick_read = _picker([k for k in numbers if k not in operands.written])
+    storage_id, storage_of = internals.storage_id, torch.Tensor.untyped_storage
+    owns_its_memory = torch.UntypedStorage.resizable
+
+    def are_apart(written: Sequence[torch.Tensor], read: Sequence[torch.Tensor]) -> bool:
+        """A quick test, since most of a model's weights are among those read."""
+        storages = set(map(storage_id, written))
+        if len(storages) < len(written) or not storages.isdisjoint(map(storage_id, read)):
+            return False
+        # Two storages can have memory in common only if NumPy, say, has a share in both.
+        return all(map(owns_its_memory, map(storage_of, written)))
 
     def is_as_traced(args: Sequence[Any]) -> bool:
-        storages = set(map(storage_of, pick(args)))
-        # Two storages can have memory in common only if NumPy, say, has a share in both.
-        if not traced and len(storages) == len(numbers) and sum(map(owns_its_memory, storages)) >= len(numbers) - 1:
+        if not traced and are_apart(pick_written(args), pick_read(args)):
             return True
         return _overlaps({k: args[k] for k in numbers}, operands.written, internals.storage_address) == traced
 

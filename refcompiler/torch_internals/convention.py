@@ -32,6 +32,8 @@ def _can_replay(output: Any) -> bool:
 
     Two of them are no views to autograd, and PyTorch reads freed memory when it pickles those.
     """
+    if output.output_type.name == "alias_of_intermediate_base_is_user_output" and not output.requires_grad:
+        return False  # it is a detached twin of another output, which has been through those views already
     views = output.view_meta_sequence.sequence if output.view_meta_sequence else ()
     return not any(type(view).__name__ in ("_unsafe_view_ViewMeta", "resize__ViewMeta") for view in views)
 
@@ -146,6 +148,7 @@ class Convention:
         hidden += [first + k for k in meta.aliased_out_indices]
         reshaped = [first + k for k in meta.unsafe_view_out_indices]
         constant = [k for k, info in enumerate([*updated, *meta.output_info]) if not info.requires_grad]
+        others = [k for k in range(self.result_count) if k not in constant]
 
         def mark(ctx: Any, results: list[Any]) -> None:
             for k in hidden:
@@ -154,6 +157,11 @@ class Convention:
                 if results[k]._is_view():
                     results[k] = torch.ops.aten._unsafe_view(results[k], results[k].shape)
             if constant:
+                # `y` and `y.detach()` are one value of the graph, and the mark is on the object.
+                differentiable = {id(results[k]) for k in others}
+                for k in constant:
+                    if id(results[k]) in differentiable:
+                        results[k] = results[k].detach()
                 ctx.mark_non_differentiable(*[results[k] for k in constant if isinstance(results[k], torch.Tensor)])
                 ctx._materialize_non_diff_grads = False
 

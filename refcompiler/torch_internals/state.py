@@ -58,6 +58,15 @@ def guard_methods_used_as_functions() -> None:
             install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
+def guard_offsets(inputs: Sequence[fx.Node]) -> None:
+    """Dynamo guards the sizes and strides of an input, but not where in its storage it starts."""
+    for node in inputs if TracingContext.try_get() else ():
+        source = getattr(node, "_dynamo_source", None)
+        if source and type(node.meta["example_value"].storage_offset()) is int:
+            offset = CallFunctionNoArgsSource(AttrSource(source, "storage_offset"))
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
 def tracing_state() -> list[object] | None:
     """Those, and what else changes a trace. None while something is active that we cannot describe."""
     c = torch._C
