@@ -191,6 +191,8 @@ def _view_as_real(b: Builder, z: Array) -> Array:
 
 def _conjugate(b: Builder, z: Array) -> Array:
     """The result has a flag set in place of a changed sign, so only its halves can be read."""
+    if not isinstance(z, Array):  # the derivative of an in-place product takes the conjugate of a Python number
+        raise Unsupported("its argument is a number")
     pair = with_pairs(b, z)
     result = _host_view(b, "_conj", _first_argument(b, z), library.describe(b, b.traced[0], b.origin.node)[0])
     b.parts[result.load.value] = Parts(pair.real, -pair.imag, None, len(b.steps))
