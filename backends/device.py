@@ -63,6 +63,12 @@ class Capabilities:
     most_depthwise_gradient_taps: int = 0
     # Whether a `Dot` can sum over the rows of a batch, which then has to stay with one thread.
     cross_row_products: bool = False
+    # Whether kernels take a `Cast` between float8 and float32. Otherwise they get integer arithmetic.
+    casts_float8: bool = False
+    # The halves that a scatter adds in float32, and rounds once, because the device could add them only one by one.
+    widened_scatters: frozenset[torch.dtype] = frozenset()
+    # The library's fast matrix products need each row to start at a multiple of so many bytes.
+    product_alignment: int = 1
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,8 @@ class EagerTraits:
     sorts_on_host: bool = False
     # Whether a division by a constant is a product with its reciprocal. CUDA's and XPU's are.
     divides_by_reciprocal: bool = False
+    # Whether a reciprocal root is the math library's `rsqrt`, and not a root and a division. CUDA's and XPU's are.
+    has_rsqrt: bool = False
 
 
 @dataclass(frozen=True)
@@ -236,6 +244,10 @@ class Device(abc.ABC):
         with the right one stored in panels of so many columns.
         """
         return None
+
+    def allows_tf32(self) -> bool:
+        """Whether PyTorch's settings now let a float32 product round its operands to TF32."""
+        return False
 
     def context(self, index: int | None) -> contextlib.AbstractContextManager[object] | None:
         """What to enter around a plan's work on device number `index`, if anything."""

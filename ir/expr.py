@@ -14,7 +14,7 @@ import torch
 from refcompiler.ir import index as ix
 from refcompiler.ir.errors import Fault
 from refcompiler.ir.index import Index, Indirect, Shape, Symbol
-from refcompiler.ir.ops import OPS
+from refcompiler.ir.ops import FLOAT8S, OPS
 
 
 class _Interning(type):
@@ -156,7 +156,7 @@ class Op(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cast(Expr):
-    """A conversion, as `Tensor.to` does it. fp16 and bf16 convert to and from float32 only."""
+    """A conversion, as `Tensor.to` does it. fp16, bf16 and float8 convert to and from float32 only."""
 
     operand: Expr
     dtype: torch.dtype
@@ -262,7 +262,7 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
     halves = (torch.float16, torch.bfloat16)
     if x.dtype == dtype:
         return x
-    if isinstance(x, Const) and (dtype.is_floating_point or not x.dtype.is_floating_point):
+    if isinstance(x, Const) and dtype not in FLOAT8S and (dtype.is_floating_point or not x.dtype.is_floating_point):
         return const(x.value, dtype)
     if isinstance(x, Cast) and x.operand.dtype == dtype and _widens(dtype, x.dtype):
         return x.operand

@@ -128,6 +128,7 @@ class Dot:
     left: Expr
     right: Expr
     address: Index | None = None
+    tf32: bool = False  # whether float32 operands may be rounded to TF32
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

@@ -14,7 +14,8 @@ FLOATS = frozenset({torch.float32, torch.float64})
 HALVES = frozenset({torch.float16, torch.bfloat16})
 NUMBERS = INTEGERS | FLOATS
 DTYPES = BOOL | NUMBERS | HALVES
-FLOAT8S = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})  # only loaded, stored, and bit-cast from and to uint8
+# These are only loaded, stored, bit-cast from and to uint8 and, for a device that `casts_float8`, cast.
+FLOAT8S = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
 
 class OpInfo(NamedTuple):
@@ -41,6 +42,7 @@ OPS: dict[str, OpInfo] = {
     "fma": OpInfo(3, FLOATS),  # rounds once
     "div": OpInfo(2, FLOATS, cost=6),
     "sqrt": OpInfo(1, FLOATS, cost=8),
+    "rsqrt": OpInfo(1, FLOATS, cost=4),  # not correctly rounded; only for a device whose eager mode `has_rsqrt`
     "copysign": OpInfo(2, FLOATS),
     **_family("floor ceil trunc round", OpInfo(1, FLOATS)),  # round goes to even
     **_family("exp exp2 expm1 log log2 log10 log1p erf erfc lgamma", OpInfo(1, FLOATS, cost=20)),

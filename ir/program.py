@@ -237,6 +237,7 @@ class Product(Loop):
     by_rows: bool = False
     panel: int = 0  # what the device's `product_panel` said
     across_rows: bool = False  # whether, by rows, it is the axis that it sums that makes the rows
+    tf32: bool = False  # whether float32 operands may be rounded to TF32
     computes = "left", "right"
 
     @property
@@ -400,6 +401,9 @@ class Boundary:
     moved_inputs: tuple[int, ...] = ()  # a backward's inputs that its forward made channels-last
     # Dynamo's guards vouch for the strides of a forward's inputs. Hooks may have changed those of a backward's.
     checks_inputs: bool = False
+    # The device types on which float32 products may use TF32. A backward is compiled later, but its forward's guards
+    # are all that it has, so it goes by the settings of that time.
+    tf32: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

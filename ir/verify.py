@@ -22,7 +22,7 @@ _UNIFORM_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3, "mv": 2, "dot"
 def _expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
     for node in nodes:
         dtypes = [operand.dtype for operand in node.operands]
-        if node.dtype not in DTYPES and (node.dtype not in FLOAT8S or isinstance(node, ex.Cast | ex.Op)):
+        if node.dtype not in DTYPES and (node.dtype not in FLOAT8S or isinstance(node, ex.Op)):
             yield f"{node.dtype} has no arithmetic in generated code"
         if isinstance(node, ex.Guarded | ex.Checked) or (isinstance(node, ex.Op) and node.name == "where"):
             if dtypes[0] != torch.bool or dtypes[1] != dtypes[2]:
@@ -32,8 +32,9 @@ def _expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
                 yield f"{node.name} has operands {dtypes}"
             elif dtypes[0] not in OPS[node.name].dtypes:
                 yield f"{node.name} is not defined on {dtypes[0]}"
-        elif isinstance(node, ex.Cast) and HALVES & (pair := {node.dtype, dtypes[0]}) and torch.float32 not in pair:
-            yield f"a cast from {dtypes[0]} to {node.dtype} must go through float32"
+        elif isinstance(node, ex.Cast):
+            if (HALVES | FLOAT8S) & (pair := {node.dtype, dtypes[0]}) and torch.float32 not in pair:
+                yield f"a cast from {dtypes[0]} to {node.dtype} must go through float32"
         elif isinstance(node, ex.Load) and len(node.at) != len(node.value.shape):
             yield f"{node} has the wrong number of indices"
         for leaf in (leaf for index in node.indices for leaf in ix.leaves(index)):

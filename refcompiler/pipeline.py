@@ -106,17 +106,18 @@ def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> 
 def compile_traced(traced: Traced, operands: gate.Operands, options: Options, build: Build | None = None) -> Compiled:
     build = build or functools.partial(build_graph, options, None)
     graph, convention = traced
+    tf32 = _devices_with_tf32(graph, options)
     with internals.compiling_alone():
         if not convention.trains:
             weights = _weights(graph, operands) if options.freeze else ()
-            return Compiled(convention, operands, build(graph, "inference", Boundary(weights))[0], weights)
+            return Compiled(convention, operands, build(graph, "inference", Boundary(weights, tf32=tf32))[0], weights)
         with _stage("partition", {}):
             fusible, views = cheap_ops()
             recompute_wide_chains(graph.graph, convention.first_saved, {*fusible, *views}, options.target)
             forward, backward, cut = partition(traced, fusible, views)
         first = convention.first_saved
-        built, moved = build(forward, "forward", Boundary(first_saved=first))
-    boundary = Boundary(moved_inputs=tuple(k - first for k in moved), checks_inputs=True)
+        built, moved = build(forward, "forward", Boundary(first_saved=first, tf32=tf32))
+    boundary = Boundary(moved_inputs=tuple(k - first for k in moved), checks_inputs=True, tf32=tf32)
     inline = traceable(backward) if internals.compiled_autograd_is_on() else None
     later = Later(lambda: build(backward, "backward", boundary)[0])
     if internals.backward_is_wanted_now():
@@ -139,6 +140,12 @@ def linked(
 
     derivative = Derivative(captured, ambient, compiled.convention, compile_derivative, key)
     return link(compiled, lambda *args: captured()(*args), derivative)
+
+
+def _devices_with_tf32(graph: fx.GraphModule, options: Options) -> tuple[str, ...]:
+    inputs = internals.example(graph.graph.find_nodes(op="placeholder"))
+    devices = {x.device for x in inputs if isinstance(x, torch.Tensor)}
+    return tuple(sorted({x.type for x in devices if (target := options.target(x)) and target.allows_tf32()}))
 
 
 def _weights(graph: fx.GraphModule, operands: gate.Operands) -> tuple[int, ...]:

@@ -127,28 +127,28 @@ class ChainWriter(DotWriter):
                 if isinstance(s, kn.Store):
                     stores.append((s, codes[0]))
                 elif isinstance(s, kn.Fold):
-                    state = self._padded(s, codes, space)
+                    state = self.folds.padded(s.combiner, codes, space, lane)
                     if s in tops:
                         rescaled[s] = self._running_maximum(s, state[0], lane)
                     elif work.top:
-                        (total,) = self._carried(s.combiner, here, "so_far", frozenset())
+                        (total,) = self.folds.carried(s.combiner, here, "so_far", frozenset())
                         added = call("tl.sum", state[0], "1", "keep_dims=True")
                         body.write(f"{total.text} = {total.text} * {correction.text} + {added}", inside)
                         self._bound[s.vars[0]] = total
                     else:
-                        partials[s] = state if held else self._accumulate(s, state, frozenset())
+                        partials[s] = state if held else self.folds.accumulate(s, state, frozenset(), False).values
             self._store(stores, self.expressions(space), (), frozenset(space.lanes))
         body.rough_exp = False
         for fold, state in partials.items():
-            totals = self._reduce(fold.combiner, state, [var.name for var in fold.vars], 1, here)
+            totals = self.folds.reduce(fold.combiner, state, [var.name for var in fold.vars], 1, here)
             self._bound.update(zip(fold.vars, totals, strict=True))
 
     def _running_maximum(self, fold: kn.Fold, x: Code, lane: Lane) -> tuple[Code, Code]:
         """Returns the weights of this block, and what brings earlier sums up to date."""
         here, inside = frozenset({self.row_lane}), frozenset({self.row_lane, lane})
-        (top,) = self._carried(fold.combiner, here, "so_far", frozenset())
-        (new,) = self._reduce(fold.combiner, [x], ["top"], 1, inside)
-        self._combine(fold.combiner, [new], [top], [new])
+        (top,) = self.folds.carried(fold.combiner, here, "so_far", frozenset())
+        (new,) = self.folds.reduce(fold.combiner, [x], ["top"], 1, inside)
+        self.folds.combine(fold.combiner, [new], [top], [new])
         old_top, new_top, term = (ex.Var(name, torch.float32) for name in ("old top", "new top", "term"))
         self._bound.update({old_top: Code(top.text, inside), new_top: new, term: x, fold.vars[0]: top})
         weights, correction = (self.expressions(self.rows).value(sweeps.weight(y, new_top)) for y in (term, old_top))
@@ -160,7 +160,7 @@ class ChainWriter(DotWriter):
         body, writer, rows, extent = self.body, self.expressions(self.rows), self.row_lane, self._size(window.extent)
 
         def extreme(name: str, text: str, dimension: int) -> str:
-            combiner = self._combiner_function(Combiner(name, (torch.int64,)))
+            combiner = self.folds.function_of(Combiner(name, (torch.int64,)))
             return call("tl.reduce", text, str(dimension), combiner, "keep_dims=True")
 
         def as_scalar(block: str) -> str:

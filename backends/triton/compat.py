@@ -20,7 +20,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from refcompiler.backends.triton.spec import ALIGNMENT, Config, Entry, LaunchSpec, Variant
+from refcompiler.backends.triton.spec import ALIGNMENT, FLOAT8, Config, Entry, LaunchSpec, Variant
 
 __all__ = ["GPUTarget", "tl"]
 
@@ -60,9 +60,13 @@ def execute(text: str, namespace: dict[str, Any] | None = None) -> dict[str, Any
     return namespace
 
 
-def constants(entry: Entry, config: Config, wide: bool) -> dict[str, Any]:
-    """The compile-time arguments of a function, in order."""
-    return {**{block: config[block] for block in entry.blocks}, "INDEX": tl.int64 if wide else tl.int32}
+def constants(entry: Entry, config: Config, wide: bool, target: GPUTarget | None = None) -> dict[str, Any]:
+    """The compile-time arguments of a function, in order. The emulator has no target."""
+    fixed = {**{block: config[block] for block in entry.blocks}, "INDEX": tl.int64 if wide else tl.int32}
+    if entry.float8:
+        # sm_89 has the instructions too, but there Triton goes by way of float16, which rounds twice.
+        fixed[FLOAT8] = target is None or (target.backend == "cuda" and target.arch >= 90)
+    return fixed
 
 
 class _Setting:
@@ -102,12 +106,13 @@ def compile_function(
     namespace: Mapping[str, Any], spec: LaunchSpec, entry: Entry, config: Config, variant: Variant, target: GPUTarget
 ) -> Any:
     """Compiles for any target, with or without its hardware. Triton keeps the result in its own cache on disk."""
-    fixed = constants(entry, config, variant.wide)
+    fixed = constants(entry, config, variant.wide, target)
     signature = {**spec.signature(variant.wide), **dict.fromkeys(fixed, "constexpr")}
     hints = {(k,): [["tt.divisibility", ALIGNMENT]] for k, name in enumerate(signature) if name in variant.divisible}
     source = ASTSource(namespace[entry.function], signature, fixed, hints)
     options = {**_OPTIONS, "num_warps": config["num_warps"], "num_stages": config.get("num_stages", 1)}
-    if "num_stages" in config:  # or ptxas may spill a product's registers to fit one more program on a processor
+    if "num_stages" in config and target.backend == "cuda":
+        # Or ptxas may spill a product's registers to fit one more program on a processor.
         options["maxnreg"] = min(_MOST_REGISTERS, _REGISTER_FILE // (32 * config["num_warps"]))
     with _NO_INTEL_FAST_MATH if target.backend == "xpu" else contextlib.nullcontext():
         for _ in range(_MOST_RACES):
@@ -150,7 +155,7 @@ def backend_names() -> set[str]:
 
 
 def nvidia_tool(name: str) -> str:
-    """The path of "ptxas" or "cuobjdump"."""
+    """The path of "ptxas", "cuobjdump" or "nvdisasm"."""
     return getattr(triton.knobs.nvidia, name).path
 
 

@@ -48,6 +48,7 @@ class GpuFamily:
     typical: Target  # stands in when there is no hardware to ask
     describe: Callable[[Target, Any], Target]  # fits `typical` to a GPU, given PyTorch's properties of it
     missing: Callable[[], str | None]  # why PyTorch cannot use such a GPU here, if it cannot
+    allows_tf32: Callable[[], bool]  # reads PyTorch's setting for it
 
 
 class _TritonDevice(Device):
@@ -74,6 +75,9 @@ class _TritonDevice(Device):
             widest_cross_row_result=self.target.longest_held_row,
             longest_held_row=self.target.longest_held_row,
             most_bundled_tensors=_MOST_ARGUMENTS,
+            casts_float8=self.target.converts_float8,
+            widened_scatters=HALVES - self.target.atomic_add,
+            product_alignment=self.target.vector_bytes,
         )
 
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
@@ -86,8 +90,7 @@ class _TritonDevice(Device):
         return Occupancy(program_count(spec.main, config, spec.hints), spec.main.held, tile, repeats)
 
     def fingerprint(self) -> str:
-        atomics = sorted(map(str, self.target.atomic_add))
-        target = {**vars(self.target), "atomic_add": atomics}
+        target = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in vars(self.target).items()}
         return f"{self.name}{' emulated' if self.emulated else ''}, triton {_triton_version()}, {target}"
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
@@ -103,13 +106,16 @@ class _TritonDevice(Device):
         )
         return 0 if autotune and fits and dtype in HALVES else None
 
+    def allows_tf32(self) -> bool:
+        return self.target.has_tf32 and self.family.allows_tf32()
+
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # Matrix units take half-precision images with the channels innermost, and the libraries transpose otherwise.
         return "convolution" in op and dtype in HALVES
 
 
 class GpuDevice(_TritonDevice):
-    eager = EagerTraits(divides_by_reciprocal=True)
+    eager = EagerTraits(divides_by_reciprocal=True, has_rsqrt=True)
 
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)
@@ -127,7 +133,8 @@ class GpuDevice(_TritonDevice):
             return self.family.typical
         properties = map(self.runtime.get_device_properties, range(self.runtime.device_count()))
         targets = [self.family.describe(self.family.typical, each) for each in properties]
-        return replace(min(targets, key=lambda each: each.max_warps), fp64=all(each.fp64 for each in targets))
+        shared = {name: all(getattr(each, name) for each in targets) for name in ("fp64", "has_tf32")}
+        return replace(min(targets, key=lambda each: each.max_warps), **shared)  # type: ignore[arg-type]
 
     def unavailable(self) -> str | None:
         if reason := self.family.missing():

@@ -24,6 +24,7 @@ from refcompiler.backends.triton.chain import ChainWriter
 from refcompiler.backends.triton.expressions import Code
 from refcompiler.backends.triton.function import FunctionWriter, size_of
 from refcompiler.backends.triton.product import TileWriter
+from refcompiler.backends.triton.row_tiling import RowTiler
 from refcompiler.backends.triton.spec import FAULTS, INT32_REACH, LaunchSpec, Size
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import Tiler, Tiling, chosen_first
@@ -53,7 +54,7 @@ def emit(name: str, kernel: Kernel, target: Target) -> KernelSource:
         replace(main, configs=chosen_first(kernel, main, target)),
         *ordered,
     )
-    helpers = {helper: text for function in functions for helper, text in function.helpers.items()}
+    helpers = {helper: text for function in functions for helper, text in function.body.helpers.items()}
     code = "\n".join([*helpers.values(), *texts])
     imports = "import triton\nimport triton.language as tl\n"
     if "libdevice." in code:
@@ -75,12 +76,12 @@ def _functions(
         function = (TileWriter if kernel.is_product else ChainWriter)(kernel, target, parameters, floats)
         function.phases()
         return [function]
-    tiler, update = Tiler(kernel, target), next(kernel.statements, None)
-    if not isinstance(update, Update):
-        function = start(tiler.tile(), kernel.outer)
+    if not isinstance(update := next(kernel.statements, None), Update):
+        has_rows = not kernel.is_bundle and any(phase.inner for phase in kernel.phases)
+        function = start((RowTiler if has_rows else Tiler)(kernel, target).tile(), kernel.outer)
         function.phases()
         return [function]
-    functions, inner = [], kernel.phases[0].inner
+    tiler, functions, inner = Tiler(kernel, target), [], kernel.phases[0].inner
     if scatter.can_run_in_parallel(update, target):
         functions.append(start(tiler.tile_parallel_scatter(), kernel.outer + inner))
         scatter.write_parallel(functions[-1], update)

@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 import torch
 
-from refcompiler.backends.triton import spelling
-from refcompiler.backends.triton.spec import FAULTS
+from refcompiler.backends.triton import float8, spelling
+from refcompiler.backends.triton.spec import FAULTS, FLOAT8
 from refcompiler.backends.triton.target import Target
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
+from refcompiler.ir.errors import Fault
 from refcompiler.ir.expr import Expr, Var
 from refcompiler.ir.index import Atom, Index, Shape, Symbol
-from refcompiler.ir.ops import HALVES
+from refcompiler.ir.ops import FLOAT8S, HALVES
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +50,19 @@ def lanes_of(codes: Iterable[Code]) -> frozenset[Lane]:
     return frozenset().union(*(code.lanes for code in codes))
 
 
+def define(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+
+
 class Body:
     """The lines of one Triton function. A line goes into the innermost open loop over one of its lanes."""
 
     def __init__(self, parameters: Iterable[str], rank: int, target: Target) -> None:
         self.lines: list[str] = []
-        self.helpers: set[str] = set()
+        self.helpers: dict[str, str] = {}  # the text of each function that it calls
         self.rank, self.target = rank, target
+        self.converts_float8 = False
         self.rough_exp = False  # whether the hardware's approximation will do for now
         self._names = {*parameters, "tl", "triton", "libdevice", "range", "float", *spelling.HELPERS}
         self._assigned: dict[str, Code] = {}
@@ -67,6 +74,27 @@ class Body:
         while name is None or name in self._names:
             name = f"{stem}_{next(suffixes)}" if stem else f"t{next(self._temporaries)}"
         self._names.add(name)
+        return name
+
+    def helper(self, name: str) -> str:
+        self.helpers[name] = spelling.HELPERS[name]
+        return name
+
+    def define_function(self, name: str, parameters: Sequence[Var], results: Sequence[Expr]) -> None:
+        """A helper that computes some expressions of its parameters."""
+        if name not in self.helpers:
+            body = Body([var.name for var in parameters], 0, self.target)
+            writer = ExpressionWriter(body, Space(), {var: Code(var.name) for var in parameters})
+            returned = ", ".join(writer.value(result).text for result in results)
+            self.helpers[name] = define(name, [var.name for var in parameters], [*body.lines, f"return {returned}"])
+
+    def define_conversion(self, cast: ex.Cast) -> str:
+        """A helper for a cast to or from float8."""
+        name, in_hardware, x, by_bits = float8.conversion(cast)
+        self.define_function(f"{name}_by_bits", [x], [by_bits])
+        lines = [f"if {FLOAT8}:", *(f"    {line}" for line in in_hardware), "else:", f"    y = {name}_by_bits(x)"]
+        self.helpers[name] = define(name, ["x", f"{FLOAT8}: tl.constexpr"], [*lines, "return y"])
+        self.converts_float8 = True
         return name
 
     def write(self, line: str, lanes: frozenset[Lane] = frozenset()) -> None:
@@ -130,6 +158,7 @@ class ExpressionWriter:
     def __init__(self, body: Body, space: Space, bound: dict[Expr, Code]) -> None:
         self._body, self._space, self._bound = body, space, bound
         self._written: dict[tuple[Expr, Guards], Code] = {}
+        self._reported: set[tuple[Fault, Code, Guards]] = set()
 
     def bind(self, var: Var, value: Expr, guards: Guards) -> None:
         self.define(var, self.value(value, guards, var.name))
@@ -178,11 +207,13 @@ class ExpressionWriter:
                 codes = self._operands(args, [guards] * len(args), spelling.takes_literals(name, dtype))
                 text = spelling.operation(name, dtype, [code.text for code in codes], self._body.target)
                 return Code(text, lanes_of(codes))
+            case ex.Cast(operand, dtype) if FLOAT8S & {operand.dtype, dtype}:
+                code = self.value(operand, guards)
+                return Code(call(self._body.define_conversion(node), code, FLOAT8), code.lanes)
             case ex.Cast(operand, dtype):
                 code = self.value(operand, guards)
                 if operand.dtype in HALVES and self._body.target.drops_roundings and not isinstance(operand, ex.Load):
-                    self._body.helpers.add("widen")
-                    return Code(call("widen", code), code.lanes)
+                    return Code(call(self._body.helper("widen"), code), code.lanes)
                 return Code(spelling.cast(code.text, operand.dtype, dtype), code.lanes)
             case ex.Bitcast(operand, dtype):
                 code = self.value(operand, guards)
@@ -193,8 +224,7 @@ class ExpressionWriter:
             case ex.NonNegative(index):
                 if type(position := self._on_lanes(index)) is int:
                     return self.value(ex.TRUE if position >= 0 else ex.FALSE)
-                code = self._render(position, guards)
-                return Code(f"{code.text} >= 0", code.lanes)
+                return self._non_negative(position, guards)
             case ex.Load(buffer, (address,)):
                 # A load that is safe anywhere needs no guards, which would spread it over their lanes.
                 pointer, mask = self.access(buffer, address, () if self._is_inside(buffer, address) else guards)
@@ -204,14 +234,36 @@ class ExpressionWriter:
                 return self._select(taken, [value, otherwise], [(*guards, taken), (*guards, self._negation(taken))])
             case ex.Checked(condition, value, fallback, fault):
                 holds = self.value(condition, guards)
-                failed = self._body.mask(frozenset(), (*guards, self._negation(holds)))
-                assert failed is not None
-                # Each fault has a byte of its own, so a plain store will do.
-                flags = self._body.assign(f"{FAULTS}.to(tl.pointer_type(tl.int8))", frozenset(), "flags")
-                flag = self._body.broadcast(Code(f"{flags.text} + {fault.bit_length() - 1}"), failed.lanes)
-                self._body.write_once(f"{call('tl.store', flag, '1', failed)}  # Fault.{fault.name}", failed.lanes)
+                self._report(fault, holds, guards)
                 return self._select(holds, [value, fallback], [guards, guards])
         raise TypeError(f"a Triton kernel cannot hold {node!r} here")
+
+    def _non_negative(self, position: Index, guards: Guards) -> Code:
+        """Triton sees that a test is the same for a vector's elements only if the lane counts upwards in it."""
+        steps = [step for atom, step in ix.linear(position)[0].items() if ix.is_symbol(atom)]
+        if -1 in steps and 1 not in steps:
+            code = self._render(ix.sub(-1, position), guards)
+            return Code(f"{code.text} < 0", code.lanes)
+        code = self._render(position, guards)
+        return Code(f"{code.text} >= 0", code.lanes)
+
+    def _report(self, fault: Fault, holds: Code, guards: Guards) -> None:
+        """Sets the fault's flag if a condition fails. Each fault has a byte of its own, so a plain store will do."""
+        if any((fault, holds, guards[:depth]) in self._reported for depth in range(len(guards) + 1)):
+            return
+        self._reported.add((fault, holds, guards))
+        body = self._body
+        failed = body.mask(frozenset(), (*guards, self._negation(holds)))
+        assert failed is not None
+        flags = body.assign(f"{FAULTS}.to(tl.pointer_type(tl.int8))", frozenset(), "flags")
+        flag, where = Code(f"{flags.text} + {fault.bit_length() - 1}"), failed.text
+        # A store has a layout of its own, for which Triton would load and test the positions once more. That is little
+        # for a row's position. Where each element has its own, the failures are counted, and one thread stores.
+        if sum(lane.dimension is not None for lane in failed.lanes) == body.rank:
+            where = f"tl.sum({failed.text}.to(tl.int32)) > 0"
+        else:
+            flag = body.broadcast(flag, failed.lanes)
+        body.write_once(f"{call('tl.store', flag, '1', where)}  # Fault.{fault.name}", failed.lanes)
 
     # Memory
 
@@ -265,8 +317,7 @@ class ExpressionWriter:
         elif ix.proves_le(0, first, self._space.extents):
             text = f"{ix.parenthesize(a.text)} {'%' if isinstance(atom, ix.Mod) else '//'} {ix.parenthesize(b.text)}"
         else:
-            helper = "floor_mod" if isinstance(atom, ix.Mod) else "floor_div"
-            self._body.helpers.add(helper)
+            helper = self._body.helper("floor_mod" if isinstance(atom, ix.Mod) else "floor_div")
             text = f"{helper}({a.text}, {b.text})"
         return self._body.assign(text, a.lanes | b.lanes, "i")
 

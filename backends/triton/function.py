@@ -1,4 +1,4 @@
-"""Writes one Triton function: its lanes, its phases, and the reductions and scans in them."""
+"""Writes one Triton function: its lanes, and its phases."""
 
 from __future__ import annotations
 
@@ -7,29 +7,26 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from refcompiler.backends.triton import spelling
-from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, Lane, Space, call, lanes_of
-from refcompiler.backends.triton.spec import INT32_REACH, Entry, Size
-from refcompiler.backends.triton.target import WORD_DTYPES, Target
-from refcompiler.backends.triton.tiling import Tiling, power_of_two
+from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, Lane, Space, call, define
+from refcompiler.backends.triton.folds import Folds, Partial
+from refcompiler.backends.triton.spec import FLOAT8, INT32_REACH, Entry, Size
+from refcompiler.backends.triton.target import Target
+from refcompiler.backends.triton.tiling import Tiling
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
-from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Expr, Var
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Let, Phase, Store
-from refcompiler.ir.ops import dtype_name
+from refcompiler.ir.ops import HALVES
 
 PROGRAM = "tl.program_id(0).to(INDEX)"
+# The most terms that are added in order with no care for the roundings, which then stay near those of eager's sums.
+# Terms that come from halves have a much larger error of their own.
+_MOST_PLAIN_TURNS, _MOST_PLAIN_TURNS_OF_HALVES = 32, 1024
 
 
 def size_of(index: Index) -> Size:
     return index if type(index) is int else ix.render(index)
-
-
-def define(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
-    body = "".join(f"    {line}\n" for line in lines)
-    return f"\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
 
 
 class FunctionWriter:
@@ -46,32 +43,33 @@ class FunctionWriter:
     ) -> None:
         self._kernel, self._tiling, self._parameters = kernel, tiling, parameters
         has_inner_lane = bool(tiling.persistent) or "RBLOCK" in tiling.configs[0]
-        self.body = Body(parameters, 2 if kernel.dots else len(tiling.grid) + has_inner_lane, target)
-        self.helpers: dict[str, str] = {}
+        self.body = Body(parameters, 2 if kernel.dots else len(tiling.grid.keys() - {"b"}) + has_inner_lane, target)
+        self.folds = Folds(self.body)
         self.repeats: Counter[Var | ex.Value] = Counter()  # how often each Dot's result has been computed
         self._bound = dict(arguments)
         self._sizes = ExpressionWriter(self.body, Space(), {})
         self._grid = {name: ix.mul(*(extents[axis] for axis in axes)) for name, axes in tiling.grid.items()}
+        if tiling.run:
+            self._grid = {"y": ix.floordiv(ix.mul(*extents), tiling.run), "x": tiling.run}
         self._looped: list[Index] = []
-        self._persistent_lanes: dict[Shape, Lane] = {}
-        self._accumulated: dict[Accumulate, tuple[list[Code], Shape]] = {}
-        self.rows = Space() if kernel.shares or kernel.is_bundle or kernel.dots else self._grid_space(extents)
+        self._held_lanes: dict[Shape, list[Lane]] = {}
+        self._accumulated: list[tuple[Accumulate, Partial, Lane, Shape]] = []
+        self.rows = Space() if kernel.shares or kernel.is_bundle else self._grid_space(extents)
 
     def finish(self, name: str) -> tuple[str, Entry]:
         """The function's text, and how to launch it."""
         grid = {f"{lane.upper()}BLOCK": size_of(extent) for lane, extent in self._grid.items()}
         longest = max(self._looped, key=lambda extent: ix.estimate(extent, self._kernel.hints), default=0)
         loops = {"RBLOCK": size_of(longest)} if "RBLOCK" in self._tiling.configs[0] else {}
-        held = max((int(lane.block) for lane in self._persistent_lanes.values()), default=1)
-        entry = Entry(name, grid, loops, held, self._tiling.configs)
+        held = max((len(lanes) * int(lanes[0].block) for lanes in self._held_lanes.values()), default=1)
+        entry = Entry(name, grid, loops, held, self._tiling.configs, float8=self.body.converts_float8)
         if self._kernel.shares:
             shares = self._kernel.shares * self._strips
             entry = replace(entry, grid={}, loops={"XBLOCK": size_of(self._run), **loops}, shares=shares)
         if self._kernel.is_bundle:
             parts = [ix.mul(*phase.inner) for phase in self._kernel.phases]
             entry = replace(entry, grid={"XBLOCK": size_of(ix.add(*parts))}, parts=tuple(map(size_of, parts)))
-        self.helpers.update({helper: spelling.HELPERS[helper] for helper in sorted(self.body.helpers)})
-        constants = [f"{constant}: tl.constexpr" for constant in [*entry.blocks, "INDEX"]]
+        constants = [f"{constant}: tl.constexpr" for constant in [*entry.blocks, "INDEX", *[FLOAT8] * entry.float8]]
         return define(name, [*self._parameters, *constants], self.body.lines), entry
 
     def expressions(self, space: Space) -> ExpressionWriter:
@@ -93,51 +91,86 @@ class FunctionWriter:
         name = self.body.fresh(stem)
         return Lane(name, dimension, block, self.body.fresh(f"{name}_mask") if masked else None)
 
-    def _define_lane(self, lane: Lane, start: str | None, extent: Index | str) -> None:
-        steps = f"tl.arange(0, {lane.block})" + (
-            "" if self.body.rank == 1 else ["[:, None]", "[None, :]"][lane.dimension or 0]
-        )
-        here = frozenset({lane})
+    def _overhangs(self, block: str, extent: Index) -> bool:
+        """Whether a lane of the grid needs a mask."""
+        return extent != 1
+
+    def _define_lane(self, lane: Lane, start: str | None, extent: Index | str, role: str = "") -> None:
+        """`role` is the lane's name in the tiling."""
+        steps, here = f"tl.arange(0, {lane.block})", frozenset({lane})
+        if width := self._tiling.widths.get(role):
+            # Triton makes no vector wider than the alignment that it is told of.
+            steps = f"tl.multiple_of({steps}, {width})"
+        steps += "" if self.body.rank == 1 else ["[:, None]", "[None, :]"][lane.dimension or 0]
         self.body.write(f"{lane.name} = {f'{start} + ' if start else ''}{steps}.to(INDEX)", here)
         if lane.mask:
-            self.body.write(
-                f"{lane.mask} = {lane.name} < {extent if isinstance(extent, str) else self._size(extent)}", here
-            )
+            test = f"{lane.name} < {extent if isinstance(extent, str) else self._size(extent)}"
+            # Where the blocks divide the extent, the mask is a constant and costs nothing.
+            if role and type(extent) is int and extent % self._tiling.configs[0].get(lane.block, extent + 1) == 0:
+                test = f"({test}) | ({extent} % {lane.block} == 0)"
+            self.body.write(f"{lane.mask} = {test}", here)
 
     def _grid_space(self, extents: Shape) -> Space:
-        numbers = {"x": PROGRAM}
-        if "y" in self._grid:
-            across = self.body.fresh("tiles_across")
-            self.body.write(f"{across} = ({self._size(self._grid['x'])} + XBLOCK - 1) // XBLOCK")
-            numbers = {"y": f"{PROGRAM} // {across}", "x": f"{PROGRAM} % {across}"}
+        """The number of a program counts the blocks of x fastest."""
+        grid, run, numbers, rest = self._tiling.grid, self._tiling.run, {}, PROGRAM
+        for name in list(grid)[:0:-1]:
+            block = f"{name.upper()}BLOCK"
+            count = self.body.assign(f"({self._size(self._grid[name])} + {block} - 1) // {block}", frozenset(), "tiles")
+            numbers[name], rest = f"{rest} % {count.text}", f"{rest} // {count.text}"
+        numbers[next(iter(grid))] = rest
         space = Space()
-        for dimension, (name, axes) in enumerate(self._tiling.grid.items()):
-            lane = self._new_lane(name, dimension, f"{name.upper()}BLOCK", masked=self._grid[name] != 1)
-            self._define_lane(lane, f"{numbers[name]} * {lane.block}", self._grid[name])
-            space = with_lane(space, lane, axes, tuple(extents[axis] for axis in axes))
+        for name, axes in grid.items():
+            block, sizes = f"{name.upper()}BLOCK", tuple(extents[axis] for axis in axes)
+            if name == "b":
+                lane = Lane(self.body.assign(rest, frozenset(), "batch").text, None, "1", None)
+            else:
+                dimension = sum(lane.dimension is not None for lane in space.lanes)
+                lane = self._new_lane(name, dimension, block, self._overhangs(block, self._grid[name]))
+                self._define_lane(lane, f"{numbers[name]} * {block}", self._grid[name], name)
+            if run and name == "y":
+                (last,) = grid["x"]
+                space = with_lane(space, lane, (*axes, last), (*sizes, ix.floordiv(extents[last], run)))
+            elif run:
+                first, space = space.positions[ix.axis(last)], with_lane(space, lane, axes, (run,))
+                position = ix.add(ix.mul(first, run), space.positions[ix.axis(last)])
+                space.positions = {**space.positions, ix.axis(last): position}
+            else:
+                space = with_lane(space, lane, axes, sizes)
         return space
 
     def _inner_space(self, lane: Lane, inner: Shape) -> Space:
         first = len(self._kernel.outer)
         return with_lane(self.rows, lane, range(first, first + len(inner)), inner)
 
-    @contextlib.contextmanager
-    def _phase_space(self, inner: Shape) -> Iterator[Space]:
-        extent = ix.mul(*inner)
+    def _lanes_holding(self, inner: Shape) -> list[Lane]:
+        """A persistent phase has one for each of its blocks. Phases of one shape share them, and so their values."""
+        if inner not in self._held_lanes:
+            extent, block = ix.mul(*inner), self._tiling.persistent[inner]
+            is_strip = self._tiling.strip and inner in self._kernel.accumulated
+            self._held_lanes[inner] = []
+            for start in [0] if is_strip else range(0, extent, block):
+                is_whole = extent % block == 0 if is_strip else start + block <= extent
+                self._held_lanes[inner].append(lane := self._new_lane("r", 1, str(block), masked=not is_whole))
+                first = f"{PROGRAM} % {self._strips} * {block}" if is_strip else str(start or "")
+                self._define_lane(lane, first, extent, "r")
+        return self._held_lanes[inner]
+
+    def _phase_spaces(self, inner: Shape) -> Iterator[tuple[Space, Lane | None]]:
+        """Where a phase's statements are written, with the lane of its inner axes: once, or once for each block of a
+        row that is held."""
         if not inner:
-            yield self.rows
+            yield self.rows, None
         elif inner in self._tiling.persistent:
-            if inner not in self._persistent_lanes:
-                strip = self._tiling.strip if inner in self._kernel.accumulated else 0
-                block, first = strip or power_of_two(extent), f"{PROGRAM} % {self._strips} * {strip}" if strip else None
-                self._persistent_lanes[inner] = self._new_lane("r", 1, str(block), masked=extent % block != 0)
-                self._define_lane(self._persistent_lanes[inner], first, extent)
-            yield self._inner_space(self._persistent_lanes[inner], inner)
+            yield from ((self._inner_space(lane, inner), lane) for lane in self._lanes_holding(inner))
         else:
+            slow = inner[:-1] if inner in self._tiling.nested else ()
+            fast, first = inner[len(slow) :], len(self._kernel.outer) + len(slow)
             lane, start = self._new_lane("r", 1, "RBLOCK", masked=True), self.body.fresh("start")
-            with self.body.loop(f"for {start} in range(0, {self.loop_extent(extent)}, RBLOCK):", lane):
-                self._define_lane(lane, start, extent)
-                yield self._inner_space(lane, inner)
+            with self.body.loop(f"for {start} in range(0, {self.loop_extent(ix.mul(*fast))}, RBLOCK):", lane):
+                self._define_lane(lane, start, ix.mul(*fast), "r")
+                # The slow axes loop inside, so that the turns in which some of r is masked come last.
+                with self.one_by_one(slow) if slow else contextlib.nullcontext(self.rows) as space:
+                    yield with_lane(space, lane, range(first, first + len(fast)), fast), lane
 
     @contextlib.contextmanager
     def one_by_one(self, inner: Shape) -> Iterator[Space]:
@@ -183,10 +216,10 @@ class FunctionWriter:
             self._define_lane(lane, start, end.text)
             for phase in kernel.phases:
                 self.phase(phase)
-        for statement, (state, inner) in self._accumulated.items():
-            columns = frozenset({self._persistent_lanes[inner]})
-            totals = self._reduce(statement.combiner, state, [buffer.name for buffer in statement.buffers], 0, columns)
-            writer = self.expressions(self._inner_space(self._persistent_lanes[inner], inner))
+        for statement, partial, lane, inner in self._accumulated:
+            columns, names = frozenset({lane}), [buffer.name for buffer in statement.buffers]
+            totals = self.folds.reduce(statement.combiner, self.folds.finished(partial, columns), names, 0, columns)
+            writer = self.expressions(self._inner_space(lane, inner))
             for buffer, total in zip(statement.buffers, totals, strict=True):
                 pointer, mask = writer.access(buffer, statement.address, (), columns)
                 offset = f"{share} * {self._size(ix.floordiv(buffer.numel, kernel.shares))}"
@@ -202,7 +235,7 @@ class FunctionWriter:
             with body.branch(f"if ({program} >= {first}) & ({program} < {last}):"):
                 lane = self._new_lane("x", 0, "XBLOCK", masked=True)
                 self._sizes = ExpressionWriter(body, Space(), {})
-                self._define_lane(lane, f"({program} - {first}) * XBLOCK", extent)
+                self._define_lane(lane, f"({program} - {first}) * XBLOCK", extent, "x")
                 self.rows = with_lane(Space(), lane, range(len(phase.inner)), phase.inner)
                 self.phase(Phase((), phase.statements))
 
@@ -212,35 +245,53 @@ class FunctionWriter:
             for fold in folds:
                 self._bound.update(zip(fold.vars, map(self._sizes.value, fold.combiner.identity), strict=True))
             return
-        guards = self.unless_empty(phase.inner)
+        guards, rows = self.unless_empty(phase.inner), frozenset(self.rows.lanes)
         looped = bool(phase.inner) and phase.inner not in self._tiling.persistent
-        partials: dict[Fold, list[Code]] = {}
-        stores: list[tuple[Store, Code]] = []
-        with self._phase_space(phase.inner) as space:
-            writer = self.expressions(space)
+        held: dict[Fold, list[Code]] = {}
+        partials: dict[Fold, Partial] = {}
+        for space, lane in self._phase_spaces(phase.inner):
+            writer, stores = self.expressions(space), []
             for statement in phase.statements:
                 if isinstance(statement, Let):
                     writer.bind(statement.var, statement.value, guards)
-                elif isinstance(statement, Store):
-                    stores.append((statement, writer.value(statement.value, guards)))
-                elif isinstance(statement, Fold):
-                    state = [writer.value(part, guards) for part in statement.state]
-                    if not phase.inner:
-                        self._bound.update(zip(statement.vars, state, strict=True))
-                    elif statement.running:
-                        self._scan(statement, self._padded(statement, state, space), looped)
-                    else:
-                        state = self._padded(statement, state, space)
-                        partials[statement] = self._accumulate(statement, state, self._row_lanes) if looped else state
-                elif isinstance(statement, Accumulate):
-                    state = self._padded(statement, [writer.value(part, guards) for part in statement.state], space)
-                    self._accumulated[statement] = self._accumulate(statement, state, frozenset()), phase.inner
-                else:
+                    continue
+                if not isinstance(statement, Store | Fold | Accumulate):
                     raise TypeError(f"a Triton kernel cannot hold {type(statement).__name__} beside other statements")
+                state = [writer.value(part, guards) for part in statement.exprs]
+                if isinstance(statement, Store):
+                    stores.append((statement, state[0]))
+                elif isinstance(statement, Accumulate):
+                    assert lane is not None
+                    state = self.folds.padded(statement.combiner, state, space, space.lanes[0])
+                    partial = self.folds.accumulate(statement, state, frozenset(), self._is_long(self._run, "XBLOCK"))
+                    self._accumulated.append((statement, partial, lane, phase.inner))
+                elif lane is None:
+                    self._bound.update(zip(statement.vars, state, strict=True))
+                else:
+                    state = self.folds.padded(statement.combiner, state, space, lane)
+                    if statement.running:
+                        self._bound.update(
+                            zip(statement.vars, self.folds.scan(statement, state, rows, looped), strict=True)
+                        )
+                    elif looped:
+                        is_long = self._is_long(ix.mul(*phase.inner), "RBLOCK")
+                        partials[statement] = self.folds.accumulate(statement, state, rows, is_long)
+                    elif statement in held:
+                        held[statement] = self.folds.combined(statement.combiner, held[statement], state)
+                    else:
+                        held[statement] = state
             self._store(stores, writer, guards, frozenset(space.lanes))
-        for fold, state in partials.items():
-            totals = self._reduce(fold.combiner, state, [var.name for var in fold.vars], 1, self._row_lanes)
+        held |= {fold: self.folds.finished(partial, rows) for fold, partial in partials.items()}
+        for fold, state in held.items():
+            totals = self.folds.reduce(fold.combiner, state, [var.name for var in fold.vars], 1, rows)
             self._bound.update(zip(fold.vars, totals, strict=True))
+
+    def _is_long(self, extent: Index, block: str) -> bool:
+        """Whether a loop may have so many turns that a sum over them must be compensated."""
+        read = [buffer for buffer in self._kernel.buffers if buffer in self._kernel.read]
+        largest = max(read, key=lambda buffer: ix.estimate(buffer.numel, self._kernel.hints), default=None)
+        most = _MOST_PLAIN_TURNS_OF_HALVES if largest and largest.dtype in HALVES else _MOST_PLAIN_TURNS
+        return not ix.proves_le(extent, most * self._tiling.configs[0][block])
 
     def _store(
         self, stores: list[tuple[Store, Code]], writer: ExpressionWriter, guards: Guards, lanes: frozenset[Lane]
@@ -252,86 +303,6 @@ class FunctionWriter:
             self.body.write("tl.debug_barrier()", lanes)
         for (pointer, mask), (_, value) in zip(targets, stores, strict=True):
             self.body.write(call("tl.store", pointer, value, mask), lanes)
-
-    # Reductions and scans
-
-    @property
-    def _row_lanes(self) -> frozenset[Lane]:
-        return frozenset(self.rows.lanes)
-
-    def _padded(self, fold: Fold | Accumulate, state: list[Code], space: Space) -> list[Code]:
-        """The state as whole blocks, with the identity past the end of the lane that is folded."""
-        folded, blocks = space.lanes[-1 if isinstance(fold, Fold) else 0], []
-        for part, identity in zip(state, fold.combiner.identity, strict=True):
-            if folded.mask:
-                assert isinstance(identity, ex.Const)
-                filler = None if not part.lanes else spelling.literal(identity)
-                text = f"tl.where({folded.mask}, {part.text}, {filler or self._sizes.value(identity).text})"
-                part = Code(text, part.lanes | {folded})
-            blocks.append(self.body.assign(*self.body.broadcast(part, frozenset(space.lanes))))
-        return blocks
-
-    def _carried(self, combiner: Combiner, lanes: frozenset[Lane], stem: str, place: frozenset[Lane]) -> list[Code]:
-        """Variables that start as the identity, in the loops over the lanes of `place` and before all others."""
-        variables = [Code(self.body.fresh(f"{combiner.name}_{stem}"), lanes) for _ in combiner.dtypes]
-        for variable, identity in zip(variables, combiner.identity, strict=True):
-            self.body.write(f"{variable.text} = {self.body.broadcast(self._sizes.value(identity), lanes).text}", place)
-        return variables
-
-    def _combine(self, combiner: Combiner, into: Sequence[Code], a: Sequence[Code], b: Sequence[Code]) -> None:
-        if combiner.op:
-            combined = spelling.operation(combiner.op, combiner.dtypes[0], [a[0].text, b[0].text], self.body.target)
-        else:
-            combined = call(self._combiner_function(combiner), *a, *b)
-        self.body.write(f"{', '.join(code.text for code in into)} = {combined}", lanes_of([*into, *a, *b]))
-
-    def _accumulate(self, fold: Fold | Accumulate, state: list[Code], place: frozenset[Lane]) -> list[Code]:
-        """Each lane keeps a partial result of its own, so that threads meet only once, after the loop."""
-        partial = self._carried(fold.combiner, state[0].lanes, "partial", place)
-        self._combine(fold.combiner, partial, partial, state)
-        return partial
-
-    def _across(self, text: str, names: Sequence[str], lanes: frozenset[Lane], place: frozenset[Lane]) -> list[Code]:
-        results = [Code(self.body.fresh(name), lanes) for name in names]
-        self.body.write(f"{', '.join(code.text for code in results)} = {text}", place)
-        return results
-
-    def _reduce(
-        self, combiner: Combiner, state: list[Code], names: Sequence[str], dimension: int, left: frozenset[Lane]
-    ) -> list[Code]:
-        if combiner.name == "sum" and combiner.dtypes[0] in WORD_DTYPES:
-            text = call("tl.sum", state[0], str(dimension), "keep_dims=True")
-        else:  # tl.max would drop NaN, and tl.sum would widen a narrow integer
-            text = call(
-                "tl.reduce", _packed(state), str(dimension), self._combiner_function(combiner), "keep_dims=True"
-            )
-        return self._across(text, names, left, state[0].lanes)
-
-    def _scan(self, fold: Fold, state: list[Code], looped: bool) -> None:
-        combiner, lanes, names = fold.combiner, state[0].lanes, [var.name for var in fold.vars]
-        text = call("tl.associative_scan", _packed(state), "1", self._combiner_function(combiner))
-        so_far = self._across(text, names, lanes, lanes)
-        if looped:
-            carry = self._carried(combiner, self._row_lanes, "carry", self._row_lanes)
-            self._combine(combiner, so_far, carry, so_far)
-            totals = self._reduce(combiner, state, [f"{name}_block" for name in names], 1, self._row_lanes)
-            self._combine(combiner, carry, carry, [Code(total.text, lanes) for total in totals])
-        self._bound.update(zip(fold.vars, so_far, strict=True))
-
-    def _combiner_function(self, combiner: Combiner) -> str:
-        name = "_".join(["combine", combiner.name, *map(dtype_name, combiner.dtypes)])
-        if name not in self.helpers:
-            a, b = ([Var(f"{side}{k}", dtype) for k, dtype in enumerate(combiner.dtypes)] for side in "ab")
-            parameters = [var.name for var in a + b]
-            body = Body(parameters, 0, self.body.target)
-            writer = ExpressionWriter(body, Space(), {var: Code(var.name) for var in a + b})
-            results = [writer.value(part).text for part in combiner.combine(a, b)]
-            self.helpers[name] = define(name, parameters, [*body.lines, f"return {', '.join(results)}"])
-        return name
-
-
-def _packed(state: Sequence[Code]) -> str:
-    return state[0].text if len(state) == 1 else call("", *state)
 
 
 def with_lane(space: Space, lane: Lane, axes: Sequence[int], sizes: Shape) -> Space:

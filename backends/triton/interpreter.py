@@ -28,6 +28,7 @@ _Handle = _PARTS.handle
 _NUMPY_DTYPES = {
     "int1": np.dtype(bool),
     "bf16": np.dtype(np.uint16),
+    **dict.fromkeys(numerics.FLOAT8_FORMATS, np.dtype(np.uint8)),
     **{f"fp{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
@@ -86,6 +87,12 @@ class _Builder(_PARTS.builder):  # type: ignore[name-defined]
         if target.scalar.is_bf16():
             return _Handle(numerics.to_bfloat16(data.astype(np.float32)), target.scalar)
         return _Handle(data.astype(_numpy_dtype(target.scalar)), target.scalar)
+
+    def create_fp_to_fp(self, source: Any, target: Any, rounding: Any) -> Any:
+        """Triton asks this for float8 alone."""
+        if source.dtype.is_fp8():
+            return _Handle(numerics.from_float8(source.data, source.dtype.name), target.scalar)
+        return _Handle(numerics.to_float8(source.data, target.scalar.name), target.scalar)
 
     def create_ashr(self, value: Any, count: Any) -> Any:
         return _Handle(value.data >> count.data, value.dtype)
@@ -221,8 +228,12 @@ def _reduce(state: Any, axis: int, function: Callable[..., Any], keep_dims: bool
     return _like(parts, state)
 
 
-def _sum(block: Block, axis: int, keep_dims: bool = False) -> Block:
-    data = block.handle.data.sum(axis, block.handle.data.dtype, keepdims=keep_dims)
+def _sum(block: Block, axis: int | None = None, keep_dims: bool = False) -> Block:
+    """In a tree, as threads add. NumPy would take any axis but the last in order, with a far larger error."""
+    data, axis = (block.handle.data.ravel(), 0) if axis is None else (block.handle.data, axis)
+    while data.shape[axis] > 1:
+        data = np.add(*np.split(data, 2, axis))
+    data = data if keep_dims else data.squeeze(axis)
     return _block(data, block.dtype) if data.ndim else Block(_Handle(data.reshape(1), block.dtype), block.dtype)
 
 
@@ -255,7 +266,9 @@ def _range(*bounds: Any) -> Iterator[Block]:
 
 
 _LANGUAGE = SimpleNamespace(
-    **{**vars(tl), **_bound_builtins(tl), "reduce": _reduce, "sum": _sum, "associative_scan": _scan}
+    **vars(tl)
+    | _bound_builtins(tl)
+    | {"reduce": _reduce, "sum": _sum, "associative_scan": _scan, "multiple_of": lambda block, hint: block}
 )
 _LIBDEVICE = SimpleNamespace(**{name: _library_function(function) for name, function in numerics.MATH_LIBRARY.items()})
 # Serves all three imports of a kernel file.

@@ -104,7 +104,7 @@ class GpuLauncher:
         with self._gpu.runtime.device(self._gpu.index):
             run, handles = compat.load(self._binary(entry, config, variant))
             flags = [self._gpu.faults.address(self._name)] if FAULTS in self._spec.arguments else []
-        trailing = (*flags, *compat.constants(entry, config, variant.wide).values())
+        trailing = (*flags, *compat.constants(entry, config, variant.wide, self._gpu.target).values())
         return _Call(run, program_count(entry, config, sizes), handles, trailing)
 
     def _fitting(self, variant: Variant) -> list[Config]:

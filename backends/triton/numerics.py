@@ -1,4 +1,4 @@
-"""The arithmetic that Triton's interpreter lacks or gets wrong, on NumPy arrays: bfloat16, FMA and the math library.
+"""The arithmetic that Triton's interpreter lacks or gets wrong, in NumPy: narrow floats, FMA and the math library.
 
 None of it calls PyTorch, so a dispatch mode or a profiler sees no ops inside an emulated kernel.
 """
@@ -21,6 +21,33 @@ def to_bfloat16(x: Array) -> Array:
 
 def from_bfloat16(bits: Array) -> Array:
     return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+# By Triton's name: the bits of the fraction, the bias of the exponent, and the byte of the largest number.
+FLOAT8_FORMATS = {"fp8e4nv": (3, 7, 0x7E), "fp8e5": (2, 15, 0x7B)}
+
+
+@functools.cache
+def _float8_values(name: str) -> Array:
+    """Of each byte that has no sign."""
+    digits, bias, largest = FLOAT8_FORMATS[name]
+    exponents, fractions = np.divmod(np.arange(0x80), 1 << digits)
+    values = np.ldexp(fractions / (1 << digits) + (exponents > 0), np.maximum(exponents, 1) - bias)
+    values[largest + 1], values[largest + 2 :], values[0x7F] = np.inf, np.nan, np.nan
+    return values
+
+
+def from_float8(codes: Array, name: str) -> Array:
+    return (_float8_values(name)[codes & 0x7F] * np.where(codes & 0x80, -1, 1)).astype(np.float32)
+
+
+def to_float8(x: Array, name: str) -> Array:
+    """As PTX's `cvt.rn.satfinite`: ties go to even, what is too large to the largest number, and NaN to 0x7F."""
+    values = _float8_values(name)[: FLOAT8_FORMATS[name][2] + 1]
+    ties = (values[1:] + values[:-1]) / 2
+    below, above = (np.searchsorted(ties, np.abs(x), side) for side in ("left", "right"))
+    codes = np.where(below % 2 == 0, below, above) | np.signbit(x) << 7
+    return np.where(np.isnan(x), 0x7F, codes).astype(np.uint8)
 
 
 @functools.cache
@@ -65,5 +92,6 @@ MATH_LIBRARY: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("trunc", "rint", "copysign", "fmod", "nextafter")},
     **{name: _in_float64(getattr(np, numpy_name)) for name, numpy_name in _NUMPY_NAMES.items()},
     **{name: _in_float64(_from_c(name)) for name in ("erf", "erfc", "lgamma")},
+    "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
     "pow": _in_float64(_power),
 }

@@ -13,14 +13,14 @@ import torch
 
 from refcompiler.backends.triton import spelling
 from refcompiler.backends.triton.expressions import Code, Lane, Space, call
-from refcompiler.backends.triton.function import PROGRAM, FunctionWriter, with_lane
+from refcompiler.backends.triton.function import FunctionWriter, with_lane
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import Tiling, power_of_two
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index
 from refcompiler.ir.kernel import Kernel
-from refcompiler.ir.ops import HALVES
+from refcompiler.ir.ops import FLOAT8S, HALVES
 
 # Rows, columns, depth, warps and stages. The first is the default.
 _TILES = [(64, 64, 32, 4, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 4), (64, 128, 32, 4, 4), (64, 64, 64, 4, 3)]
@@ -31,7 +31,7 @@ SMALLEST_BLOCK, MOST_THIN_ROWS = 16, 64  # the first is the least that tl.dot ta
 
 def matrix_dtype(left: ex.Expr, right: ex.Expr) -> torch.dtype:
     """A half type if it holds both operands exactly, so that matrix units can take them as they are."""
-    kinds = {ex.unwidened(x).dtype for x in (left, right)} - {torch.int8, torch.uint8, torch.bool}
+    kinds = {ex.unwidened(x).dtype for x in (left, right)} - {torch.int8, torch.uint8, torch.bool, *FLOAT8S}
     return kinds.pop() if len(kinds) == 1 and kinds <= HALVES else torch.float32
 
 
@@ -50,20 +50,8 @@ class DotWriter(FunctionWriter):
             {"x": (len(kernel.outer) - 1,)} if kernel.is_product else {}
         )
         configs = [{"BBLOCK": 1, **tile, "num_warps": min(tile["num_warps"], target.max_warps)} for tile in tiles]
-        super().__init__(kernel, target, Tiling(grid, frozenset(), configs), kernel.outer, parameters, arguments)
-        rest, starts = PROGRAM, {}
-        for name in list(grid)[:0:-1]:
-            block = f"{name.upper()}BLOCK"
-            count = self.body.assign(f"({self._size(self._grid[name])} + {block} - 1) // {block}", frozenset(), "tiles")
-            starts[name], rest = f"{rest} % {count.text} * {block}", f"{rest} // {count.text}"
-        lanes = {"b": Lane(self.body.assign(rest, frozenset(), "batch").text, None, "1", None)}
-        for dimension, name in enumerate(list(grid)[1:]):
-            block = f"{name.upper()}BLOCK"
-            lanes[name] = self._new_lane(name, dimension, block, self._overhangs(block, self._grid[name]))
-            self._define_lane(lanes[name], starts[name], self._grid[name])
-        for name, lane in lanes.items():
-            self.rows = with_lane(self.rows, lane, grid[name], tuple(kernel.outer[k] for k in grid[name]))
-        self.row_lane = lanes["y"]
+        super().__init__(kernel, target, Tiling(grid, configs), kernel.outer, parameters, arguments)
+        self.row_lane = self.rows.lanes[1]
         self._upright: dict[Lane, Lane] = {}
 
     def _overhangs(self, block: str, extent: Index) -> bool:
@@ -106,11 +94,13 @@ class DotWriter(FunctionWriter):
         return self.body.assign(*self.body.broadcast(code, lanes))
 
     def dot_text(self, left: Code, right: Code, dtype: torch.dtype, sums: Code | None = None) -> str:
+        if dtype != torch.float32:
+            return call("tl.dot", left, right, sums)
         # Three products of rounded parts are as accurate as one in float32, and matrix units can do them.
-        if dtype == torch.float32 and self.body.target.needs_parts:
-            self.body.helpers.add("dot_in_parts")
-            return call("dot_in_parts", left, right, sums)
-        return call("tl.dot", left, right, sums, 'input_precision="tf32x3"' if dtype == torch.float32 else None)
+        precision = "tf32" if all(dot.tf32 for dot in self._kernel.dots) else self.body.target.exact_products
+        if precision == "parts":
+            return call(self.body.helper("dot_in_parts"), left, right, sums)
+        return call("tl.dot", left, right, sums, f'input_precision="{precision}"')
 
     def zeros(self, stem: str, columns: Lane) -> Code:
         sums = Code(self.body.fresh(stem), frozenset({self.row_lane, columns}))

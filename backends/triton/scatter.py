@@ -55,9 +55,13 @@ def _write_float_extreme(body: Body, is_max: bool, width: int, pointer: Code, va
     lanes, nan = pointer.lanes, (1 << width - 1) - 1 if is_max else -1
     pointer = body.assign(pointer.text, lanes, "target")
     bits = body.assign(f"tl.where({value} != {value}, {nan}, {value}.to(tl.int{width}, bitcast=True))", lanes, "bits")
-    # A NaN that is in the buffer from the start has either sign, and is left alone.
+    # A NaN that is in the buffer from the start has either sign, and is left alone. What is there only ever moves one
+    # way, so a value that loses even to an outdated look at it needs no atomic.
     old = body.assign(call("tl.load", pointer, body.mask(lanes, guards)), lanes, "old")
-    guards = (*guards, body.assign(f"{old.text} == {old.text}", lanes))
+    guards = (
+        *guards,
+        body.assign(f"({old.text} == {old.text}) & ~({value} {'<' if is_max else '>'} {old.text})", lanes),
+    )
     forward, reverse = ("max", "min") if is_max else ("min", "max")
     for operation, kind, sign in (forward, "int", ">="), (reverse, "uint", "<"):
         mask = body.mask(lanes, (*guards, Code(f"({bits.text} {sign} 0)", lanes)))

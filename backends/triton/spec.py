@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 ALIGNMENT = 16  # Triton's one divisibility hint: of an address in bytes, or of an integer
 MAX_BLOCK = 1 << 20  # the most elements that Triton allows in a block
 INT32_REACH = (1 << 31) - 2 * MAX_BLOCK  # the masked lanes of the last block must not wrap either
-FAULTS = "faults"
-_USUAL = [("shares", 1), ("parts", ())]
+FAULTS, FLOAT8 = "faults", "FLOAT8"
+_USUAL = [("shares", 1), ("parts", ()), ("float8", False)]
 _HEADING = "\nLAUNCH = "
 
 # A size for each block parameter, "num_warps", and "num_stages" if the loads of a loop are pipelined.
@@ -35,6 +35,7 @@ class Entry:
     configs: Sequence[Config]  # the first is the default, and autotuning tries them all
     shares: int = 1  # the grid is repeated this many times
     parts: Sequence[Size] = ()  # in a bundle, the extents that add up to the grid's; each has programs of its own
+    float8: bool = False  # whether a last argument tells it if the GPU has instructions that convert float8
 
     @property
     def blocks(self) -> list[str]:

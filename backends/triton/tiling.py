@@ -1,52 +1,51 @@
 """Chooses how a kernel's loops map onto the blocks of a Triton program, and how large those are.
 
-A *lane* is one dimension of a block. It runs over several of the kernel's axes, flattened:
+A *lane* is one dimension of a block. It runs over one or more of the kernel's axes, flattened:
 
-    pointwise                       x = all axes
-    pointwise, with a transpose     y = the axes up to the one that the transposed access walks, x = the rest
-    with inner axes                 x = the outer axes, r = a phase's inner axes
+    pointwise, with one axis        x = that axis
+    pointwise, with several         x = the last axis, y = the others
+    pointwise, with a transpose     x = the last axis, y = the one that the transposed access walks
+    with inner axes                 x = the outer axes, r = a phase's inner axes: see row_tiling.py
     a bundle                        x = the inner axes of the phase that a program belongs to
 
-A phase is *persistent* if all of its r fits in one block, so that its values stay in registers for later phases.
-Otherwise it is a loop over blocks. Sizes that are symbolic are judged by their hints, which affects only speed.
+Triton computes a value only over the lanes that it depends on. So with a lane for rows, a row's index is divided,
+loaded and checked once for the row, and not once for each element. Axes that no lane takes go to b, of which a program
+has one value. Sizes that are symbolic are judged by their hints, which affects only speed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from refcompiler.backends.triton.accesses import Access, Vectors, accesses_of, choose_vectors, power_dividing
 from refcompiler.backends.triton.spec import Config, Entry
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir import index as ix
-from refcompiler.ir.expr import Load, Op, Value, walk
-from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.kernel import Accumulate, Dot, Fold, Kernel, Phase, Store, Update
+from refcompiler.ir.expr import Op, walk
+from refcompiler.ir.index import Shape
+from refcompiler.ir.kernel import Accumulate, Dot, Fold, Kernel, Phase, Update
 from refcompiler.ir.ops import OPS
 
 _SHORTEST_TRANSPOSE = 8
+_SMALLEST_TILE = 128  # elements
 _LEAST_SYMBOLIC_COUNT = 128  # a tiny first call must not fix tiny blocks for the calls to come
+_DIVISION_COST = 4  # in instructions, of finding an element's row in a flat lane
+
+Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Tiling:
-    grid: dict[str, tuple[int, ...]]  # for "x", and "y" before it if there is one, the numbers of its axes
-    persistent: frozenset[Shape]  # the inner extents of the persistent phases
+    grid: dict[str, Axes]  # for those of "b", "y" and "x" that it has, in that order, the numbers of their axes
     configs: list[Config]
+    widths: Mapping[str, int] = field(default_factory=dict)  # for some lanes, the most neighbours that a thread takes
+    run: int = 0  # if not 0, the last axis is cut into runs of so many. x is the place in a run, and y counts them too
+    # For the inner extents of each persistent phase, the size of the blocks that together hold them.
+    persistent: Mapping[Shape, int] = field(default_factory=dict)
+    nested: frozenset[Shape] = frozenset()  # those of the looped phases whose r takes only the last inner axis
     strip: int = 0  # if not 0, each of a kernel's shares is cut into strips of so many columns, with a program each
-
-
-class _Access(NamedTuple):
-    buffer: Value
-    address: Index
-
-    def is_contiguous(self, axis: int) -> bool:
-        return ix.stride_of(self.address, ix.axis(axis)) in (1, -1)
-
-    def moves(self, axis: int) -> bool:
-        return ix.axis(axis) in ix.symbols(self.address)
 
 
 def power_of_two(n: int) -> int:
@@ -54,74 +53,72 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def _accesses(phase: Phase) -> Iterator[_Access]:
-    for node in walk(phase.exprs):
-        if isinstance(node, Load):
-            yield _Access(node.value, node.at[0])
-    for statement in phase.statements:
-        if isinstance(statement, Store | Update):
-            yield _Access(statement.buffer, statement.address)
+def fitting_block(extent: int, most: int, least: int) -> int | None:
+    """The widest block from `least` to `most` whose last one leaves at most an eighth of all positions idle."""
+    blocks = (most >> k for k in range(most.bit_length()) if most >> k >= least)
+    return next((block for block in blocks if 8 * (-extent % block) <= extent + -extent % block), None)
 
 
-def _words(phases: tuple[Phase, ...]) -> int:
-    """About how many registers one element takes."""
-    statements = [statement for phase in phases for statement in phase.statements]
-    dtypes = [access.buffer.dtype for access in {access for phase in phases for access in _accesses(phase)}]
-    for statement in statements:
-        if isinstance(statement, Fold | Accumulate):
-            dtypes += statement.combiner.dtypes * (1 if statement.combiner.op else 2)
-    nodes = walk(expr for statement in statements for expr in statement.exprs)
-    dtypes += [node.dtype for node in nodes if isinstance(node, Op) and OPS[node.name].cost >= 20]
-    return sum(max(dtype.itemsize // 4, 1) for dtype in dtypes)
+def distinct(configs: list[Config]) -> list[Config]:
+    return [config for k, config in enumerate(configs) if config not in configs[:k]]
 
 
 class Tiler:
+    """Tiles the kernels that have no inner axes to fold, and has what others need too."""
+
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target = kernel, target
-        self._accesses = [access for phase in kernel.phases for access in _accesses(phase)]
+        self._accesses = [access for phase in kernel.phases for access in self._accesses_of(phase)]
+        largest = max(self._accesses, key=lambda access: access.points(kernel.hints), default=None)
+        self._narrowest = NARROWEST_TILE // (largest.size if largest else 4)
         self._per_thread = self._elements_per_thread()
-        largest = max(self._accesses, key=lambda access: ix.estimate(access.buffer.numel, kernel.hints), default=None)
-        self._narrowest = NARROWEST_TILE // (largest.buffer.dtype.itemsize if largest else 4)
 
     def tile(self) -> Tiling:
-        if self._kernel.is_bundle:
-            extents = [self._count(phase.inner) for phase in self._kernel.phases]
-            return Tiling({"x": ()}, frozenset(), self._flat_configs(sum(extents), max(extents)))
-        if any(phase.inner for phase in self._kernel.phases):
-            return self._reduction()
-        outer = self._kernel.outer
-        axes = tuple(range(len(outer)))
-        if split := self._transposed_split():
-            configs = self._tile_configs(self._count(outer[:split]), self._count(outer[split:]))
-            return Tiling({"y": axes[:split], "x": axes[split:]}, frozenset(), configs)
-        return Tiling({"x": axes}, frozenset(), self._flat_configs(self._count(outer)))
+        return self._bundle() if self._kernel.is_bundle else self._pointwise(tuple(range(len(self._kernel.outer))))
 
     def tile_parallel_scatter(self) -> Tiling:
-        """One lane over outer and inner axes alike, with the axis that most accesses walk innermost."""
-        extents = self._kernel.outer + self._kernel.phases[0].inner
-        axes = sorted(range(len(extents)), key=lambda axis: sum(a.is_contiguous(axis) for a in self._accesses))
-        return Tiling({"x": tuple(axes)}, frozenset(), self._flat_configs(self._count(extents)))
+        """As a pointwise kernel over outer and inner axes alike. The last is the one along which most memory is
+        contiguous. The destination counts twice, as no cache gathers up atomics."""
+        hints, destination = self._kernel.hints, self._accesses[-1]
+
+        def contiguous_points(axis: int) -> int:
+            return sum(access.points(hints) for access in (*self._accesses, destination) if access.is_contiguous(axis))
+
+        return self._pointwise(tuple(sorted(range(len(destination.extents)), key=contiguous_points)))
 
     def tile_ordered_scatter(self) -> Tiling:
         """One warp for each program, since every step ends in a barrier."""
         block = min(power_of_two(self._count(self._kernel.outer)), self._target.warp_size)
-        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(), [{"XBLOCK": block, "num_warps": 1}])
+        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, [{"XBLOCK": block, "num_warps": 1}])
 
-    def _count(self, extents: Shape) -> int:
+    def _accesses_of(self, phase: Phase) -> list[Access]:
+        return list(dict.fromkeys(accesses_of(phase, self._kernel.outer, self._target)))
+
+    def _count(self, extents: Sequence[ix.Index]) -> int:
         count = ix.mul(*extents)
         return max(ix.estimate(count, self._kernel.hints), 1 if type(count) is int else _LEAST_SYMBOLIC_COUNT)
+
+    def _words(self, phases: Sequence[Phase]) -> int:
+        """About how many registers one element takes."""
+        statements = [statement for phase in phases for statement in phase.statements]
+        places = {(access.buffer, access.address) for phase in phases for access in self._accesses_of(phase)}
+        dtypes = [buffer.dtype for buffer, _ in places]
+        for statement in statements:
+            if isinstance(statement, Fold | Accumulate):
+                dtypes += statement.combiner.dtypes * (1 if statement.combiner.op else 2)
+        nodes = walk(expr for statement in statements for expr in statement.exprs)
+        dtypes += [node.dtype for node in nodes if isinstance(node, Op) and OPS[node.name].cost >= 20]
+        return sum(max(dtype.itemsize // 4, 1) for dtype in dtypes)
 
     def _elements_per_thread(self) -> int:
         """Two full-width loads of float32, or fewer elements where registers would run out."""
         kernel = self._kernel
-        groups = [(phase,) for phase in kernel.phases] if kernel.is_bundle else [kernel.phases]
-        words = max(map(_words, groups))
-        words += 10 * kernel.can_fault  # the store to its flag has a layout of its own, which holds indices twice
+        words = max(map(self._words, [(phase,) for phase in kernel.phases] if kernel.is_bundle else [kernel.phases]))
         full = 2 * self._target.vector_bytes // 4
-        # Halves need all of those elements to fill one load, which is worth more registers.
-        has_halves = any(access.buffer.dtype.itemsize == 2 for access in self._accesses)
-        if words <= (24 if has_halves else 12):
-            return full
+        # Narrower types need all of those elements to fill one load, which is worth more registers.
+        is_narrow = any(access.size <= 2 for access in self._accesses)
+        if words <= (24 if is_narrow else 12):
+            return 2 * full if is_narrow and words <= 6 else full
         return full // 2 if words <= 32 else full // 4 if words <= 64 else 1
 
     def _warps(self, elements: int, per_thread: int | None = None) -> int:
@@ -137,26 +134,97 @@ class Tiler:
             block //= 2
         return min(block, power_of_two(extent))
 
-    # Pointwise kernels
+    def _vectors(self, axes: Sequence[int], accesses: Sequence[Access] | None = None) -> Vectors:
+        accesses = self._accesses if accesses is None else accesses
+        return choose_vectors(accesses, axes, self._per_thread, self._target, self._kernel.hints)
 
-    def _transposed_split(self) -> int | None:
-        """How many axes go to y, if some access is contiguous along an axis other than the last."""
-        outer = self._kernel.outer
-        last = len(outer) - 1
-        for access in self._accesses:
-            if last < 1 or not access.moves(last) or access.is_contiguous(last):
-                continue
-            for axis in filter(access.is_contiguous, range(last)):
-                if min(self._count(outer[axis : axis + 1]), self._count(outer[axis + 1 :])) >= _SHORTEST_TRANSPOSE:
-                    return axis + 1
-        return None
+    @staticmethod
+    def _widths(**lanes: Vectors) -> dict[str, int]:
+        return {name: vectors.width for name, vectors in lanes.items() if vectors.is_limit}
 
-    def _flat_configs(self, count: int, longest: int = 0) -> list[Config]:
+    def _sizes(self, count: int, longest: int = 0) -> list[tuple[int, int]]:
+        """The elements and the warps of a program. The first is the default."""
         block = min(self._spread(self._elements(4), count, least=self._elements(1)), power_of_two(longest or count))
         choices = [(block, self._per_thread)]
         for warps, per_thread in (4, 4), (4, 8), (8, 4), (8, 8), (4, 16), (4, 2):
             choices.append((min(warps * self._target.warp_size * per_thread, power_of_two(count)), per_thread))
-        return _distinct([{"XBLOCK": size, "num_warps": self._warps(size, each)} for size, each in choices])
+        return [(size, self._warps(size, each)) for size, each in choices]
+
+    # Pointwise kernels
+
+    def _bundle(self) -> Tiling:
+        phases = self._kernel.phases
+        counts = [self._count(phase.inner) for phase in phases]
+        configs = [{"XBLOCK": size, "num_warps": warps} for size, warps in self._sizes(sum(counts), max(counts))]
+        largest = phases[counts.index(max(counts))]
+        vectors = self._vectors(range(len(largest.inner)), self._accesses_of(largest))
+        return Tiling({"x": ()}, distinct(configs), self._widths(x=vectors))
+
+    def _pointwise(self, axes: Axes) -> Tiling:
+        """The axes are in order from slowest to fastest."""
+        extents = self._kernel.outer + self._kernel.phases[0].inner
+        sizes, flat = self._sizes(self._count(extents)), self._vectors(axes)
+        if len(axes) > 1 and (tiling := self._transposed(axes, extents) or self._by_rows(axes, extents, sizes, flat)):
+            return tiling
+        configs = [{"XBLOCK": size, "num_warps": warps} for size, warps in sizes]
+        return Tiling({"x": axes}, distinct(configs), self._widths(x=flat))
+
+    def _by_rows(self, axes: Axes, extents: Shape, sizes: list[tuple[int, int]], flat: Vectors) -> Tiling | None:
+        """A row takes whole blocks if they fit it well. Otherwise it is cut into the longest runs that divide it, and a
+        block takes as many runs as it has room for, of one row or of several."""
+        length, along_rows = extents[axes[-1]], self._vectors(axes[-1:])
+        # A flat lane can make vectors across the ends of rows.
+        if flat.cost + _DIVISION_COST < along_rows.cost:
+            return None
+        typical, rows = ix.estimate(length, self._kernel.hints), self._count([extents[axis] for axis in axes[:-1]])
+        most = max(size for size, _ in sizes) if type(length) is int else 2 * _LEAST_SYMBOLIC_COUNT
+        # A block that starts in the middle of a sector shares it with its neighbour, so it had better be wide.
+        least = self._narrowest * (1 if power_dividing(length, 16) == 16 else 4)
+        if least == self._narrowest and self._rows_share_loads(axes):
+            most = min(most, 2 * self._narrowest)
+        widest, run = fitting_block(typical, min(most, power_of_two(typical)), min(least, power_of_two(typical))), 0
+        if type(length) is not int and typical < self._narrowest:
+            return None
+        if type(length) is not int:
+            widest = widest or self._narrowest
+        elif widest is None:
+            if (run := power_dividing(length, sizes[0][0])) == 1:
+                return None
+            widest, rows = run, rows * length // run
+        configs = []
+        for size, warps in sizes:
+            x = min(widest, size)
+            y = min(size // x, power_of_two(rows))
+            configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": max(warps * x * y // size, 1)})
+        return Tiling({"y": axes[:-1], "x": axes[-1:]}, distinct(configs), self._widths(x=along_rows), run)
+
+    def _rows_share_loads(self, axes: Axes) -> bool:
+        """Whether neighbouring rows read much the same, such as weights. A warp that spans several asks for it once."""
+        along = [access for access in self._accesses if access.moves(axes[-1])]
+        shared = [access for access in along if access.repeats_along(axes[-2])]
+        return 3 * sum(access.size for access in shared) >= sum(access.size for access in along)
+
+    def _transposed(self, axes: Axes, extents: Shape) -> Tiling | None:
+        """Where an access is contiguous along an axis other than the last, a tile gives it neighbours along that."""
+        *slow, last = axes
+        across = [access for access in self._accesses if access.moves(last) and not access.is_contiguous(last)]
+        across.sort(key=lambda access: -access.points(self._kernel.hints))
+        axis = next((axis for access in across for axis in slow if access.is_contiguous(axis)), None)
+        if axis is None:
+            return None
+        split = axes.index(axis) + 1
+        grid = {"y": axes[:split], "x": axes[split:]}
+        # Triton sees neighbours in a lane of several axes only if a block cannot straddle two rows of the last one.
+        if any(len(own) > 1 and power_dividing(extents[own[-1]], _SHORTEST_TRANSPOSE) < 8 for own in grid.values()):
+            grid = {"b": tuple(other for other in slow if other != axis), "y": (axis,), "x": (last,)}
+        height, width = (self._count([extents[axis] for axis in grid[name]]) for name in "yx")
+        if power_of_two(height) * power_of_two(width) < _SMALLEST_TILE:
+            return None
+        down = [access for access in across if access.is_contiguous(axis)]
+        along = [access for access in self._accesses if access not in down]
+        widths = self._widths(y=self._vectors(grid["y"], down), x=self._vectors(grid["x"], along))
+        batch = {"BBLOCK": 1} if "b" in grid else {}
+        return Tiling(grid, [batch | config for config in self._tile_configs(height, width)], widths)
 
     def _tile_configs(self, height: int, width: int) -> list[Config]:
         configs: list[Config] = []
@@ -164,61 +232,11 @@ class Tiler:
             if not configs:  # by default, both sides are a full line wide
                 elements = min(max(elements, self._narrowest**2), self._elements(self._target.max_warps))
                 widest = self._narrowest
-            x = min(widest, power_of_two(width), elements // _SHORTEST_TRANSPOSE)
+            x = min(widest, power_of_two(width), max(elements // _SHORTEST_TRANSPOSE, 1))
             y = min(elements // x, power_of_two(height))
             x = min(elements // y, power_of_two(width))
             configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": self._warps(x * y)})
-        return _distinct(configs)
-
-    # Kernels with inner axes
-
-    def _reduction(self) -> Tiling:
-        phases = [phase for phase in self._kernel.phases if phase.inner]
-        rows, columns = self._count(self._kernel.outer), self._kernel.columnar
-        limit = self._elements(self._target.max_warps) // (self._narrowest if columns else 1)
-        lengths = {phase.inner: power_of_two(self._count(phase.inner)) for phase in phases}
-        persistent = {inner for inner, n in lengths.items() if n <= limit and type(ix.mul(*inner)) is int}
-        if persistent and not self._kernel.shares and not self._kernel.choose("hold_rows", True, [False]):
-            persistent = set()
-        persistent |= self._kernel.accumulated
-        strip = self._strip()
-        lengths |= dict.fromkeys(self._kernel.accumulated if strip else (), strip)
-        held = max((lengths[inner] for inner in persistent), default=1)
-        looped = max((n for inner, n in lengths.items() if inner not in persistent), default=0)
-
-        def config(warps: int, x: int | None = None) -> Config:
-            elements = self._elements(warps)
-            if x is None and columns:
-                x = self._spread(max(elements // max(held, min(looped, 32)), 1), rows, least=self._narrowest)
-                x = max(x, self._narrowest)
-            elif x is None and self._kernel.shares:
-                x = min(max(elements // max(held, looped), 1), power_of_two(-(-rows // self._kernel.shares)))
-            elif x is None:
-                length = max(held, min(looped, elements))
-                x = self._spread(max(elements // length, 1), rows, least=max(self._elements(1) // length, 1))
-            x = min(x, power_of_two(rows), max(self._elements(self._target.max_warps) // held, 1))
-            r = min(looped, max(elements // x, 2))
-            return {"XBLOCK": x, **({"RBLOCK": max(r, 2)} if r else {}), "num_warps": self._warps(x * max(r, held))}
-
-        usual = 8 if looped or columns or self._kernel.shares else 4
-        others = [config(8, x) for x in ((16, 64, 128) if columns else (1, 2, 8))]
-        configs = _distinct([config(usual), config(usual // 2), config(usual * 2), *others])
-        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, frozenset(persistent), configs, strip)
-
-    def _strip(self) -> int:
-        """Each strip repeats what is not done for the accumulated columns, so that must not update anything."""
-        kernel = self._kernel
-        if not kernel.shares or len(kernel.accumulated) > 1:
-            return 0
-        loaded = {node.value for node in kernel.nodes if isinstance(node, Load)}
-        for phase in kernel.phases:
-            folds = any(isinstance(s, Fold) for s in phase.statements)
-            updates = any(isinstance(s, Store) and s.buffer in loaded for s in phase.statements)
-            if folds if phase.inner in kernel.accumulated else updates:
-                return 0
-        width, wanted = self._count(*kernel.accumulated), max(self._target.programs // kernel.shares, 1)
-        strip = max(power_of_two(-(-width // wanted)), self._narrowest)
-        return strip if strip < width else 0
+        return distinct(configs)
 
 
 def chosen_first(kernel: Kernel, entry: Entry, target: Target) -> list[Config]:
@@ -230,8 +248,4 @@ def chosen_first(kernel: Kernel, entry: Entry, target: Target) -> list[Config]:
     is_free = not any(isinstance(statement, Dot | Update) for statement in kernel.statements)
     most = min(math.prod(tile) // target.warp_size, target.max_warps) * is_free
     warps = kernel.choose("warps", config["num_warps"], (2**k for k in range(most.bit_length())))
-    return _distinct([{**config, "num_warps": warps}, *entry.configs])
-
-
-def _distinct(configs: list[Config]) -> list[Config]:
-    return [config for k, config in enumerate(configs) if config not in configs[:k]]
+    return distinct([{**config, "num_warps": warps}, *entry.configs])

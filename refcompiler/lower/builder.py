@@ -19,10 +19,12 @@ from refcompiler.ir.array import (
     ALWAYS,
     Array,
     ShapeError,
+    apply,
     broadcast_shapes,
     checked,
     index_array,
     may_be_equal,
+    sqrt,
     where,
 )
 from refcompiler.ir.combiner import Combiner
@@ -96,6 +98,9 @@ class Builder:
         """What eager accumulates long float32 sums in, where it matters."""
         wide = self.target.eager.wide_accumulation and torch.float64 in self.target.capabilities.dtypes
         return torch.float64 if wide else torch.float32
+
+    def rsqrt(self, x: Array) -> Array:
+        return apply("rsqrt", x) if self.target.eager.has_rsqrt else 1 / sqrt(x)
 
     def fresh_name(self, stem: str) -> str:
         """No name has two underscores in a row, which leaves those to `Value.derived`."""
@@ -210,6 +215,8 @@ class Builder:
             shape, at, valid = self._positions(base, at, update.shape)
             base = base.widen() if combiner and _one_of(_FOLDS[:-1], combiner) else base
             update, condition = update.to(base.dtype).expand(shape), condition & valid
+        if combiner == "sum" and base.dtype in self.target.capabilities.widened_scatters:
+            base = base.widen()
         old = self.store(base, strides).load
         new = self.new_version(old.value)
         update = update.widen() if combiner else update

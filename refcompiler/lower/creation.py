@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from refcompiler.ir import float8
 from refcompiler.ir import index as ix
 from refcompiler.ir.array import Array, Operand, apply, as_array, in_range, index_array, non_negative, where
 from refcompiler.ir.program import own_indices
-from refcompiler.lower import float8
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.promotion import fitted
 from refcompiler.lower.registry import Unsupported, aten, lowers, prims
@@ -38,7 +38,7 @@ lowers(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, 
 def copy_of(b: Builder, x: Array, *_: Any, **options: Any) -> Array:
     if options.get("pin_memory"):
         raise Unsupported("it asks for pinned memory")
-    return float8.converted(x, b.dtype)
+    return float8.converted(x, b.dtype, b.target.capabilities.casts_float8)
 
 
 lowers(aten.copy.default, empty=True)(lambda b, destination, source, non_blocking=False: fitted(source, b.dtype))

@@ -152,22 +152,30 @@ def scatter_reduce(
     combiner = "sum" if how == "mean" else _COMBINERS[how] if how else None
     if combiner and not include_self:
         identity = Array((), Combiner(combiner, (x.widen().dtype,)).identity[0]).to(x.dtype)
-        x = b.scatter(x, at, identity.expand(update.shape), None, valid)
+        x = where(_slices_met(b, x.shape, at, valid, update.shape, counts=False), identity, x)
     result = b.scatter(x, at, update, combiner, valid)
     if how != "mean":
         return result
     if not x.dtype.is_floating_point:
         raise Unsupported("a mean of integers")
-    start, one = as_array(int(include_self), torch.int32), as_array(1, torch.int32)
-    # Where whole slices move, their elements share one count.
-    own, used = own_indices(update.shape), valid.expr.symbols.union(*(node.symbols for node in indirect_exprs(at)))
-    whole = [i == own[k] and i not in used for k, i in enumerate(at)]
-    shape, domain = ([1 if w else size for w, size in zip(whole, t.shape, strict=True)] for t in (x, update))
-    at = [0 if w else i for w, i in zip(whole, at, strict=True)]
-    counts = b.scatter(start.expand(shape), at, one.expand(domain), "sum", Array(tuple(domain), valid.expr))
-    for k in (k for k, is_whole in enumerate(whole) if is_whole):  # the slices may be narrower than `x`
-        counts = where(in_range(x.shape, own_indices(x.shape)[k], update.shape[k]), counts, start)
+    counts = _slices_met(b, x.shape, at, valid, update.shape, counts=True) + int(include_self)
     return result.widen() / counts.max(1).to(result.widen().dtype)
+
+
+def _slices_met(b: Builder, shape: Shape, at: Sequence[Index], valid: Array, domain: Shape, counts: bool) -> Array:
+    """How many of a scatter's updates meet each element, or only whether any does.
+
+    Where whole slices move, their elements share one answer, so that this scatter is a small one.
+    """
+    own, used = own_indices(domain), valid.expr.symbols.union(*(node.symbols for node in indirect_exprs(at)))
+    whole = [i == own[k] and i not in used for k, i in enumerate(at)]
+    slices, points = (tuple(1 if w else size for w, size in zip(whole, each, strict=True)) for each in (shape, domain))
+    at = [0 if w else i for w, i in zip(whole, at, strict=True)]
+    none, one = (as_array(k, torch.int32 if counts else torch.bool) for k in (0, 1))
+    met = b.scatter(none.expand(slices), at, one.expand(points), "sum" if counts else None, Array(points, valid.expr))
+    for k in (k for k, is_whole in enumerate(whole) if is_whole):  # the slices may be narrower than the tensor
+        met = where(in_range(shape, own_indices(shape)[k], domain[k]), met, none)
+    return met
 
 
 @lowers(aten.scatter, aten.scatter_reduce)

@@ -61,7 +61,7 @@ def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
 def _statistics(b: Builder, x: Array, dims: Sequence[int], eps: Operand) -> tuple[Array, Array]:
     """The mean and the reciprocal of the standard deviation."""
     centre, squares = moments(b, x, dims, x.dtype)
-    return centre, b.store(1 / sqrt(squares / count(x, dims) + eps))
+    return centre, b.store(b.rsqrt(squares / count(x, dims) + eps))
 
 
 def _standardize_backward(b: Builder, g: Array, unit: Array, scale: Array, dims: Sequence[int]) -> Array:
@@ -97,7 +97,7 @@ def layer_norm_backward(
 def rms_norm(b: Builder, x: Array, shape: Shape, weight: Array | None, eps: Operand) -> Results:
     x = x.widen()
     scale = b.store(
-        1 / sqrt(mean_over(b, x * x, _last(x, shape)[1]) + (torch.finfo(x.dtype).eps if eps is None else eps))
+        b.rsqrt(mean_over(b, x * x, _last(x, shape)[1]) + (torch.finfo(x.dtype).eps if eps is None else eps))
     )
     return _affine(x * scale, weight), scale
 

@@ -76,7 +76,7 @@ def mul(b: Builder, x: Operand, y: Operand) -> Array:
 elementwise(aten.addcmul, operands=3)(lambda x, y, z, *, value=1: x + y * value * z)
 elementwise(aten.addcdiv, operands=3)(lambda x, y, z, *, value=1: x + y * value / z)
 elementwise(aten.reciprocal)(lambda x: 1 / x)
-elementwise(aten.rsqrt)(lambda x: 1 / sqrt(x))
+lowers(aten.rsqrt)(lambda b, x: b.rsqrt(promote(x, b.dtype)))
 elementwise(aten.frac)(lambda x: x - trunc(x))
 elementwise(aten.angle)(lambda x: where(x < 0, math.pi, where(x.ne(x), x, 0)))
 elementwise(aten.deg2rad)(lambda x: x * (math.pi / 180))
@@ -185,7 +185,7 @@ def power(b: Builder, base: Operand, exponent: Operand) -> Array:
             return constant_power(x, exponent)
         # A root and a power differ at -0.0 and -inf.
         if floating and abs(exponent) == 0.5 and not (b.dtype == torch.float16 and b.target.eager.narrow_intermediates):
-            return sqrt(x) if exponent > 0 else 1 / sqrt(x)
+            return sqrt(x) if exponent > 0 else b.rsqrt(x)
     if not floating:
         raise Unsupported("an integer power whose exponent is not a constant")
     return apply("pow", x, promote(exponent, b.dtype))

@@ -1,7 +1,8 @@
 """Lowerings for `interpolate` and its gradients: nearest, linear and cubic, in one to three dimensions.
 
 Along each dimension, a result takes a few taps of its source. Their places and weights are the same for every row, so
-they stand in small tables. A CPU resizes one dimension at a time, which keeps each pass's loads in whole vectors.
+for a CPU they stand in small tables. It resizes one dimension at a time, which keeps each pass's loads in whole
+vectors. A GPU computes them once for each row and column of a tile, which costs no more than loading them.
 """
 
 from __future__ import annotations
@@ -91,12 +92,13 @@ def _resizes(b: Builder, mode: str, old: ix.Shape, new: ix.Shape, settings: Sequ
 def _resize(mode: str, b: Builder, x: Array, size: ix.Shape, *settings: object) -> Array:
     x, resizes = x.widen(), _resizes(b, mode, x.shape, b.shape, settings)
     in_passes = b.target.capabilities.scratch and b.result_strides[-1] == 1
+    tabulate = b.store if b.target.capabilities.scratch else lambda taps: taps
     for each in resizes:
         shape = replaced(x.shape, each.dim, each.new)
         if each.repeats:
             x = x.along(each.dim, each.new, ix.floordiv(own_indices(shape)[each.dim], each.repeats, shape))
             continue
-        places, weights = ([b.store(t).placed([each.dim], x.rank) for t in table] for table in each[-2:])
+        places, weights = ([tabulate(t).placed([each.dim], x.rank) for t in table] for table in each[-2:])
         taps = [x.along(each.dim, each.new, trusted(place, each.old)) for place in places]
         x = functools.reduce(operator.add, map(operator.mul, taps, weights)) if weights else taps[0]
         x = b.store(x) if in_passes and each is not resizes[-1] else x

@@ -20,6 +20,7 @@ from refcompiler.options import Options
 from refcompiler.schedule.bundle import bundle_launches
 from refcompiler.schedule.convolutions import take_convolutions
 from refcompiler.schedule.depthwise import take_depthwise
+from refcompiler.schedule.dropout import draw_masks_first
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
 from refcompiler.schedule.host_plan import make_plan
@@ -28,6 +29,7 @@ from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
 from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.operands import settle_operands
+from refcompiler.schedule.padding import pad_library_products
 from refcompiler.schedule.products import take_products
 from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
 from refcompiler.schedule.short_runs import lengthen_short_runs
@@ -61,7 +63,8 @@ def _schedule(
     """`names` are the kernels so far, by device type and structure, which a graph shares with its bodies."""
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
-    program, pins = take_products(program, targets, options.autotune, steering)
+    program, pins = take_products(program, targets, options.autotune, boundary.tf32, steering)
+    program = draw_masks_first(pad_library_products(program, targets, boundary.tf32))
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
@@ -71,7 +74,7 @@ def _schedule(
     program = take_depthwise(program, targets)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)
-    program = split_long_reductions(fold_in_one_pass(program, targets), targets, steering)
+    program = split_long_reductions(fold_in_one_pass(program, targets, options.inlining), targets, steering)
     verify_program(program, "schedule")
     groups, refusals = fuse(
         program, targets, options.extensions.fusion_policy if options.fusion else _no_fusion, steering
@@ -79,7 +82,9 @@ def _schedule(
     bodies: list[Schedule] = []
 
     def schedule_body(body: Program) -> Plan:
-        bodies.append(_schedule(body, targets, options, Boundary(checks_inputs=True), steering, names))
+        bodies.append(
+            _schedule(body, targets, options, Boundary(checks_inputs=True, tf32=boundary.tf32), steering, names)
+        )
         return bodies[-1].plan
 
     plan = make_plan(program, groups, names, schedule_body, boundary.checks_inputs)

@@ -144,10 +144,10 @@ class _Assembler:
                 kn.Accumulate(tuple(map(self._buffer, step.outputs)), addresses[0], step.combiner, exprs)
             )
         if isinstance(step, pg.Product) and step.across_rows:
-            return statements.append(kn.Dot(self._buffer(step.output), exprs[0], exprs[1], addresses[0]))
+            return statements.append(kn.Dot(self._buffer(step.output), exprs[0], exprs[1], addresses[0], step.tf32))
         if isinstance(step, pg.Product):
             sums = self.scratch[step.output] if step.by_rows else self._var(step.output, "sum")
-            statements.append(kn.Dot(sums, *exprs))
+            statements.append(kn.Dot(sums, exprs[0], exprs[1], tf32=step.tf32))
             if step.output in self.stored:
                 later = self._phase_with(self.inner[phase][: step.by_rows], phase + 1)
                 total = sums if isinstance(sums, ex.Var) else ex.Load(sums, (self._inner_position(later),))

@@ -20,6 +20,7 @@ from refcompiler.ir import program as pg
 from refcompiler.schedule.in_place import shared_storage
 
 _MOST_NODES = 2500  # in one bundle, so that it builds in a few seconds
+_MOST_FLATTENED = 1 << 20  # elements; more take longer than the launch that would be saved
 
 
 @dataclass
@@ -67,11 +68,14 @@ def _most_tensors(launch: pl.Launch, kernels: Mapping[str, kn.Kernel], targets: 
         return 0
     is_plain = all(isinstance(statement, kn.Let | kn.Store) for statement in kernel.statements)
     most = device.capabilities.most_bundled_tensors
-    return most if most and is_plain and not kernel.can_fault and not _transposes(kernel) else 0
+    return most if most and is_plain and not kernel.can_fault and not _needs_tiles(kernel) else 0
 
 
-def _transposes(kernel: kn.Kernel) -> bool:
-    """Whether an access jumps along the fastest axis, so that the kernel may want tiles of its own."""
+def _needs_tiles(kernel: kn.Kernel) -> bool:
+    """A bundle takes each member's axes flattened. That is slower for one with several, if it is large or if an access
+    jumps along the fastest axis."""
+    if len(kernel.outer) > 1 and ix.estimate(ix.mul(*kernel.outer), kernel.hints) > _MOST_FLATTENED:
+        return True
     addresses = [node.at[0] for node in kernel.nodes if isinstance(node, ex.Load)]
     addresses += [statement.address for statement in kernel.statements if isinstance(statement, kn.Store)]
     rank = len(kernel.outer)

@@ -23,6 +23,7 @@ from refcompiler.schedule.nest import Nest
 from refcompiler.schedule.rows import Pieces
 
 FEWEST_CROSSED_ROWS, _SHORTEST_SHARED_TOTAL = 32, 1 << 14
+_HELD_ARRAYS = 5  # of the widest that a device can sum across rows
 
 
 class Refused(Exception):
@@ -205,6 +206,12 @@ class Group:
             for nest, pieces in self.members.items():
                 if pieces and (pieces[-1].axis != nest.by_speed[-1] or pieces[-1].step != 1):
                     yield "they walk memory in different orders"
+        if limits.narrowest_tile > 1 and any(
+            self._transposes_inside(nest) for nest in looped if nest not in self.folds
+        ):
+            yield "a transpose within each row needs tiles of its own"
+        if self.shares and len(self.folds) > len(self.crossing) and not self._fits_registers():
+            yield "a row and the sums across rows would not fit in registers"
         tile = max(limits.narrowest_tile // torch.float32.itemsize, 1) if self.columnar else 1
         if looped and ix.estimate(ix.mul(*outer), self.hints) < limits.parallel_rows * tile:
             sizes = {nest: ix.estimate(ix.mul(*nest.extents), self.hints) for nest in self.members}
@@ -214,6 +221,26 @@ class Group:
             if self.products and any(len(inner[nest]) > 1 for nest in looped if not by_rows(nest)):
                 yield "a matrix product's columns would be split"
             yield from self._needs_scratch(looped)
+
+    def _transposes_inside(self, nest: Nest) -> bool:
+        """Whether a large nest reads a tensor that is contiguous along another inner axis than its results are."""
+        fastest, inner = ix.axis(nest.by_speed[-1]), [ix.axis(piece.axis) for piece in self.inner(nest)]
+        return ix.estimate(ix.mul(*nest.extents), self.hints) > _SHORTEST_SHARED_TOTAL and any(
+            ix.stride_of(address, fastest) not in (0, 1, -1, None) and 1 in (ix.stride_of(address, x) for x in inner)
+            for _, address in nest.reads
+        )
+
+    def _fits_registers(self) -> bool:
+        """A kernel that sums across the rows that it also reduces must hold those sums, and all that a row reads."""
+        width = max(ix.estimate(rows.count(self.inner(nest)), self.hints) for nest in self.crossing)
+        made = {value for nest in self.members for value in nest.step.writes}
+        arrays = {
+            value
+            for nest in self.members
+            for value, address in nest.reads
+            if value not in made and any(ix.axis(piece.axis) in ix.symbols(address) for piece in self.inner(nest))
+        }
+        return width * (len(arrays) + len(self.crossing)) <= _HELD_ARRAYS * self.capabilities.widest_cross_row_result
 
     def _batches(self, product: Nest) -> Index:
         """How many runs of rows it has that each share one matrix."""

@@ -18,15 +18,22 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, exp
 from refcompiler.ir.combiner import Combiner
 from refcompiler.schedule.editor import Editor
+from refcompiler.schedule.inline import Pins, inline
 from refcompiler.schedule.nest import make_nest
 from refcompiler.schedule.simplify import remove_dead_steps
 
 
-def fold_in_one_pass(program: pg.Program, targets: Targets) -> pg.Program:
+def fold_in_one_pass(program: pg.Program, targets: Targets, inlining: bool) -> pg.Program:
     joiner = _Joiner(program, targets)
     for step in program.steps:
         joiner.add(step)
-    return program if len(joiner.strides) == len(program.strides) else remove_dead_steps(joiner.result())
+    if not joiner.terms:
+        return program
+    program = remove_dead_steps(joiner.result())
+    # The exponentials of a softmax were stored for two readers, and may have one now. Products have their operands.
+    operands = {value for step in program.steps if isinstance(step, pg.Product) for value in step.reads}
+    stored = frozenset(program.strides.keys() - (joiner.terms - operands))
+    return inline(program, pins=Pins(stored=stored)) if inlining else program
 
 
 class _Joiner(Editor):
@@ -34,6 +41,7 @@ class _Joiner(Editor):
         super().__init__(program)
         self.targets, self.maps = targets, dict[ex.Value, pg.Map]()
         self.firsts: dict[tuple[str, ex.Expr, ix.Shape, ix.Shape], int] = {}  # the position of each plain reduction
+        self.terms: set[ex.Value] = set()  # what the sums that were joined had read
 
     def add(self, step: pg.Step) -> None:
         if any(value in self.program.storage for value in step.writes) or getattr(step, "mutates", False):
@@ -44,6 +52,7 @@ class _Joiner(Editor):
         elif type(step) is pg.Reduce and step.combiner.name in ("max", "sum") and self._is_read_again(step):
             term = self._written_out(step.body[0], step.extents)
             if step.combiner.name == "sum" and self._join(step, term):
+                self.terms.update(step.reads)
                 return
             self.firsts[step.combiner.name, term, step.extents, step.reduced] = len(self.steps)
         self.steps.append(step)

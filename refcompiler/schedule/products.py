@@ -9,7 +9,7 @@ fusion can run what follows it on results that are still in cache.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import torch
@@ -84,7 +84,9 @@ def _shape(call: pg.Extern, hints: Mapping[ix.Symbol, int]) -> ProductShape:
     return ProductShape(batch, *((1, rows) if _is_turned(call) else (rows, columns)), depth)
 
 
-def take_products(program: pg.Program, targets: Targets, autotune: bool, steering: Steering) -> tuple[pg.Program, Pins]:
+def take_products(
+    program: pg.Program, targets: Targets, autotune: bool, tf32: Container[str], steering: Steering
+) -> tuple[pg.Program, Pins]:
     strides, hints = dict(program.strides), program.hints
     maps = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
     steps: list[pg.Step] = []
@@ -104,7 +106,7 @@ def take_products(program: pg.Program, targets: Targets, autotune: bool, steerin
         if panel is not None and not steering.choose("generate", (True, False), [product], program):
             steps.append(replace(call, reason="the schedule chose the library's", stays=True))
             continue
-        made[0] = replace(product, panel=panel or 0)
+        made[0] = replace(product, panel=panel or 0, tf32=product.device.type in tf32)
         if panel is None:
             declined[product.output] = call, made
         steps += made

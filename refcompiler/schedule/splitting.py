@@ -107,7 +107,7 @@ class _Splitter:
         if (ix.mul(*self.step.extents), width) not in folds:  # no row is needed whole, so columns can be shared out too
             return max(min(count // -(-width // self._tile()), self.length // _SHORTEST_SHARE), 2)
         # A further share gains less than the one before, and costs as much: its results are stored and read again.
-        each, turns = max(count // limits.fewest_pieces, 1), math.isqrt(2 * limits.widest_cross_row_result // width)
+        each, turns = max(count // limits.fewest_pieces, 1), math.isqrt(3 * limits.widest_cross_row_result // width)
         turns = max(min(turns, limits.fewest_pieces, self.length // (each * _SHORTEST_SHARE)), 1)
         return max(min(each * turns, self.length // 2), 2)
 

@@ -33,6 +33,7 @@ def settings() -> list[object]:
         torch.are_deterministic_algorithms_enabled(),
         [getattr(c, name)() for name in _ATTENTION_SETTINGS],
         [torch.backends.mkldnn.matmul.fp32_precision, torch.backends.mkldnn.conv.fp32_precision],  # type: ignore[attr-defined]
+        torch.backends.cuda.matmul.fp32_precision,
         [torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch.get_num_threads() > 1],
     ]
 

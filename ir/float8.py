@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy
 import torch
 
 from refcompiler.ir.array import Array, where
@@ -14,11 +15,18 @@ from refcompiler.ir.ops import FLOAT8S
 _NAN, _SIGN = 0x7F, 0x80
 
 
-def converted(x: Array, dtype: torch.dtype) -> Array:
+def by_bits(x: Array, dtype: torch.dtype) -> Array:
+    """From float32 to a float8, or back."""
+    return _widened(x) if x.dtype in FLOAT8S else _narrowed(x, dtype)
+
+
+def converted(x: Array, dtype: torch.dtype, has_casts: bool) -> Array:
+    """`has_casts` says whether the device takes a `Cast` between float8 and float32."""
     if x.dtype == dtype:
         return x
-    x = _widened(x) if x.dtype in FLOAT8S else x
-    return _narrowed(x.to(torch.float32), dtype) if dtype in FLOAT8S else x.to(dtype)
+    convert = Array.to if has_casts else by_bits
+    x = convert(x, torch.float32) if x.dtype in FLOAT8S else x
+    return convert(x.to(torch.float32), dtype) if dtype in FLOAT8S else x.to(dtype)
 
 
 def _bits_as(x: Array, dtype: torch.dtype) -> Array:
@@ -32,13 +40,20 @@ def _format(dtype: torch.dtype) -> tuple[int, int]:
 
 
 @functools.cache
-def _codes(dtype: torch.dtype) -> list[int]:
+def codes(dtype: torch.dtype) -> list[int]:
     """Of the largest number, and of what overflows. Some releases of PyTorch saturate where others give NaN."""
     return torch.tensor([torch.finfo(dtype).max, math.inf], device="cpu").to(dtype).view(torch.uint8).tolist()
 
 
+def largest_that_fits(dtype: torch.dtype) -> float:
+    """The largest float32 that rounds to a number of the format: half a step past its last, if a tie goes back."""
+    info = torch.finfo(dtype)
+    tie = info.max + info.eps * 2.0 ** math.floor(math.log2(info.max)) / 2
+    return tie if codes(dtype)[0] % 2 == 0 else float(numpy.nextafter(numpy.float32(tie), numpy.float32(0)))
+
+
 def _widened(x: Array) -> Array:
-    (digits, bias), (largest, _) = _format(x.dtype), _codes(x.dtype)
+    (digits, bias), (largest, _) = _format(x.dtype), codes(x.dtype)
     byte = _bits_as(x, torch.uint8).to(torch.int32)
     code = byte & _NAN
     normal = _bits_as((code << (23 - digits)) + ((127 - bias) << 23), torch.float32)
@@ -50,7 +65,7 @@ def _widened(x: Array) -> Array:
 
 
 def _narrowed(x: Array, dtype: torch.dtype) -> Array:
-    (digits, bias), (_, overflow) = _format(dtype), _codes(dtype)
+    (digits, bias), (_, overflow) = _format(dtype), codes(dtype)
     bits, dropped = _bits_as(x, torch.int32), 23 - digits
     size = bits & 0x7FFFFFFF
     # Just under half a step is added, and the rest of the half if that makes a tie end up even.
