@@ -180,8 +180,9 @@ class Tiler:
         most = max(size for size, _ in sizes) if type(length) is int else 2 * _LEAST_SYMBOLIC_COUNT
         # A block that starts in the middle of a sector shares it with its neighbour, so it had better be wide.
         least = self._narrowest * (1 if power_dividing(length, 16) == 16 else 4)
-        if least == self._narrowest and self._rows_share_loads(axes):
-            most = min(most, 2 * self._narrowest)
+        # Where neighbouring rows read much the same, such as weights, a warp that spans several asks for it once.
+        if least == self._narrowest and (shared := self._shared_among_rows(axes)) >= 1 / 3:
+            most = min(most, self._narrowest * (1 if shared >= 2 / 3 else 2))
         widest, run = fitting_block(typical, min(most, power_of_two(typical)), min(least, power_of_two(typical))), 0
         if type(length) is not int and typical < self._narrowest:
             return None
@@ -198,11 +199,11 @@ class Tiler:
             configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": max(warps * x * y // size, 1)})
         return Tiling({"y": axes[:-1], "x": axes[-1:]}, distinct(configs), self._widths(x=along_rows), run)
 
-    def _rows_share_loads(self, axes: Axes) -> bool:
-        """Whether neighbouring rows read much the same, such as weights. A warp that spans several asks for it once."""
+    def _shared_among_rows(self, axes: Axes) -> float:
+        """Of the bytes that a row touches, the part that the next row may touch too."""
         along = [access for access in self._accesses if access.moves(axes[-1])]
-        shared = [access for access in along if access.repeats_along(axes[-2])]
-        return 3 * sum(access.size for access in shared) >= sum(access.size for access in along)
+        shared = sum(access.size for access in along if access.repeats_along(axes[-2]))
+        return shared / max(sum(access.size for access in along), 1)
 
     def _transposed(self, axes: Axes, extents: Shape) -> Tiling | None:
         """Where an access is contiguous along an axis other than the last, a tile gives it neighbours along that."""
