@@ -1,6 +1,6 @@
 """Every use of Triton's Python interface, so that a new release of Triton is this file's work.
 
-Importing it imports Triton. It is tested on Triton 3.6 to 3.8.
+Importing it imports Triton. It is tested on Triton 3.6 to 3.9.
 """
 
 from __future__ import annotations
@@ -132,6 +132,14 @@ def fits(binary: Any, index: int) -> bool:
     """Whether that GPU has the shared memory for it, of which a product's tiles take much."""
     shared, driver = binary.metadata.shared, triton.runtime.driver.active
     return shared <= _LEAST_SHARED_BYTES or shared <= driver.utils.get_device_properties(index)["max_shared_mem"]
+
+
+def build_launcher(binary: Any) -> None:
+    """Has Triton build the C function that launches a binary, so that `load` finds it in the cache on disk.
+
+    NVIDIA's back end in 3.6, and Intel's, run a C compiler for each signature. It needs no device to be current.
+    """
+    triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
 
 
 def load(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

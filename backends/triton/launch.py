@@ -95,6 +95,7 @@ class GpuLauncher:
         if key not in self._binaries:
             try:
                 binary = compat.compile_function(self._namespace, self._spec, entry, config, variant, self._gpu.target)
+                compat.build_launcher(binary)
             except Exception as error:
                 raise BuildError(f"Triton {compat.VERSION} could not build kernel {self._name}: {error}") from error
             self._binaries[key] = binary
@@ -156,7 +157,7 @@ class GpuLauncher:
 
 def build(sources: Sequence[KernelSource], gpu: Gpu, options: BuildOptions) -> list[GpuLauncher]:
     launchers = [GpuLauncher(source, gpu, options) for source in sources]
-    # Threads are enough: Triton's passes release the interpreter lock, and ptxas is a process of its own.
+    # Threads are enough: Triton's passes release the interpreter lock, and ptxas and the C compiler are processes.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
         for future in [pool.submit(job) for launcher in launchers for job in launcher.likely_builds()]:
             future.result()

@@ -20,6 +20,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
 #define REFUSES { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuCtxGetCurrent(CUcontext *context) GIVES(context, (CUcontext)1)
+CUresult cuCtxGetDevice(CUdevice *device) GIVES(device, 1)
 CUresult cuDeviceGet(CUdevice *device, int index) GIVES(device, index)
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) GIVES(value, 49152)
 CUresult cuDriverGetVersion(int *version) GIVES(version, CUDA_VERSION)
@@ -27,6 +28,8 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction fu
 CUresult cuGetErrorString(CUresult error, const char **text) GIVES(text, "not part of the stand-in")
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) GIVES(function, (CUfunction)77)
 CUresult cuModuleLoadData(CUmodule *module, const void *image) GIVES(module, (CUmodule)1)
+CUresult cuModuleUnload(CUmodule module) { return CUDA_SUCCESS; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) GIVES(status, CU_STREAM_CAPTURE_STATUS_NONE)
 
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) REFUSES
 CUresult cuCtxSetCurrent(CUcontext context) REFUSES

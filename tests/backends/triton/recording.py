@@ -4,6 +4,7 @@ Triton's compiler is the real one. The Triton on PyPI has no Intel back end, so 
 """
 
 import contextlib
+import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
@@ -35,6 +36,7 @@ class Machine:
         self.streams = {0: 100, 1: 101}
         self.launches: list[Launch] = []
         self.loads = 0
+        self.launcher_threads: list[threading.Thread] = []  # where each of Triton's C launchers was asked for
         self.cost = lambda launch: 1.0  # in milliseconds
         self.utils = self
 
@@ -95,10 +97,13 @@ class Machine:
     def load_binary(self, name, binary, shared, device):
         assert binary.startswith(b"\x7fELF")
         self.loads += 1
-        return object(), SimpleNamespace(name=name, device=device), 0, 0, 1024
+        # From 3.8, Triton unloads a binary's module when it is collected, through whichever driver is active by then.
+        module = None
+        return module, SimpleNamespace(name=name, device=device), 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
         names = list(source.signature)
+        self.launcher_threads.append(threading.current_thread())
 
         def run(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *args):
             divisible = {names[position] for (position,) in source.attrs}

@@ -1,13 +1,13 @@
 """Our launcher through Triton's real CUDA driver and C launcher, down to the bytes that cuLaunchKernelEx is given."""
 
 import ctypes
+import ctypes.util
 import os
 import shutil
 import struct
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -22,7 +22,7 @@ from tests.backends.triton.kernels import CASES
 HERE = Path(__file__).parent
 
 
-@pytest.mark.skipif(bool(torch.version.cuda), reason="a CUDA build of PyTorch may load the real driver")
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="PyTorch may load the real driver")
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_bytes_that_reach_the_driver(tmp_path):
     headers, library = Path(triton.__file__).parent / "backends/nvidia/include", tmp_path / "libcuda.so.1"
@@ -42,7 +42,7 @@ def check_launches(library):
         case, device = CASES[name](), cuda.device()
         (launcher,) = device.build([device.emit("kernel", case.kernel)], BuildOptions(None, index=1))
         (ctypes.c_int * 16).in_dll(library, "parameter_sizes")[:5] = [*map(struct.calcsize, layout), 0]
-        with device.context(1):
+        with device.context(1), mock.patch("subprocess.check_call", side_effect=AssertionError("it compiled C")):
             launcher(*case.args[:2], *scalars)
         pointers = struct.unpack_from("=" + layout, (ctypes.c_char * 128).in_dll(library, "parameters"))
         assert pointers[:2] == tuple(tensor.data_ptr() for tensor in case.args[:2])
@@ -51,7 +51,7 @@ def check_launches(library):
     with (
         recording.machine("cuda"),
         mock.patch("torch.cuda.get_device_capability", autospec=True, return_value=(9, 0)),
-        mock.patch("torch.cuda.current_stream", lambda index: SimpleNamespace(cuda_stream=500 + index)),
+        mock.patch("torch._C._cuda_getCurrentRawStream", lambda index: 500 + index, create=True),
     ):
         triton.runtime.driver.set_active(CudaDriver())
         assert launch("scalar_argument-float64", "QQid", 1001, 0.1) == ([4, 32, 501, 77], (1001, 0.1))

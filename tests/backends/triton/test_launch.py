@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from unittest import mock
 
 import pytest
@@ -45,6 +46,12 @@ def built(device, case_name, **options):
     case = CASES[case_name]()
     (launcher,) = device.build([device.emit("kernel", case.kernel)], BuildOptions(**{"cache": None, **options}))
     return launcher, case.args
+
+
+def test_c_launchers_are_built_beside_the_kernels_and_not_at_the_first_launch(device, machine):
+    built(device, "multiply_add-float32")
+    (thread,) = machine.launcher_threads
+    assert thread is not threading.current_thread() and machine.loads == 0
 
 
 def test_arguments_grid_stream_and_device(device, machine):
