@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test oldest lint benchmark gpu
 
 demo: $(READY)
 	$(BIN)/python -m benchmarks.demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# Two training steps on the oldest PyTorch and Triton that we support, which it installs in .venv-torch2.11.
+oldest: $(READY)
+	$(BIN)/python -m tools.versions --torch 2.11 --short
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
