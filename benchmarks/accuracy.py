@@ -5,11 +5,12 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from benchmarks.reference_modes import RecomputingAttention, WithoutDropout
 from benchmarks.timing import load_alone
 from benchmarks.workload import GRADIENT, Function, Results, Workload
 
@@ -29,12 +30,13 @@ class Verdict:
     """`errors` has each result's relative error against eager.
 
     `excused` has the results that are past their tolerance but as close to fp64 as eager is, each with its distance
-    from fp64 as a multiple of eager's.
+    from fp64 as a multiple of eager's. `unjudged` has those in which eager is so far from it that zeros would pass too.
     """
 
     errors: dict[str, float]
     excused: dict[str, float]
     faults: list[str]
+    unjudged: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -51,6 +53,8 @@ class Verdict:
             text += (
                 f"; {len(self.excused)} more are at most {max(self.excused.values()):.2f}x as far from fp64 as eager"
             )
+        if self.unjudged:
+            text += f", but eager's own error is too large to judge {len(self.unjudged)} of those"
         return text
 
 
@@ -64,30 +68,40 @@ class Reference:
     ) -> None:
         self.workload, self._alone = workload, alone
         self.eager = workload.results(workload.function)
+        self._without_dropout = WithoutDropout()
+        self._error = partial(relative_error, device=workload.float64_device)
 
     @cached_property
     def exact(self) -> Results:
-        """It can take most of a GPU's memory, so it has the machine to itself, and gives that memory back."""
+        """The results in float64, with any dropout turned off.
+
+        It can take most of a GPU's memory, so it has the machine to itself, and gives that memory back.
+        """
         from refcompiler.workbench.compare.precision import in_double_precision  # late, so that first results pay
 
         with self._alone():
             wide = self.workload.in_float64()
             # transformers casts logits to float32 for its loss, which would give the reference eager's own error.
-            with in_double_precision():
+            with in_double_precision(), RecomputingAttention(), self._without_dropout:
                 results = wide.results(wide.function)
+            del wide
             if self.workload.device.type != "cpu":
                 torch.accelerator.empty_cache()
         return results
 
     @cached_property
     def noise(self) -> dict[str, float]:
-        """How far eager is from fp64 in each result.
+        """How far eager is from fp64 in each result, when neither has dropout.
 
         A gradient is allowed at least the median over all gradients. In a deep ReLU network the error comes from the
         few units that rounding tips across zero, so which tensors it spares is luck: in ResNet-50, eager and Inductor
         are equally far from fp64 overall, and 30x apart in single tensors.
         """
-        noise = {name: relative_error(tensor, self.exact[name]) for name, tensor in self.eager.items()}
+        exact, eager = self.exact, self.eager
+        if self._without_dropout.found:
+            with WithoutDropout():
+                eager = self.workload.results(self.workload.function)
+        noise = {name: self._error(tensor, exact[name]) for name, tensor in eager.items()}
         gradients = {name: error for name, error in noise.items() if name.startswith(GRADIENT)}
         typical = statistics.median_low(gradients.values() or [0.0])
         return noise | {name: max(error, typical) for name, error in gradients.items()}
@@ -114,7 +128,7 @@ class Reference:
         layouts of eager itself differ by more than the margin: 5x in MobileNetV2 under autocast.
         """
         zeros = {name: noise for name, noise in self.noise.items() if ALL_NOISE < noise < math.inf}
-        ratios = [relative_error(results[name], self.exact[name]) / noise for name, noise in zeros.items()]
+        ratios = [self._error(results[name], self.exact[name]) / noise for name, noise in zeros.items()]
         return math.hypot(*ratios) / math.sqrt(len(ratios))
 
     def judge(self, results: Results) -> Verdict:
@@ -126,24 +140,30 @@ class Reference:
             if _signature(actual) != _signature(expected):
                 faults.append(f"{name} is {_signature(actual)}, not {_signature(expected)}")
             elif not expected.is_floating_point():
-                errors[name] = relative_error(actual, expected)
+                errors[name] = self._error(actual, expected)
                 if not torch.equal(actual, expected):
                     faults.append(f"{name} differs in {int((actual != expected).sum())} elements")
             else:
-                errors[name] = relative_error(actual, expected)
+                errors[name] = self._error(actual, expected)
                 if errors[name] < TOLERANCES[expected.dtype]:
                     continue
-                theirs, eagers = relative_error(actual, self.exact[name]), self.noise[name]
+                eagers = self.noise[name]
+                # With dropout only eager has the right masks, so the distance is from it, within the same margin.
+                has_dropout = self._without_dropout.found
+                theirs = errors[name] if has_dropout else self._error(actual, self.exact[name])
                 ratio = theirs / eagers if 0.0 < eagers < math.inf else math.inf
                 ratio = self._pooled_ratio(results) if ALL_NOISE < eagers < math.inf else ratio
                 if ratio <= FLOAT64_MARGIN:
                     excused[name] = ratio
+                elif has_dropout:
+                    faults.append(f"{name} has relative error {theirs:.1e}, where rounding explains {eagers:.1e}")
                 else:
                     faults.append(
                         f"{name} has relative error {errors[name]:.1e}, "
                         f"and is {theirs:.1e} from fp64 where eager is {eagers:.1e}"
                     )
-        return Verdict(errors, excused, faults)
+        unjudged = tuple(name for name in excused if 1 / FLOAT64_MARGIN <= self.noise[name] <= ALL_NOISE)
+        return Verdict(errors, excused, faults, unjudged)
 
 
 def _signature(tensor: Tensor) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from benchmarks.models import Positional
@@ -83,8 +83,32 @@ class _Autocast(Positional):
             return super().forward(*inputs)
 
 
-def training_step(architecture: str, full: dict[str, Any], small: dict[str, Any], make: Maker) -> Workload:
-    """Under bfloat16 autocast, or in float32 if that is the maker's dtype. "batch" is the shape of the input."""
+def _damp_residual_branches(network: Any) -> None:
+    """Starts each block near the identity, as ResNets are commonly trained.
+
+    At a scale of one, rounding to bfloat16 alone changes most gradients beyond recognition, and no check can fail.
+    """
+    for stage in network.resnet.encoder.stages:
+        for block in stage.layers:
+            nn.init.constant_(block.layer[-1].normalization.weight, 0.02)
+
+
+def _without_layer_drop(network: Any) -> None:
+    """transformers 5.17 branches on a random number even at a rate of zero, which breaks any compiler's graph.
+
+    Only these two modules read their flag for that. Their layers go on training.
+    """
+    network.model.encoder.training = network.model.decoder.training = False
+
+
+def training_step(
+    architecture: str,
+    full: dict[str, Any],
+    small: dict[str, Any],
+    make: Maker,
+    prepare: Callable[[Any], None] = lambda network: None,
+) -> Workload:
+    """Under bfloat16 autocast, or in float32 if that is the maker's dtype. "batch" is the tokens' or images' shape."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -93,14 +117,24 @@ def training_step(architecture: str, full: dict[str, Any], small: dict[str, Any]
     shape = config.pop("batch")
     with torch.device(make.device):
         network = model_class(model_class.config_class(**config))
-    if "vocab_size" in config:
+    if "num_mel_bins" in config:
+        clips, length = shape
+        frames = 2 * config["max_source_positions"]
+        batch = {
+            "input_features": make.constant(clips, config["num_mel_bins"], frames, scale=0.5).float(),
+            "labels": make.integers(clips, length, below=config["vocab_size"]),
+        }
+    elif "vocab_size" in config:
         tokens = make.integers(*shape, below=config["vocab_size"])
         batch = {"input_ids": tokens, "labels": tokens.clone()}
     else:
         images = make.constant(*shape).float().permute(0, 3, 1, 2)
         batch = {"pixel_values": images, "labels": make.integers(shape[0], below=config["num_labels"])}
     wrapper = Positional if make.dtype == torch.float32 else _Autocast
-    return Workload(wrapper(network, tuple(batch)).train(), tuple(batch.values()), torch.ones((), device=make.device))
+    module = wrapper(network, tuple(batch)).train()
+    prepare(network)
+    has_dropout = any(isinstance(each, nn.Dropout) and each.p > 0 for each in network.modules())
+    return Workload(module, tuple(batch.values()), torch.ones((), device=make.device), random=has_dropout)
 
 
 _SMALL_TRANSFORMER = {
@@ -116,12 +150,13 @@ _RESNET50 = partial(
     "ResNetForImageClassification",
     {"batch": (64, 224, 224, 3), "num_labels": 1000},
     {"batch": (4, 48, 48, 3), "num_labels": 10, "embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 2]},
+    prepare=_damp_residual_branches,
 )
 _BERT = partial(
     training_step,
     "BertForMaskedLM",
     {"batch": (32, 512), "vocab_size": 30522, "num_hidden_layers": 4},
-    _SMALL_TRANSFORMER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    _SMALL_TRANSFORMER,
 )
 _LLAMA = partial(
     training_step,
@@ -139,6 +174,24 @@ _LLAMA = partial(
     _SMALL_TRANSFORMER | {"num_key_value_heads": 2},
 )
 
+
+def _whisper_sizes(width: int, heads: int, layers: int) -> dict[str, int]:
+    sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    return halves | {"d_model": width}
+
+
+_WHISPER = partial(
+    training_step,
+    "WhisperForConditionalGeneration",
+    {"batch": (8, 128), "vocab_size": 51865, "num_mel_bins": 80, "max_source_positions": 1500, "use_cache": False}
+    | _whisper_sizes(width=768, heads=12, layers=4),
+    {"batch": (2, 12), "vocab_size": 1000, "num_mel_bins": 16, "max_source_positions": 30}
+    | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    | _whisper_sizes(width=64, heads=4, layers=1),
+    prepare=_without_layer_drop,
+)
+
 GPU_WORKLOADS: dict[str, Callable[..., Workload]] = {
     "batch_norm_bf16": Program(batch_norm, torch.bfloat16),
     "column_sums_bf16": Program(column_sums, torch.bfloat16),
@@ -150,4 +203,5 @@ GPU_WORKLOADS: dict[str, Callable[..., Workload]] = {
     "resnet50_amp_train": Program(_RESNET50, torch.bfloat16),
     "bert_amp_train": Program(_BERT, torch.bfloat16),
     "llama_amp_train": Program(_LLAMA, torch.bfloat16),
+    "whisper_amp_train": Program(_WHISPER, torch.bfloat16),
 }

@@ -21,6 +21,7 @@ class Measurement:
 
     status: Literal["ok", "wrong", "crashed"] = "ok"
     detail: str = ""
+    unjudged: int = 0  # how many results passed only because eager's own are too far from float64
     first_call: float | None = None
     peak_bytes: int | None = None
     device_seconds: float | None = None  # for how much of a step an accelerator is busy
@@ -31,7 +32,7 @@ class Measurement:
         return statistics.median(self.samples) if self.samples else None
 
     def record_verdict(self, verdict: Verdict) -> None:
-        self.detail = str(verdict)
+        self.detail, self.unjudged = str(verdict), len(verdict.unjudged)
         if not verdict.ok:
             self.status, self.samples = "wrong", []
 
@@ -47,8 +48,12 @@ def measure(
     budget: float,
     on_first_call: Callable[[str, float], None] = lambda name, seconds: None,
     alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    reference: Reference | None = None,
 ) -> dict[str, Measurement]:
-    """`budget` is the seconds of timing that each contender adds. The first compiles before anything else has run."""
+    """`budget` is the seconds of timing that each contender adds.
+
+    Unless a `reference` has been made already, the first compiles before anything else has run.
+    """
     initial = workload.save()
     measurements = {contender.name: Measurement() for contender in contenders}
     functions: dict[str, Function] = {}
@@ -69,7 +74,7 @@ def measure(
         before, held = held, held_bytes() if training else 0
         kept[name] = max(held - before, 0)
 
-    reference = Reference(workload, alone)
+    reference = reference or Reference(workload, alone)
     checks = {
         each.name: reference.check_form if workload.random and not each.draws_like_eager else reference.check
         for each in contenders

@@ -46,6 +46,14 @@ def markdown(results: Results) -> str:
         if each.status != "ok"
     ] + [f"- the {suite} suite did not finish" for suite in results.unfinished]
     parts += ["### Failures", "\n".join(failures)] if failures else ["No result failed its check against eager."]
+    unjudged = [
+        f"- {workload}, {name}: {each.unjudged} results"
+        for workload, row in results.rows().items()
+        for name, each in row.measurements.items()
+        if each.unjudged
+    ]
+    if unjudged:
+        parts += ["### Not judged", "Eager is so far from float64 in these that zeros would pass.", "\n".join(unjudged)]
     return "\n\n".join(filter(None, parts))
 
 

@@ -50,6 +50,10 @@ class Turns:
                 fcntl.flock(self._own, fcntl.LOCK_EX)
             os.register_at_fork(after_in_child=self._own.close)
 
+    @property
+    def is_shared(self) -> bool:
+        return self._folder is not None
+
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         if self._folder is None:

@@ -1,5 +1,6 @@
 """Does one job in a new process, with the compile caches that its environment names."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.accuracy import Reference
 from benchmarks.cases import CASES
 from benchmarks.contenders import CONTENDERS, Task
 from benchmarks.floor import floor_of
@@ -48,7 +50,13 @@ def run_case(
     if budget is None:
         tell(names[0], first_call(workload, contenders[0])[1])
     else:
-        tell("measurements", measure(workload, contenders, budget, on_first_call=tell, alone=turns.alone))
+        reference = None
+        if CASES[case].task == Task.GPU and turns.is_shared:
+            # Later, the contenders of all the processes would have left no room on the GPU for a step in float64.
+            reference = Reference(workload, turns.alone)
+            with contextlib.suppress(torch.OutOfMemoryError):  # a check that needs it tries again, and reports that
+                _ = reference.exact
+        tell("measurements", measure(workload, contenders, budget, tell, turns.alone, reference))
         if CASES[case].task != Task.GPU:  # counting the arithmetic of their attention would fill a GPU's memory
             tell("floor", floor_of(workload, turns.alone))
 

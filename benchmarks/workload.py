@@ -32,6 +32,12 @@ class Workload:
     def device(self) -> torch.device:
         return self.inputs[0].device
 
+    @property
+    def float64_device(self) -> torch.device:
+        """Its own, but for those of Intel's GPUs that have no fp64. The CPU takes minutes over a GPU's step."""
+        lacks_it = self.device.type == "xpu" and not torch.xpu.get_device_properties(self.device).has_fp64
+        return torch.device("cpu") if lacks_it else self.device
+
     def grad_mode(self) -> torch.set_grad_enabled:
         """The context that steps run in. Callers enter it, since doing so costs as much as a tiny step."""
         return torch.set_grad_enabled(self.cotangent is not None)
@@ -75,12 +81,13 @@ class Workload:
                 tensor.copy_(saved[name])
 
     def in_float64(self) -> "Workload":
-        """The same workload in double precision, on the CPU because some accelerators have no fp64."""
-        function = self.function
+        """The same workload in double precision."""
+        function, device = self.function, self.float64_device
         if isinstance(function, nn.Module):
-            function = copy.deepcopy(function).cpu().double()
-        cotangent = None if self.cotangent is None else _widened(self.cotangent)
-        return replace(self, function=function, inputs=tuple(map(_widened, self.inputs)), cotangent=cotangent)
+            function = copy.deepcopy(function).to(device).double()
+        inputs = tuple(_widened(tensor, device) for tensor in self.inputs)
+        cotangent = None if self.cotangent is None else _widened(self.cotangent, device)
+        return replace(self, function=function, inputs=inputs, cotangent=cotangent)
 
     def least_bytes(self) -> int:
         """What a step cannot avoid moving: it reads each input, and writes each result and each input that it changes.
@@ -116,6 +123,6 @@ def _copies(tensors: Results) -> Results:
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _widened(tensor: Tensor, device: torch.device) -> Tensor:
     dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().cpu().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+    return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)

@@ -7,10 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks import cli, turns
+from benchmarks.cases import CASES
 from benchmarks.results import Row
 from benchmarks.runner import Runner
-from tools import journal
+from tools import gpu, journal
 
 ROOT = Path(__file__).parents[1]
 TESTS = """
@@ -41,7 +44,7 @@ def test_a_resumed_benchmark_runs_only_what_is_missing(tmp_path, monkeypatch):
     for words in (["-kbert"], ["-kamp_train"]):
         assert cli.main(["--suite", "gpu", *words, "--json", str(path), "--resume"]) == 0
     (group,) = json.loads(path.read_text())["groups"].values()
-    assert ran == list(group) == ["bert_amp_train", "resnet50_amp_train", "llama_amp_train"]
+    assert ran == list(group) == ["bert_amp_train", "resnet50_amp_train", "llama_amp_train", "whisper_amp_train"]
 
 
 def test_a_turn_pauses_the_others_and_waits_for_none(tmp_path, monkeypatch):
@@ -53,3 +56,19 @@ def test_a_turn_pauses_the_others_and_waits_for_none(tmp_path, monkeypatch):
             assert os.WSTOPSIG(os.waitpid(other.pid, os.WUNTRACED)[1]) == signal.SIGSTOP
         other.communicate(b"\n", timeout=60)
     assert other.returncode == 0
+
+
+def test_the_smoke_test_comes_first_and_then_the_three_steps():
+    smoke, steps, *_ = gpu.STAGES.values()
+    assert smoke.tests == ("tests/test_smoke.py",)
+    timed = [name for name, case in CASES.items() if case.suite == steps.suite and any(w in name for w in steps.words)]
+    assert timed == ["resnet50_amp_train", "bert_amp_train", "llama_amp_train"]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "is_well"), [(["passed", "skipped"], True), (["passed", "failed"], False), (["skipped"], False)]
+)
+def test_the_smoke_test_passes_only_if_something_ran_and_nothing_failed(outcomes, is_well, tmp_path):
+    entries = [{"test": f"tests/test_smoke.py::{k}", "outcome": each, "text": ""} for k, each in enumerate(outcomes)]
+    (tmp_path / "tests.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    assert gpu.smoke_verdict(tmp_path, status=0)[0] == is_well

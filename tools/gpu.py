@@ -1,8 +1,8 @@
 """Runs the GPU tests, and the benchmark beside eager and Inductor with and without graphs, inside a time limit.
 
 It needs no network and no install: only a Python with PyTorch, Triton and pytest (and transformers, for the models).
-What matters most runs first, and each result is saved as it arrives. The next run goes on from there, unless the source
-has changed.
+A smoke test gives a first verdict, then three training steps are timed, and then the rest runs. Each result is saved as
+it arrives. The next run goes on from there, unless the source has changed.
 """
 
 import argparse
@@ -34,15 +34,19 @@ class Stage(NamedTuple):
     tests: tuple[str, ...] = ()
     suite: str = ""
     words: tuple[str, ...] = ()
+    most_workers: int = CORES  # for tests; each takes seconds to import PyTorch and to open the GPU
 
 
 _BACK_END = "tests/backends/triton", "tests/runtime/test_graph_trees.py", "tests/lower/test_user_kernels.py"
+SMOKE = "smoke"
 STAGES = {
+    SMOKE: Stage(0.15, tests=("tests/test_smoke.py",), most_workers=4),
+    "steps": Stage(0.6, suite="gpu", words=("resnet50_amp", "bert_amp", "llama_amp")),
     "back-end": Stage(0.2, tests=_BACK_END),
-    "steps": Stage(0.6, suite="gpu", words=("amp_train",)),
     "attention": Stage(0.4, suite="gpu", words=("flex_", "written_", "linear_")),
     "tests": Stage(0.4, tests=("tests",)),
     "schedules": Stage(0.5, suite="gpu", words=("norm_bf16", "sums_bf16", "entropy_bf16", "cumsum", "adamw")),
+    "whisper": Stage(0.4, suite="gpu", words=("whisper_amp",)),
     "programs": Stage(1.0, suite="programs"),
     "models": Stage(1.0, suite="models", words=("distilbert", "minilm", "gpt2", "vit", "resnet50", "whisper")),
 }
@@ -70,6 +74,8 @@ def run(folder: Path, seconds: float, *arguments: object, quiet: bool = False) -
     """The exit status of `python -m`, or None if time ran out."""
     command = [sys.executable, "-m", *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1"}
+    # A GPU machine's image has many plug-ins for pytest, which would each be imported by every worker.
+    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUNBUFFERED": "1"}
     output = subprocess.DEVNULL if quiet else None
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=output, start_new_session=True) as process:
         try:
@@ -83,7 +89,8 @@ def run(folder: Path, seconds: float, *arguments: object, quiet: bool = False) -
 
 def run_stage(stage: Stage, folder: Path, seconds: float, device: str, results: Path) -> int | None:
     if stage.tests:
-        workers = ["-n", CORES] if importlib.util.find_spec("xdist") else []
+        count = min(CORES, stage.most_workers)
+        workers = ["-p", "xdist", "-n", count] if importlib.util.find_spec("xdist") else []
         saving = ["-p", "tools.journal", f"--journal={results / 'tests.jsonl'}"]
         status = run(folder, seconds, "pytest", "-q", "--tb=short", "-m", "hardware", *saving, *workers, *stage.tests)
         return 0 if status == _NOTHING_TO_RUN else status
@@ -106,13 +113,26 @@ def report_tests(results: Path) -> bool:
     return not counts["failed"]
 
 
+def smoke_verdict(results: Path, status: int | None) -> tuple[bool, str]:
+    """Tests that all skipped, as they do where Triton cannot build for the GPU, have shown nothing."""
+    entries = journal.read(results / "tests.jsonl").values()
+    counts = Counter(entry["outcome"] for entry in entries if entry["test"].startswith(STAGES[SMOKE].tests))
+    if counts["failed"] or status:
+        return False, "FAILED"
+    if status is None:
+        return True, f"out of time after {counts['passed']} tests had passed"
+    if not counts["passed"]:
+        return False, "FAILED: no test could run; `refcompiler doctor` says why"
+    return True, "passed: kernels launch, graphs replay, and a small training step matches eager"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu", description=__doc__)
     parser.add_argument("--device", help="cuda or xpu; the default is the one that is there")
     parser.add_argument("--seconds", type=float, default=570, help="the time limit (default: 570)")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="where results and caches go")
     has_models = importlib.util.find_spec("transformers")
-    stages = [name for name in STAGES if has_models or name not in ("steps", "models")]
+    stages = [name for name in STAGES if has_models or name not in ("steps", "whisper", "models")]
     parser.add_argument("--stages", nargs="+", choices=stages, default=stages, help="what to run (default: all)")
     arguments = parser.parse_args()
     found = torch.accelerator.current_accelerator(check_available=True)
@@ -130,6 +150,10 @@ def main() -> int:
             seconds = min(left, STAGES[name].share * arguments.seconds) if waiting else left
             print(f"\n== {name}, for up to {seconds:.0f} s", flush=True)
             status = run_stage(STAGES[name], folder, seconds, device, results)
+            if name == SMOKE:
+                is_well, verdict = smoke_verdict(results, status)
+                print(f"Smoke test {verdict}.", flush=True)
+                status = status if is_well else 1
             failed |= bool(status)
             if status is None:
                 waiting.append(name)

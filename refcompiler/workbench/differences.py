@@ -17,10 +17,10 @@ from torch import Tensor
 _CHUNK = 1 << 20  # widening all of a model's gradients at once would take longer than computing them
 
 
-def _real(x: Any) -> Tensor:
+def _real(x: Any, device: torch.device | str = "cpu") -> Tensor:
     if not isinstance(x, Tensor):
         x = torch.tensor(x, dtype={float: torch.float64, complex: torch.complex128}.get(type(x)), device="cpu")
-    x = x.detach().cpu().to_dense()
+    x = x.detach().to(device).to_dense()
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten()
 
 
@@ -56,8 +56,13 @@ def mismatch(got: Any, want: Any, excuses: Callable[[Tensor, Tensor], Iterable[T
     )
 
 
-def relative_error(actual: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor]) -> float:
-    """|actual - expected| / |expected| in the 2-norm, over all the tensors as one. Infinite if a shape differs."""
+def relative_error(
+    actual: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor], device: torch.device | str = "cpu"
+) -> float:
+    """|actual - expected| / |expected| in the 2-norm, over all the tensors as one. Infinite if a shape differs.
+
+    It is computed on `device`, in float64.
+    """
     actual, expected = ([x] if isinstance(x, Tensor) else x for x in (actual, expected))
     if [x.shape for x in actual] != [x.shape for x in expected]:
         return math.inf
@@ -65,7 +70,7 @@ def relative_error(actual: Tensor | Sequence[Tensor], expected: Tensor | Sequenc
     for pair in zip(actual, expected, strict=True):
         if pair[0].is_complex() != pair[1].is_complex():
             return math.inf
-        for own, other in zip(*(_real(x).split(_CHUNK) for x in pair), strict=True):
+        for own, other in zip(*(_real(x, device).split(_CHUNK) for x in pair), strict=True):
             own, other = own.double(), other.double()
             apart, scale = (own - other).norm().item(), other.norm().item()
             if not math.isfinite(apart):
