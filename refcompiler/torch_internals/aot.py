@@ -23,6 +23,7 @@ from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops.effects import _EffectType, _get_effect, _register_effectful_op
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
@@ -79,6 +80,16 @@ def _ordinary_tangents() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _keeping_linalg_checks() -> Iterator[None]:
+    """PyTorch 2.11 takes the op that raises for a singular matrix for dead code, since it has no result."""
+    check = torch.ops.aten._linalg_check_errors.default
+    with contextlib.ExitStack() as stack:
+        if _get_effect(check) is None:
+            stack.callback(_register_effectful_op(check, _EffectType.ORDERED).destroy)
+        yield
+
+
 def trace_to_aten(
     module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> tuple[fx.GraphModule, Convention]:
@@ -92,6 +103,7 @@ def trace_to_aten(
         compiling,
         effects,
         _ordinary_tangents(),
+        _keeping_linalg_checks(),
         contextlib.ExitStack() as stack,
     ):
         traced = aot_export_joint_with_descriptors(

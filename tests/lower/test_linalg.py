@@ -34,8 +34,9 @@ def test_factors_have_eagers_pivots_and_signs():
 def test_a_step_that_fails_is_reported():
     a = torch.tensor([[[1.0, 2], [2, 4]], [[0, 0], [0, 1]], [[2, 1], [1, 2]]])
     CPU.check(lambda a: (linalg.inv_ex(a).info, linalg.cholesky_ex(a).info, a.det(), a.slogdet()), a)
-    with pytest.raises(linalg.LinAlgError, match="Batch element 0"):
-        refcompiler.compile(lambda a: linalg.inv(a))(a)
+    for trains in (False, True):
+        with pytest.raises(linalg.LinAlgError, match="Batch element 0"):
+            refcompiler.compile(lambda a: linalg.inv(a))(a.requires_grad_(trains))
 
 
 def test_a_large_matrix_is_left_to_the_library():
