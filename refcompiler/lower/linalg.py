@@ -2,11 +2,13 @@
 
 Each step of an elimination is one array, so a whole factorization fuses into a kernel whose rows are the batch.
 Results follow LAPACK's conventions: pivots count from 1, and `info` is the first step that failed, or 0.
+Where that step may depend on rounding, the matrix goes to the library after all.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +17,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir import index as ix
+from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, apply, as_array, checked, log, sqrt, where
 from refcompiler.ir.expr import Fault
 from refcompiler.lower.builder import Builder
@@ -24,6 +27,8 @@ from refcompiler.lower.registry import Unsupported, aten, expect, lowers
 
 # The kernels grow in number with the shorter side, and the library's cost for a call does not.
 _SHORTER, _LONGER = 5, 8
+_RECHECK = pg.Operator("refcompiler.recheck.default")  # runtime/rechecks.py defines it
+_ROUNDINGS = 64  # more than the errors of an elimination of this size add up to, in units of its dtype's epsilon
 
 
 def _small(b: Builder, a: Array, check_errors: bool = False) -> Array:
@@ -78,6 +83,34 @@ def _first_step(failed: Sequence[Array]) -> Array:
     return info
 
 
+def _rechecked(
+    b: Builder,
+    results: Sequence[Any],
+    kept: Sequence[Array],
+    operands: Sequence[Array],
+    switch: tuple[str, bool] = ("", False),
+    broadcasts: bool = False,
+) -> list[Any]:
+    """An op's results, with the library's in their place for each matrix that is singular to within rounding.
+
+    `kept` says for each step how much of its pivot is left after cancellation. Their product bounds the distance to a
+    singular matrix. A second operand `broadcasts` if its batch is not the matrices' own.
+    """
+    batch, which = operands[0].shape[:-2], sorted(b.used)
+    if not kept or 0 in batch or any(0 in x.shape for x in operands):
+        return list(results)
+    is_clear = math.prod(kept)[..., 0, 0] > _ROUNDINGS * torch.finfo(operands[0].dtype).eps  # type: ignore[index]
+    stored = []
+    for k in which:
+        shape, strides = b.sizes.shape(b.traced[k].shape), b.sizes.shape(b.traced[k].stride())
+        stored.append(b.ref(b.store(results[k].to(b.traced[k].dtype).expand(shape), strides)))
+    given = [b.ref(x, b.sizes.shape(traced.stride())) for x, traced in zip(operands, b.given, strict=True)]
+    values = [b.new_value(ref.value.dtype, ref.shape, ref.strides) for ref in stored]
+    arguments = b.ref(b.store(~is_clear.expand(batch))), stored, which, b.origin.op, given, *switch, broadcasts
+    b.emit(pg.Extern(_RECHECK, arguments, {}, values, "nearly singular matrices go to the library"))
+    return [Array.of(values[which.index(k)]) if k in which else x for k, x in enumerate(results)]
+
+
 def _substitute(b: Builder, t: Array, x: Array, upper: bool, unit: bool = False) -> Array:
     """The solution of t @ y = x, reading only one triangle of t."""
     solved: dict[int, Array] = {}
@@ -130,6 +163,12 @@ def _diagonal(a: Array) -> list[Array]:
     return [_entry(a, k, k) for k in range(min(a.shape[-2:]))]
 
 
+def _kept_of_pivots(lu: Array) -> list[Array]:
+    """What was subtracted from a pivot is no larger than the entries above it, since no multiplier exceeds 1."""
+    largest = (functools.reduce(Array.max, (abs(_entry(lu, r, k)) for r in range(k + 1))) for k in itertools.count())
+    return [abs(pivot) / most for pivot, most in zip(_diagonal(lu), largest, strict=False)]
+
+
 def _pivots_and_info(lu: Array, swaps: Sequence[Array]) -> tuple[Array, Array]:
     return _as_vector(swaps) + 1, _first_step([x == 0 for x in _diagonal(lu)])
 
@@ -173,7 +212,7 @@ def _unpacked(b: Builder, lu: Array, swaps: Sequence[Array]) -> list[Array]:
 @lowers(aten.linalg_lu_factor_ex, empty=True)
 def lu_factor(b: Builder, a: Array, *, pivot: bool = True, check_errors: bool = False) -> list[Array]:
     lu, swaps = _eliminate(b, _small(b, a, check_errors), pivot)
-    return [lu, *_pivots_and_info(lu, swaps)]
+    return _rechecked(b, [lu, *_pivots_and_info(lu, swaps)], _kept_of_pivots(lu), [a])
 
 
 lowers(aten.linalg_lu, empty=True)(lambda b, a, *, pivot=True: _unpacked(b, *_eliminate(b, _small(b, a), pivot)))
@@ -197,13 +236,18 @@ def solve(b: Builder, a: Array, x: Array, *, left: bool = True, check_errors: bo
     lu, swaps = _eliminate(b, _small(b, a, check_errors))
     are_vectors = x.rank == 1 or (x.rank == a.rank - 1 and len(b.shape) == x.rank)
     solution = _solve(b, lu, swaps, x[..., None])[..., 0] if are_vectors else _solve(b, lu, swaps, x, left)
-    return [solution, lu, *_pivots_and_info(lu, swaps)]
+    results, broadcasts = (
+        [solution, lu, *_pivots_and_info(lu, swaps)],
+        x.shape[: -1 if are_vectors else -2] != a.shape[:-2],
+    )
+    return _rechecked(b, results, _kept_of_pivots(lu), [a, x], ("left", left), broadcasts)
 
 
 @lowers(aten.linalg_inv_ex, empty=True)
 def inverse(b: Builder, a: Array, *, check_errors: bool = False) -> list[Array]:
     lu, swaps = _eliminate(b, _small(b, a, check_errors))
-    return [_solve(b, lu, swaps, _identity(b, lu, *lu.shape[-2:])), _pivots_and_info(lu, swaps)[1]]
+    results = [_solve(b, lu, swaps, _identity(b, lu, *lu.shape[-2:])), _pivots_and_info(lu, swaps)[1]]
+    return _rechecked(b, results, _kept_of_pivots(lu), [a])
 
 
 def _factors_of_determinant(b: Builder, a: Array) -> tuple[Array, list[Array]]:
@@ -226,22 +270,25 @@ def determinant(b: Builder, a: Array) -> list[Any]:
 def log_determinant(b: Builder, a: Array) -> list[Any]:
     lu, swaps = _factors_of_determinant(b, a)
     factors = _signed_diagonal(lu, swaps)
-    return [math.prod(map(sign, factors)), sum(log(abs(x)) for x in factors), lu, _pivots_and_info(lu, swaps)[0]]
+    results = [math.prod(map(sign, factors)), sum(log(abs(x)) for x in factors), lu, _pivots_and_info(lu, swaps)[0]]
+    return _rechecked(b, results, _kept_of_pivots(lu), [a])
 
 
 # Cholesky
 
 
 @lowers(aten.linalg_cholesky_ex, empty=True)
-def cholesky(b: Builder, a: Array, *, upper: bool = False, check_errors: bool = False) -> list[Array]:
-    a, failed = _transposed(_small(b, a, check_errors), upper), []
+def cholesky(b: Builder, given: Array, *, upper: bool = False, check_errors: bool = False) -> list[Array]:
+    a, failed = _transposed(_small(b, given, check_errors), upper), []
     columns, i = list[Array](), _grid(b, *a.shape[-2:])[0]
     for k in range(a.shape[-1]):
         rest = _column(a, k) - sum(x * _row(x, k) for x in columns)
         root = sqrt(_row(rest, k))
         columns.append(_stored(b, where(i < k, 0, where(i == k, root, rest / root))))
         failed.append(~(_row(columns[k], k) > 0))
-    return [_transposed(concatenate(columns, -1) if columns else a, upper), _first_step(failed)]
+    results = [_transposed(concatenate(columns, -1) if columns else a, upper), _first_step(failed)]
+    kept = [_row(column, k) * _row(column, k) / _entry(a, k, k) for k, column in enumerate(columns)]
+    return _rechecked(b, results, kept, [given], ("upper", upper))
 
 
 @lowers(aten.cholesky_solve, empty=True)

@@ -11,7 +11,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
 from refcompiler.ir.program import ONCE
-from refcompiler.runtime import ties  # noqa: F401 (it defines an operator)
+from refcompiler.runtime import rechecks, ties  # noqa: F401 (they define operators)
 from refcompiler.runtime.frozen import Once
 from refcompiler.runtime.gate import conform
 from refcompiler.torch_internals import Boxed

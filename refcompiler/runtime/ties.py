@@ -1,4 +1,4 @@
-"""The one op of our own: it gives a generated top-k the library's choice among equal elements."""
+"""An op of our own: it gives a generated top-k the library's choice among equal elements."""
 
 import torch
 

@@ -28,7 +28,8 @@ def test_factors_have_eagers_pivots_and_signs():
     def f(a):
         return linalg.lu_factor_ex(a), linalg.lu(a.mT), linalg.qr(a), linalg.cholesky_ex(a.mT @ a, upper=True)
 
-    assert not CPU.check(f, torch.randn(2, 3, 4, 2, dtype=torch.float64), dynamic=False).library_calls
+    report = CPU.check(f, torch.randn(2, 3, 4, 2, dtype=torch.float64), dynamic=False)
+    assert {call.op for call in report.library_calls} == {"refcompiler.recheck.default"}
 
 
 def test_a_step_that_fails_is_reported():
@@ -42,3 +43,21 @@ def test_a_step_that_fails_is_reported():
 def test_a_large_matrix_is_left_to_the_library():
     (call,) = CPU.check(lambda a: a.det(), well_conditioned(9, 9)).library_calls
     assert "larger than" in call.reason
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matrix_that_is_singular_to_within_rounding_fails_as_in_eager(transposed):
+    def f(a, gram, x):
+        solved = linalg.solve_ex(a, x), linalg.solve_ex(a, x[0])
+        return linalg.inv_ex(a), solved, linalg.lu_factor_ex(a).info, a.slogdet(), linalg.cholesky_ex(gram)
+
+    tall = torch.randint(-9, 10, (200, 3, 2)).float()
+    a, gram = tall @ torch.randint(-9, 10, (200, 2, 3)).float(), tall @ tall.mT
+    a[::5], gram[::5] = torch.eye(3) * 2, torch.eye(3) * 4
+    assert 0 < linalg.inv_ex(a).info.count_nonzero() < 160
+    CPU.check(f, a.mT if transposed else a, gram, torch.randn(200, 3))
+
+
+def test_one_singular_matrix_is_refused():
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        refcompiler.compile(lambda a: linalg.inv(a))(torch.tensor([[1.0, 2, 3], [2, 4, 6], [7, 8, 9]]))
