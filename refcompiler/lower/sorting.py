@@ -41,11 +41,19 @@ def _length(x: Array, dim: int, longest: int) -> int:
     return length
 
 
+@functools.cache
+def _host_sort_is_stable(length: int) -> bool:
+    """The C++ library sorts short rows by insertion, which is stable. Which rows are short is up to that library."""
+    rows = torch.randint(3, (64, length), generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.equal(rows.argsort(), rows.argsort(stable=True))
+
+
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> list[Array]:
     """An element's rank is how many come before it. Each place then takes the element that has its rank."""
-    _length(x, dim := x.dim(dim), _LONGEST_SORTED)
-    if 1 in b.used and not (stable or b.target.eager.sorts_on_host or b.options.numerics == "fast"):
+    length = _length(x, dim := x.dim(dim), _LONGEST_SORTED)
+    is_stable = stable or (b.target.eager.sorts_on_host and _host_sort_is_stable(length))
+    if 1 in b.used and not (is_stable or b.options.numerics == "fast"):
         raise Unsupported("the order of equal elements is up to the library")
     place = index_array(x.shape, pg.own_indices(x.shape)[dim], torch.int32)
     return _with_rank(b, x, dim, place, descending)

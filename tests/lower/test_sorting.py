@@ -69,3 +69,12 @@ def test_medians_take_eagers_element_among_ties_and_nans():
     x = torch.randint(3, (40, 9)).float()
     x[::3, 2], x[::6, 5], x[1] = torch.nan, torch.nan, torch.nan
     assert not calls(CPU.check(lambda x: (x.median(1), x[:, 1:].nanmedian(1, True)[0], x[4].median()), x, tolerance=0))
+
+
+@pytest.mark.parametrize("length", [16, 17, 32])
+def test_a_sort_that_need_not_be_stable_orders_ties_as_eager_does(length):
+    def fn(labels, x):
+        return labels.argsort(-1), labels.T.sort(0, descending=True), x.sort().values * torch.arange(length)
+
+    labels = torch.randint(3, (5, length))
+    CPU.check(fn, labels, labels.float().requires_grad_(), tolerance=0)
