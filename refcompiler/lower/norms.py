@@ -61,7 +61,9 @@ def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
 def _statistics(b: Builder, x: Array, dims: Sequence[int], eps: Operand) -> tuple[Array, Array]:
     """The mean and the reciprocal of the standard deviation."""
     centre, squares = moments(b, x, dims, x.dtype)
-    return centre, b.store(b.rsqrt(squares / count(x, dims) + eps))
+    # Squares that overflow would give a row of zeros, and hide that a run has diverged. Eager's mostly give NaN.
+    variance = where(squares.eq(math.inf), math.nan, squares / count(x, dims))
+    return centre, b.store(b.rsqrt(variance + eps))
 
 
 def _standardize_backward(b: Builder, g: Array, unit: Array, scale: Array, dims: Sequence[int]) -> Array:

@@ -194,3 +194,11 @@ def test_a_negated_index_gives_the_layout_that_it_gives_in_eager():
     x, index = torch.randn(4, 33), torch._neg_view(-torch.arange(8).view(4, 2).T)
     got, want = refcompiler.compile(fn)(x, index), fn(x, index)
     assert torch.equal(got, want) and got.stride() == want.stride()
+
+
+def test_a_norm_whose_squares_overflow_gives_nan(one_target):
+    def fn(x):
+        return F.layer_norm(x, (64,)), F.group_norm(x[:, None], 1)
+
+    x = torch.randn(3, 64) * torch.tensor([[1e30], [1e15], [1]])
+    assert one_target.check(fn, x, tolerance=1e-4).result[0][0].isnan().all()
