@@ -81,6 +81,8 @@ class ChainWriter(BlockWriter):
         self.checks = [*self.window.by_row, *self.staged.largest] if self.window else []
         if any(isinstance(x, ex.Var) and x not in earlier for x in ex.walk(self.checks)):
             self.window, self.checks = None, []
+        self.wide = next(phase.inner[0] for phase in self.kernel.phases if phase.dot)
+        self.flushes = bool(self.panel) and self._may_flush()
 
     def _pitch(self, length: Index) -> Index:
         """Rows hold whole panels, and lie an odd number of cache lines apart."""
@@ -118,12 +120,11 @@ class ChainWriter(BlockWriter):
 
     def task(self, task: Block) -> None:
         turns = ix.ceildiv(self.rows, self.block)
-        flushes = self.panel and self._underflows()
-        task.lines += ["u32 rounding = flush_subnormals();"] * bool(flushes)
         if self.rights:
             shared, test = self.once_for(task, 1 if self.totals else turns)
             self._pack(shared)
             shared.close(test)
+        task.lines += ["u32 rounding = flush_subnormals();"] * self.flushes
         for phase, name in self.totals.items():
             size = self.size(ix.mul(phase.inner[1], self._pitch(phase.inner[0])))
             task.lines.append(f"__builtin_memset({name}, 0, 4 * {size});")
@@ -132,14 +133,31 @@ class ChainWriter(BlockWriter):
         block.close(f"for (; turn < {self.size(turns)}; turn++)" if self.totals else "")
         for phase, name in self.totals.items():
             self._deliver(phase, name, task)
-        task.lines += ["restore_rounding(rounding);"] * bool(flushes)
+        task.lines += ["restore_rounding(rounding);"] * self.flushes
 
-    def _underflows(self) -> bool:
-        """Whether it sums exponentials, and keeps them to itself. Subnormal ones would make it many times slower."""
-        wide = next(phase.inner[0] for phase in self.kernel.phases if phase.dot)
-        stores = (s for p in self.kernel.phases if p.inner == (wide,) for s in p.statements if isinstance(s, kn.Store))
-        has_exp = any(isinstance(node, ex.Op) and node.name in ("exp", "exp2") for node in self.kernel.nodes)
-        return has_exp and all(s.buffer in self.kernel.scratch for s in stores)
+    def _may_flush(self) -> bool:
+        """Whether it sums the weights of a softmax, and keeps them to itself. Subnormal ones would be many times slower.
+
+        Beside a weight near 1 they hardly ever count. Other exponentials, as of a kernel density, may all be tiny.
+        """
+        given, phases = self.staged.given, self.kernel.phases
+        stores = (s for p in phases if p.inner == (self.wide,) for s in p.statements if isinstance(s, kn.Store))
+        exponents = [node.args[0] for node in given.nodes if isinstance(node, ex.Op) and node.name in ("exp", "exp2")]
+        of_scores = [x for x in exponents if self.column in x.symbols]
+        are_shifted = all(
+            isinstance(x, ex.Op) and x.name == "sub" and self.column not in x.args[1].symbols for x in of_scores
+        )
+        is_repeatable = given.read & given.written <= {*given.scratch}
+        return (
+            bool(of_scores) and are_shifted and is_repeatable and all(s.buffer in self.kernel.scratch for s in stores)
+        )
+
+    def _check_flushing(self, attempt: Block) -> None:
+        """Does the block again, with subnormal numbers, if a sum over the weights is small enough to need them."""
+        for phase, right in self.rights.items():
+            if phase.dot and isinstance(sums := phase.dot.result, ex.Value) and right.length == self.wide:
+                block = f"{sums.name}_rows, bottom - top, {self.size(right.columns)}, {self.size(self._pitch_of(sums))}"
+                attempt.lines.append(f"if (misses_flushed_terms({block})) {{ keep_subnormals(); continue; }}")
 
     def _block(self, block: Block, turns: str) -> None:
         # Blocks are taken from both ends in turn, so that threads have equal work under a causal mask.
@@ -157,8 +175,11 @@ class ChainWriter(BlockWriter):
             self._stage(self.segments[number], attempt)
         if self.checked_before is None:
             self._check(attempt)
-        attempt.lines += ["break;"] * bool(self.window)
-        attempt.close("for (;;)" if self.window else "")
+        rechecks = self.flushes and not self.totals and not self.kernel.accumulated  # or it would add its rows twice
+        if rechecks:
+            self._check_flushing(attempt)
+        attempt.lines += ["break;"] * bool(self.window or rechecks)
+        attempt.close("for (;;)" if self.window or rechecks else "")
 
     def _check(self, attempt: Block) -> None:
         if not self.window:

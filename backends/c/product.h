@@ -161,13 +161,27 @@ OUTLINE void add_across(f32 *totals, i64 pitch, i64 columns, const f32 *left, i6
         }
 }
 
+#define FLUSH_TO_ZERO 0x8000 /* bits of x86's MXCSR register */
+#define UNDERFLOWED 0x10
+
 /* Makes results that would be subnormal zero, and returns what undoes that. */
 INLINE u32 flush_subnormals(void) {
     u32 before = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(before | 0x8000);
+    __builtin_ia32_ldmxcsr((before | FLUSH_TO_ZERO) & ~UNDERFLOWED);
     return before;
 }
 INLINE void restore_rounding(u32 before) { __builtin_ia32_ldmxcsr(before); }
+
+INLINE void keep_subnormals(void) { __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() & ~FLUSH_TO_ZERO); }
+
+/* Whether something has been flushed, and one of these sums is so small that it may miss it. */
+OUTLINE i32 misses_flushed_terms(const f32 *sums, i64 rows, i64 columns, i64 pitch) {
+    if ((__builtin_ia32_stmxcsr() & (FLUSH_TO_ZERO | UNDERFLOWED)) != (FLUSH_TO_ZERO | UNDERFLOWED)) return 0;
+    i32 found = 0;
+    for (i64 r = 0; r < rows; r++)
+        for (i64 k = 0; k < columns; k++) found |= __builtin_fabsf(sums[r * pitch + k]) < 0x1p-70f;
+    return found;
+}
 
 OUTLINE i32 all_below(const f32 *p, i64 count, f32 limit) {
     i32xW holds = ~(i32xW){0};

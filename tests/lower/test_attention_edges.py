@@ -136,3 +136,21 @@ def test_a_sum_over_rows_whose_kernel_makes_no_scores():
     incoming = torch.randn(1, 4, 128, 16), torch.randn(1, 4, 128, 32)
     got, want = (torch.autograd.grad(f(*inputs), inputs, incoming) for f in (refcompiler.compile(fn, dynamic=True), fn))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("keys", [256, 2048])
+def test_subnormal_weights_count_where_they_are_all_there_is(keys):
+    def density(a, b, w):
+        distances = a.square().sum(-1)[:, None] + b.square().sum(-1) - 2 * a @ b.T
+        return ((-distances).exp() @ w).log()
+
+    def class_probabilities(q, k, labels):
+        return ((q @ k.T).softmax(-1) @ labels).log()
+
+    far, near = F.normalize(torch.randn(1024, 8)) * 9.7, torch.randn(keys, 8) * 0.02
+    assert CPU.check(density, far, near, torch.rand(keys, 8), tolerance=1e-3).result.isfinite().all()
+    # Only the first key scores high, and it is the only one of its class.
+    q, k, labels = torch.ones(1024, 8), torch.zeros(keys, 8), F.one_hot(torch.arange(keys) % 15 + 1).float()
+    k[0], labels[0] = 92 / 8, torch.eye(16)[0]
+    report = CPU.check(class_probabilities, q, k, labels, tolerance=1e-3)
+    assert report.result.isfinite().all() and not report.library_calls
