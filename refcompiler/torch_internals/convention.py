@@ -157,10 +157,10 @@ class Convention:
                 if results[k]._is_view():
                     results[k] = torch.ops.aten._unsafe_view(results[k], results[k].shape)
             if constant:
-                # `y` and `y.detach()` are one value of the graph, and the mark is on the object.
+                # `y.detach()` is the same value of the graph as `y`, and a view of `y` would inherit its history.
                 differentiable = {id(results[k]) for k in others}
                 for k in constant:
-                    if id(results[k]) in differentiable:
+                    if isinstance(x := results[k], torch.Tensor) and (id(x) in differentiable or x._is_view()):
                         results[k] = results[k].detach()
                 ctx.mark_non_differentiable(*[results[k] for k in constant if isinstance(results[k], torch.Tensor)])
                 ctx._materialize_non_diff_grads = False

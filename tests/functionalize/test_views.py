@@ -166,6 +166,12 @@ def a_view_and_its_detached_twin(x):
 
 
 @program
+def strides_of_a_detached_base(x):
+    y = x * 2
+    return y, y.detach().as_strided((3,), (9,))
+
+
+@program
 def views_of_an_input(x):
     return x[:, -1], x.detach(), x.detach()[0]
 
@@ -185,7 +191,9 @@ def observe(fn, layout, trains):
     live = [y for y in results if y.requires_grad]
     gradients = [torch.autograd.grad((y * y).real.sum(), leaf, retain_graph=True) for y in live]
     storages = [y.untyped_storage()._cdata for y in results]
-    layouts = [(storages.index(s), y.stride(), y.requires_grad, y.is_conj()) for s, y in zip(storages, results, strict=True)]
+    layouts = [
+        (storages.index(s), y.stride(), y.requires_grad, y.is_conj()) for s, y in zip(storages, results, strict=True)
+    ]
     return results, gradients, layouts
 
 
