@@ -15,6 +15,7 @@ from benchmarks.timing import load_alone
 from benchmarks.workload import GRADIENT, Function, Results, Workload
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+TOLERANCES[torch.float8_e4m3fn] = TOLERANCES[torch.bfloat16]  # so only a rare element may round the other way
 
 # Two equally good roundings of one computation do not land equally far from the exact result, so "as close to fp64 as
 # eager" needs a margin.

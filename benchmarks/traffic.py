@@ -27,7 +27,16 @@ WORKLOADS = GPU_PROGRAMS | PROGRAMS | GPU_WORKLOADS
 COMPILERS = ("refcompiler", "inductor")
 _DECIDE_INDUCTORS = [
     Path(__file__).with_stem(stem)
-    for stem in ("gpu_programs", "gpu_workloads", "programs", "inductor_plans", "launches", "ptx", "sass")
+    for stem in (
+        "gpu_programs",
+        "gpu_workloads",
+        "programs",
+        "inductor_plans",
+        "launches",
+        "ptx",
+        "ptx_arithmetic",
+        "sass",
+    )
 ]
 
 Plan = tuple[list[Launch], int]  # with the bytes of the workload's inputs and parameters
@@ -132,7 +141,11 @@ def _tell_plans(tell: Callable[[str, Plan], None], compiler: str, names: Sequenc
         tell(name, _ours(name) if compiler == "refcompiler" else _inductors(name))
 
 
-def _tell_sources(tell: Callable[[str, Any], None], names: Sequence[str]) -> None:
+def _tell_sources(tell: Callable[[str, Any], None], names: Sequence[str], for_amd: bool) -> None:
+    from refcompiler.backends import cuda
+
+    if for_amd:  # before anything has asked what `cuda` stands for in this process
+        cuda.CUDA = cuda.ROCM
     for name in names:
         tell(name, [(kernel.name, kernel.source) for kernel in _traced(name, _explain)[0].kernels])
 
@@ -150,9 +163,9 @@ def plans(compiler: str, names: Sequence[str]) -> dict[str, Plan]:
     return {name: told[name] for name in names if name in told}
 
 
-def sources(names: Sequence[str]) -> dict[str, list[tuple[str, str]]]:
+def sources(names: Sequence[str], for_amd: bool = False) -> dict[str, list[tuple[str, str]]]:
     """The name and text of each of our kernels."""
-    told = _on_a_fake_gpu("_tell_sources", names)
+    told = _on_a_fake_gpu("_tell_sources", names, for_amd)
     return {name: told[name] for name in names}
 
 

@@ -268,6 +268,7 @@ def test_both_compilers_plans_for_an_h100_are_counted_alike():
         (((launch,), input_bytes),) = traffic.plans(compiler, ["softmax"]).values()
         assert launch.read == launch.written == input_bytes == 4 * 32768 * 1000
         assert 132 <= launch.programs <= 32768
+        assert launch.sectors == launch.moved / 32 and 5 < 32 * launch.instructions / (32768 * 1000) < 50
 
 
 def test_the_synthetic_graph_has_the_nodes_asked_for():

@@ -5,6 +5,7 @@ A matrix product must also use the matrix units, and pipeline its loads.
 python -m tools.build_cuda                  the kernels of small models and of the benchmark programs
 python -m tools.build_cuda --plans          those of the traffic suite, at a GPU's sizes
 python -m tools.build_cuda --folder DIR     the kernel files in a folder
+python -m tools.build_cuda --amd            any of those as a ROCm build of PyTorch gets them, for gfx942
 """
 
 import argparse
@@ -17,9 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import traffic
-from refcompiler.backends.cuda import CUDA
+from refcompiler.backends.cuda import CUDA, ROCM
 from refcompiler.backends.triton.spec import ALIGNMENT, LaunchSpec, evaluate
-from tools import cubins, workloads
+from tools import amd, cubins, workloads
 
 _ONE_WARP_OF_HALVES = 32 * 8
 
@@ -28,7 +29,7 @@ def is_contiguous_pointwise(text: str) -> bool:
     """Whether it reads some buffer straight through, for a length that leaves no excuse for a narrow load."""
     spec = LaunchSpec.from_text(text)
     streamed = re.findall(r"tl\.load\((\w+) \+ x, x_mask\)", text)
-    if "None]" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
+    if "None]" in text or "tl.multiple_of" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
         return False
     if any(hint % ALIGNMENT for hint in spec.hints.values()):
         return False
@@ -53,6 +54,14 @@ def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
     return built, problems
 
 
+def check_for_amd(text: str) -> tuple[list[amd.Binary], list[str]]:
+    try:
+        built = [amd.build(text, entry) for entry in LaunchSpec.from_text(text).entries]
+    except Exception as error:
+        return [], [f"does not build: {error!r}"]
+    return built, [problem for binary in built for problem in binary.problems]
+
+
 def _groups(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, str]]]:
     if options.folder:
         if not (files := sorted(options.folder.rglob("*.py"))):
@@ -61,11 +70,11 @@ def _groups(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Ite
         return
     if options.plans:
         names = [name for name in traffic.WORKLOADS if any(fnmatch.fnmatch(name, each) for each in options.only)]
-        for name, texts in traffic.sources(names).items():
+        for name, texts in traffic.sources(names, options.amd).items():
             yield name, {f"{name}_{k}_{kernel}": text for k, (kernel, text) in enumerate(texts)}
         return
     for name in workloads.matching(parser, options.only):
-        sources = workloads.kernels_of(name, CUDA, options.small)
+        sources = workloads.kernels_of(name, ROCM if options.amd else CUDA, options.small)
         yield name, {f"{name}_{k}_{source.name}": source.text for k, source in enumerate(sources)}
 
 
@@ -74,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     workloads.add_filter(parser)
     parser.add_argument("--small", action="store_true", help="on the inputs that tests use")
     parser.add_argument("--plans", action="store_true", help="the traffic suite's plans for an H100")
+    parser.add_argument("--amd", action="store_true", help=f"for {amd.ARCHITECTURE}, and not for NVIDIA's GPUs")
     parser.add_argument("--folder", type=Path, help="build the kernel files under this folder instead")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="also write each kernel's file there")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1)
@@ -86,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             for name, text in texts.items():
                 (options.save / f"{Path(name).stem}.py").write_text(text)
         with ThreadPoolExecutor(options.jobs) as pool:
-            results = dict(zip(texts, pool.map(check, texts.values()), strict=True))
+            results = dict(zip(texts, pool.map(check_for_amd if options.amd else check, texts.values()), strict=True))
         registers = max((cubin.registers for built, _ in results.values() for cubin in built), default=0)
         print(f"{group:28} {len(texts):4} kernels, at most {registers} registers", flush=True)
         for name, (built, problems) in results.items():
@@ -94,7 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             contiguous += bool(built) and is_contiguous_pointwise(texts[name])
             for problem in problems:
                 print(f"  {name}: {problem}")
-    print(f"{kernels - failed} of {kernels} kernels pass on sm_80 and sm_90; {contiguous} are contiguous pointwise.")
+    gpus = amd.ARCHITECTURE if options.amd else "sm_80 and sm_90"
+    print(f"{kernels - failed} of {kernels} kernels pass on {gpus}; {contiguous} are contiguous pointwise.")
     return 1 if failed or not kernels else 0
 
 

@@ -1,5 +1,7 @@
 """Conversions to and from float8 are generated, and give eager's bits."""
 
+import functools
+
 import pytest
 import torch
 
@@ -54,7 +56,24 @@ def test_other_ops_on_it_are_the_librarys(one_target):
     assert len(report.library_calls) == 1 and report.result.equal(torch.cat([x, x]).float())
 
 
-def test_it_builds_for_gpus_that_have_no_float8():
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_a_gpus_two_ways_to_convert_give_the_same_bytes(dtype, has_instructions, monkeypatch):
+    compat = pytest.importorskip("refcompiler.backends.triton.compat")
+    gpu = compat.GPUTarget("cuda", 90 if has_instructions else 80, 32)
+    monkeypatch.setattr(compat, "constants", functools.partial(compat.constants, target=gpu))
+    largest, x = torch.finfo(dtype).max, edges(dtype)
+
+    def fn(x, numbers):
+        return x.to(dtype), (numbers * 2).to(dtype), numbers.clamp(-largest, largest).to(dtype)
+
+    got = Target("cuda", True).compile(fn)(x, numbers := x[~x.isnan()])
+    assert [y.view(torch.uint8).tolist() for y in got] == [y.view(torch.uint8).tolist() for y in fn(x, numbers)]
+
+
+def test_it_builds_with_the_gpus_conversion_where_there_is_one():
     pytest.importorskip("triton")
     (kernel,) = Target("cuda", True).explain(quantize)(torch.randn(64, 1024).bfloat16()).kernels
-    assert cubins.build(kernel.source, 80).problems == []
+    without, with_it = (cubins.build(kernel.source, architecture) for architecture in (80, 90))
+    assert without.problems == with_it.problems == []
+    assert "cvt.rn.satfinite.e4m3x2.f32" in with_it.ptx and "e4m3x2" not in without.ptx

@@ -69,21 +69,21 @@ def test_shares_keep_positions():
 
 
 def test_a_long_softmax_takes_its_statistics_in_one_pass():
-    x = torch.randn(140, 4200) * 30
-    x[0], x[1, 5], x[2, :4000], x[3, 7] = -math.inf, math.inf, -math.inf, math.nan
+    x = torch.randn(140, 8300) * 30
+    x[0], x[1, 5], x[2, :8000], x[3, 7] = -math.inf, math.inf, -math.inf, math.nan
     report = GPU.check(lambda x: (x.softmax(-1), (2 * x).logsumexp(-1)), x)
     assert "fold max" not in "".join(map(str, launches(report))) and passes(launches(report)[0]) == 2
 
 
 def test_a_long_variance_takes_one_pass_far_from_zero():
-    x = torch.randn(140, 4200) + 1000
-    report = GPU.explain(lambda x: F.layer_norm(x, (4200,)))(x)
-    torch.testing.assert_close(report.result.double(), F.layer_norm(x.double(), (4200,)), atol=3e-4, rtol=0)
+    x = torch.randn(140, 8300) + 1000
+    report = GPU.explain(lambda x: F.layer_norm(x, (8300,)))(x)
+    torch.testing.assert_close(report.result.double(), F.layer_norm(x.double(), (8300,)), atol=3e-4, rtol=0)
     assert [passes(kernel) for kernel in launches(report)] == [2]
 
 
 def test_cross_entropy_of_halves_stores_no_log_probabilities():
-    report = GPU.check(F.cross_entropy, leaf(140, 4200, dtype=torch.bfloat16), torch.randint(4200, (140,)))
+    report = GPU.check(F.cross_entropy, leaf(140, 8300, dtype=torch.bfloat16), torch.randint(8300, (140,)))
     assert max(buffer.numel for kernel in launches(report) for buffer in kernel.written) <= 140
     assert not any(map(passes, launches(report, 1)))
 

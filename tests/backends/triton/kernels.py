@@ -190,7 +190,7 @@ def embedding():
     return Case(built, [weight, tokens, torch.empty(33, 48)], {2: weight[tokens]})
 
 
-@case((37, 100), (8, 128), (3, 9001), (5, "symbolic"))
+@case((37, 100), (8, 128), (3, 17001), (5, "symbolic"))
 def softmax(rows, length):
     n, scalars = (s0, [301]) if length == "symbolic" else (length, [])
     x, out, at = buffer("in0", ix.mul(rows, n)), buffer("out0", ix.mul(rows, n)), n * i0 + i1

@@ -54,7 +54,7 @@ class Machine:
         runtime.device.side_effect = self._switched_to
         runtime.get_device_properties.return_value = SimpleNamespace(
             **{
-                "cuda": {"multi_processor_count": 108},
+                "cuda": {"multi_processor_count": 108, "major": 8},
                 "xpu": {
                     "gpu_subslice_count": 32,
                     "max_work_group_size": 1024,

@@ -21,7 +21,7 @@ SAMPLE = [
     "floor_division",
     "embedding",
     "softmax-37-100",
-    "softmax-3-9001",
+    "softmax-3-17001",
     "column_sum-bool-20",
     "argmax-50",
     "scan-sum-9000",
@@ -42,7 +42,7 @@ def test_builds_exactly_and_without_spills(name, architecture):
         assert cubins.build(text, architecture, entry).problems == []
 
 
-@pytest.mark.parametrize("name", ["softmax-3-9001", "concatenate", "scatter-sum-float32"])
+@pytest.mark.parametrize("name", ["softmax-3-17001", "concatenate", "scatter-sum-float32"])
 def test_builds_with_wide_indices(name):
     text = source(name)
     for entry in LaunchSpec.from_text(text).entries:

@@ -29,14 +29,14 @@ def test_file_is_a_module_by_itself(tmp_path):
 
 
 def test_persistent_kernel_computes_once_and_looped_kernel_again():
-    persistent, looped = source("softmax-37-100"), source("softmax-3-9001")
+    persistent, looped = source("softmax-37-100"), source("softmax-3-17001")
     assert [persistent.count(text) for text in ("tl.load", "libdevice.exp", "for ")] == [1, 1, 0]
     assert [looped.count(text) for text in ("tl.load", "libdevice.exp", "for ")] == [3, 2, 3]
 
 
-def test_only_transposed_access_is_tiled():
-    assert LaunchSpec.from_text(source("transpose")).main.grid == {"YBLOCK": 150, "XBLOCK": 70}
-    assert LaunchSpec.from_text(source("embedding")).main.grid == {"XBLOCK": 33 * 48}
+def test_a_transpose_and_a_gather_have_two_lanes():
+    assert LaunchSpec.from_text(source("transpose")).main.grid == {"BBLOCK": 3, "YBLOCK": 50, "XBLOCK": 70}
+    assert LaunchSpec.from_text(source("embedding")).main.grid == {"YBLOCK": 33 * 3, "XBLOCK": 16}
 
 
 @pytest.mark.parametrize("name", ["column_sum-float32-20", "column_sum-float32-700"])
@@ -57,8 +57,8 @@ def test_only_a_load_that_can_stray_is_guarded():
     value = guarded(right, k.load(columns, i1 - 6), guarded(right, const(0, k.f32), k.load(rows, i0)))
     text = emitted(k.kernel([rows, columns, out], (10, 10), ((), [k.store(out, 10 * i0 + i1, value)])))
     loads = {name: line for line in text.splitlines() for name in ("in0", "in1") if f"tl.load({name}" in line}
-    assert loads["in0"].endswith(", x_mask)")
-    assert loads["in1"].endswith(", mask)")
+    assert loads["in0"].endswith(", y_mask)")
+    assert ", mask" in loads["in1"]
 
 
 def test_rounding_is_shielded_from_intels_compiler():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import refcompiler
 from refcompiler.backends.cuda import CUDA
 from refcompiler.backends.device import EagerTraits
+from refcompiler.backends.triton.spec import LaunchSpec
 from refcompiler.backends.xpu import XPU
 from tests.harness import CPU, Target
 from tools.workloads import AsOnGpu
@@ -49,6 +50,10 @@ def dropout_gradient(x):
     return (aten.native_dropout_backward(x, x > 0, 1 / 0.7),)
 
 
+def roots(x):
+    return x.abs().rsqrt(), F.layer_norm(x, x.shape[-1:]), F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
 def narrow_scatters(x):
     rows = torch.arange(len(x)) // 2
     return x.index_add(0, rows, x), x.scatter_add(0, rows.view(-1, 1, 1, 1).expand_as(x), x)
@@ -63,6 +68,7 @@ PROGRAMS = {
     "channels_last_group_norm": [(group_norm, F32)],
     "fused_dropout": [(dropout_gradient, BF16)],
     "wide_scatters": [(narrow_scatters, BF16)],
+    "has_rsqrt": [(roots, F32)],
     "sorts_on_host": [],  # it decides only whether there is a kernel
     "stacked_uniques": [],  # it concerns the layout of a library call's result, and no kernel
 }
@@ -93,6 +99,20 @@ def test_a_gpus_dropout_scales_what_it_keeps_and_its_gradient_agrees():
     kept = gradient != 0
     assert 0.65 < kept.double().mean() < 0.75
     torch.testing.assert_close((y, gradient), ((x.double() * kept / 0.7).to(BF16), (kept / 0.7).to(BF16)))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_xpu_adds_scattered_bf16_in_parallel_and_rounds_once(in_place):
+    def fn(base, at, ones):
+        if in_place:
+            return (base.index_add_(0, at, ones),)
+        return base.index_add(0, at, ones), base.scatter_add(0, at[:, None].expand(-1, 4), ones)
+
+    operands = torch.zeros(3, 4, dtype=BF16), torch.ones(1000, dtype=torch.long), torch.ones(1000, 4, dtype=BF16)
+    report = as_on("xpu").explain(fn)(*operands)
+    assert all(result[1].tolist() == [1000] * 4 and result.dtype == BF16 for result in report.result)
+    scatters = [spec for kernel in report.kernels if (spec := LaunchSpec.from_text(kernel.source)).ordered]
+    assert scatters and all(spec.arguments[spec.written[0]] == "*fp32" for spec in scatters)
 
 
 def embedding_gradient(ones, at):
