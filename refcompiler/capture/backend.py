@@ -17,6 +17,7 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
+from refcompiler.capture.encoder import zero_padded_positions
 from refcompiler.capture.origins import failure, origin_of
 from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
@@ -56,6 +57,7 @@ class Backend:
                 refuse_mistraced_autocast(
                     captured, {x.device.type for x in flat(inputs) if isinstance(x, torch.Tensor)}
                 )
+            zero_padded_positions(captured)
             compiled = self._compile(captured, inputs, self.options, self._observer)
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__

@@ -16,6 +16,7 @@ from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.saved_guards import *  # noqa: F403
 from refcompiler.torch_internals.saving import *  # noqa: F403
 from refcompiler.torch_internals.state import *  # noqa: F403
+from refcompiler.torch_internals.trace import *  # noqa: F403
 from refcompiler.torch_internals.user_kernels import *  # noqa: F403
 from refcompiler.torch_internals.values import *  # noqa: F403
 from refcompiler.torch_internals.variants import *  # noqa: F403

@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import aot_compile
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import (
     AttrSource,
@@ -30,11 +29,11 @@ from torch._dynamo.source import (
     TypeSource,
     get_local_source_name,
 )
-from torch._guards import Guard, TracingContext
+from torch._guards import Guard
+
+from refcompiler.torch_internals.trace import UNBOUND_METHODS, trace_of
 
 __all__ = ["guard_saved_function"]
-
-UNBOUND_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 _BY_ADDRESS = dynamo_guards.CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES
 _NO_HOOKS = "EMPTY_NN_MODULE_HOOKS_DICT"  # Dynamo saves this guard, but by default builds nothing from it
@@ -70,18 +69,7 @@ def _is_unsavable(guard: Guard, value: Any, local_classes: Collection[Any]) -> b
 def guard_saved_function(captured: fx.GraphModule) -> None:
     """Adds our guard to those of the function that Dynamo has captured and means to save."""
     guard = Guard(GlobalStateSource(), functools.partial(same_objects, record={}))
-    _guards_of(captured).add(guard, collect_debug_stack=False)
-
-
-def _guards_of(captured: fx.GraphModule) -> Any:
-    """`aot_compile` calls a back end in a fresh tracing context, so only its own frame leads to the guards."""
-    frame = inspect.currentframe()
-    while frame:
-        is_saving = frame.f_code is aot_compile.aot_compile_fullgraph.__code__
-        if is_saving and frame.f_locals["backend_input"].graph_module is captured:
-            return frame.f_locals["graph_capture_output"].output_graph.guards
-        frame = frame.f_back
-    return TracingContext.get().guards_context.dynamo_guards
+    trace_of(captured).guards.add(guard, collect_debug_stack=False)
 
 
 def same_objects(builder: Any, guard: Guard, record: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch._guards import TracingContext
 from torch.nn import attention
 
-from refcompiler.torch_internals.saved_guards import UNBOUND_METHODS
+from refcompiler.torch_internals.trace import UNBOUND_METHODS
 from refcompiler.torch_internals.values import size_hints
 from refcompiler.torch_internals.watch import autocast_state
 
