@@ -136,7 +136,7 @@ class ChainWriter(BlockWriter):
         task.lines += ["restore_rounding(rounding);"] * self.flushes
 
     def _may_flush(self) -> bool:
-        """Whether it sums the weights of a softmax, and keeps them to itself. Subnormal ones would be many times slower.
+        """Whether it sums the weights of a softmax, and keeps them to itself. Subnormal ones are many times slower.
 
         Beside a weight near 1 they hardly ever count. Other exponentials, as of a kernel density, may all be tiny.
         """

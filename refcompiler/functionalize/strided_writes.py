@@ -1,6 +1,6 @@
 """Sends a write straight to its base, where functionalization cannot undo the views in between.
 
-Functionalization turns a write to a view into a new value of the base, by inverting each view. Some inverses are untrue:
+Functionalization turns a write to a view into a new value of the base, by inverting each view. Some are untrue:
 
     x.unfold(0, 2, 3).mul_(2)      zeroes the elements that no window covers
     x.expand(3, 4)[1].copy_(y)     adds the difference to x, and so rounds
@@ -44,6 +44,7 @@ def route_writes(module: fx.GraphModule) -> None:
         for write, views in writes
         if views[0] in pinned or called_name(write) in _BY_STRIDES or _has_untrue_inverse(views)
     ]
+    routed = [(write, views) for write, views in routed if not _is_transformed(write, views)]
     for write, views in routed:
         _route(write, views)
     for write, views in reversed(routed):  # an in-place op returns its destination, and now that is the clone
@@ -90,9 +91,10 @@ def _writes(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
     if not any(map(destinations, graph.nodes)):
         return
     paths: dict[fx.Node, list[fx.Node]] = {}
+    storages: dict[fx.Node, set[int]] = {}
     for node in graph.nodes:
-        value = example(node)
-        sources = (x for x in node.all_input_nodes if x in paths and internals.share_storage(example(x), value))
+        storages[node] = set(internals.storages_in(value := example(node)))
+        sources = (x for x in node.all_input_nodes if x in paths and storages[x] & storages[node])
         if source := next(sources, None):
             paths[node] = paths[source] if value is example(source) else [*paths[source], node]
         elif internals.is_strided(value):
@@ -107,21 +109,33 @@ def _has_untrue_inverse(views: list[fx.Node]) -> bool:
     base, destination = example(views[0]), example(views[-1])
     if not internals.is_row_major(destination) and internals.layout_of(destination).overlaps:
         return False  # `updates.mend` judges such a write
-    for source, node in itertools.pairwise(views):
-        if not isinstance(view := example(node), torch.Tensor):  # the pieces of a split
-            continue
-        if (view.is_conj(), view.is_neg()) != (base.is_conj(), base.is_neg()) or called_name(node) == "as_strided":
-            return True
-        if not internals.is_row_major(view) and internals.layout_of(view).overlaps:
-            return True
-        if called_name(node) == "unfold" and not _tiles(view, example(source)):
-            return True
-    return False
+    tensors = (x for x in example(views) if isinstance(x, torch.Tensor))
+    return (
+        any((x.is_conj(), x.is_neg()) != (base.is_conj(), base.is_neg()) for x in tensors)
+        or any(called_name(node) == "as_strided" for node in views[1:])
+        or any(_loses_elements(source, node) for source, node in itertools.pairwise(views))
+    )
 
 
-def _tiles(windows: torch.Tensor, whole: torch.Tensor) -> bool:
-    """Whether windows that do not overlap cover all of a tensor, whatever its symbolic sizes will be."""
-    return internals.is_static(windows) and internals.is_static(whole) and windows.numel() == whole.numel()
+def _is_transformed(write: fx.Node, views: list[fx.Node]) -> bool:
+    """Strides say nothing of the memory of a tensor that `torch.func` has wrapped. So a write to one stays as it is."""
+    if internals.unwrapped(written := example(views[-1])) is written:
+        return False
+    if any(_loses_elements(source, node) for source, node in itertools.pairwise(views)):
+        _refuse(write, "writes through windows or an expansion, inside a transform of torch.func")
+    return True
+
+
+def _loses_elements(source: fx.Node, node: fx.Node) -> bool:
+    """Whether a view repeats elements, or is an `unfold` that may leave some out."""
+    if not isinstance(view := example(node), torch.Tensor):  # the pieces of a split
+        return False
+    if not internals.is_row_major(view) and internals.layout_of(view).overlaps:
+        return True
+    if called_name(node) != "unfold":
+        return False
+    counts = view.numel(), example(source).numel()
+    return not all(type(count) is int for count in counts) or counts[0] != counts[1]
 
 
 def _route(write: fx.Node, views: list[fx.Node]) -> None:

@@ -82,7 +82,14 @@ def example(x: Any) -> Any:
 
 def storages_in(tree: Any) -> list[int]:
     """Which memory each tensor lies in, for those that have strides."""
-    return [storage_id(x) for x in flat(tree) if is_strided(x)]
+    return [storage_id(unwrapped(x)) for x in flat(tree) if is_strided(x)]
+
+
+def unwrapped(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that has the memory, if this is one that `torch.func` has batched or tracks."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
 
 
 def share_storage(a: Any, b: Any) -> bool:

@@ -245,3 +245,18 @@ def test_a_parameter_that_lies_in_an_updated_buffer(first_call_overlaps):
         return [fn(weight, flat) for weight in (*weights, nn.Parameter(other[:4]))], flat
 
     assert_close(story(refcompiler.compile(decay)), story(decay))
+
+
+def test_writes_inside_vmap_are_true_or_refused():
+    def scaled(step):
+        def fn(row):
+            y = row * 2
+            y.unfold(0, 2, step).mul_(3)
+            return y
+
+        return lambda x: torch.vmap(fn)(x)
+
+    x = torch.randn(3, 8)
+    assert_close(refcompiler.compile(scaled(2))(x), scaled(2)(x))
+    with pytest.raises(refcompiler.RefcompilerError, match=r"(?s)y\.unfold.*inside a transform"):
+        refcompiler.compile(scaled(3), dynamic=False)(x)
