@@ -96,7 +96,7 @@ def _rechecked(
     `kept` says for each step how much of its pivot is left after cancellation. Their product bounds the distance to a
     singular matrix. A second operand `broadcasts` if its batch is not the matrices' own.
     """
-    batch, which = operands[0].shape[:-2], sorted(b.used)
+    batch, which = operands[0].shape[:-2], [k for k in range(len(results)) if k in b.used]
     if not kept or 0 in batch or any(0 in x.shape for x in operands):
         return list(results)
     is_clear = math.prod(kept)[..., 0, 0] > _ROUNDINGS * torch.finfo(operands[0].dtype).eps  # type: ignore[index]

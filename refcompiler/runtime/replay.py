@@ -64,7 +64,8 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
     versions_of, hooks_active, state = internals.versions_of, internals.saved_tensor_hooks_active, cut.state
 
     def record(args: list[Any]) -> Replay:
-        witnesses, stand_ins, hooked = args.copy(), {}, hooks_active(True)
+        witnesses, hooked = args.copy(), hooks_active(True)
+        stand_ins: dict[int, Any] = {}
         for k in passing:
             if not isinstance(x := args[k], torch.Tensor):
                 continue
@@ -75,7 +76,7 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
                 witnesses[k], stand_ins[k] = x.detach(), internals.twin(x)
             elif not x.requires_grad:
                 witnesses[k] = x.detach()
-        released = {}
+        released: dict[int, tuple[Any, Any]] = {}
         for k in () if hooked else unread:
             if witnesses[k] is not (x := args[k]):  # autograd itself keeps a leaf that has a gradient
                 released[k], nothing = (x.shape, x.stride()), witnesses[k].new_empty(0)
