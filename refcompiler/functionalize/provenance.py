@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.ir.program import flat
 from refcompiler.torch_internals import example
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
@@ -31,6 +32,9 @@ def captured_name(node: fx.Node) -> str | None:
 def name_results(joint: fx.GraphModule, captured: fx.GraphModule) -> None:
     if any(isinstance(child, fx.GraphModule) for child in captured.children()):
         return  # a body's nodes have names of their own, and may have a backward of their own
+    values = flat(example(list(captured.graph.nodes)))
+    if any(isinstance(x, torch.Tensor) and internals.unwrapped(x) is not x for x in values):
+        return  # under a transform of torch.func, a node's result is not what its ATen nodes compute
     traced_from: dict[str, set[fx.Node]] = defaultdict(set)
     for node in joint.graph.nodes:
         if node.op == "call_function" and node.meta.get("from_node") and not internals.is_backward(node):
