@@ -42,7 +42,7 @@ OPS: dict[str, OpInfo] = {
     "fma": OpInfo(3, FLOATS),  # rounds once
     "div": OpInfo(2, FLOATS, cost=6),
     "sqrt": OpInfo(1, FLOATS, cost=8),
-    "rsqrt": OpInfo(1, FLOATS, cost=4),  # not correctly rounded; only for a device whose eager mode `has_rsqrt`
+    "rsqrt": OpInfo(1, FLOATS, cost=4),  # not correctly rounded; lowered to where eager `has_rsqrt`
     "copysign": OpInfo(2, FLOATS),
     **_family("floor ceil trunc round", OpInfo(1, FLOATS)),  # round goes to even
     **_family("exp exp2 expm1 log log2 log10 log1p erf erfc lgamma", OpInfo(1, FLOATS, cost=20)),

@@ -26,15 +26,23 @@ _ONE_WARP_OF_HALVES = 32 * 8
 
 
 def is_contiguous_pointwise(text: str) -> bool:
-    """Whether it reads some buffer straight through, for a length that leaves no excuse for a narrow load."""
+    """Whether it reads some buffer straight through, for lengths that leave no excuse for a narrow load.
+
+    One whose vectors were narrowed on purpose, for another access's sake, does not count.
+    """
     spec = LaunchSpec.from_text(text)
-    streamed = re.findall(r"tl\.load\((\w+) \+ x, x_mask\)", text)
-    if "None]" in text or "tl.multiple_of" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
+    loads = re.findall(r"tl\.load\((\w+) \+ (?:x|\((\d+)\*y \+ x\)), (?:x_)?mask\)", text)
+    streamed = [name for name, row in loads if int(row or 0) % ALIGNMENT == 0]
+    is_pointwise = spec.main.held == 1 and not spec.main.loops and "BBLOCK" not in spec.main.grid
+    if not is_pointwise or "tl.multiple_of" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
         return False
     if any(hint % ALIGNMENT for hint in spec.hints.values()):
         return False
     length = evaluate(spec.main.grid["XBLOCK"], spec.hints)
-    return length % ALIGNMENT == 0 and length >= _ONE_WARP_OF_HALVES
+    return (
+        length % ALIGNMENT == 0
+        and length * evaluate(spec.main.grid.get("YBLOCK", 1), spec.hints) >= _ONE_WARP_OF_HALVES
+    )
 
 
 def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:

@@ -126,6 +126,8 @@ class Spelling:
             return self._compare(f"{a} {_COMPARISONS[name]} {b}", dtype)
         if name in ("neg", "not"):
             return ("-" if name == "neg" else "!" if dtype == torch.bool and not self.width else "~") + a
+        if name == "rsqrt":
+            return f"1 / {self._op('sqrt', dtype, args)}"
         if name == "where":
             return f"select_{self.type(dtype)}({', '.join(args)})" if self.width else f"{a} ? {args[1]} : {b}"
         if self.width or vector_math.is_imported(name, register):

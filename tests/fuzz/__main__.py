@@ -12,9 +12,9 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.fuzz import edges, engines, products
+from tests.fuzz import edges, engines, products, tilings
 
-CHECKS = {"engines": engines.check, "edges": edges.check, "products": products.check}
+CHECKS = {"engines": engines.check, "edges": edges.check, "products": products.check, "tilings": tilings.check}
 
 
 def main():
