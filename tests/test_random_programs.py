@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzz import edges, engines, products
+from tests.fuzz import edges, engines, products, tilings
 from tests.fuzz.generator import AGREES, UPSTREAM
 
 
@@ -26,3 +26,8 @@ def test_eager_accepts_nearly_all_calls_that_have_the_right_shapes(kind):
 def test_products_are_as_close_to_float64_as_eagers(seed):
     pytest.importorskip("triton")
     assert products.check(seed) == AGREES
+
+
+def test_every_tiling_agrees_with_eager():
+    pytest.importorskip("triton")
+    assert {tilings.check(seed) for seed in range(16)} == {AGREES}

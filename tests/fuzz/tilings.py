@@ -8,6 +8,7 @@ import random
 
 import torch
 
+from tests.fuzz.generator import AGREES
 from tests.harness import Target
 
 _SIZES = [2, 3, 4, 7, 8, 12, 20, 33, 48, 64, 96, 130, 197, 256, 300, 640, 768, 1001, 1280, 2304, 5120, 9001, 17000]
@@ -55,4 +56,4 @@ def check(seed):
         Target("xpu" if seed % 4 == 3 else "cuda", True).check(fn, *arguments, tolerance=1e-5, dynamic=dynamic)
     except Exception as error:
         raise AssertionError(f"tilings, seed {seed}: {error}") from error
-    return "agreed"
+    return AGREES
