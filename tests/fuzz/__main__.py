@@ -12,9 +12,15 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.fuzz import aliasing, edges, engines, products
+from tests.fuzz import aliasing, edges, engines, products, tilings
 
-CHECKS = {"engines": engines.check, "edges": edges.check, "products": products.check, "aliasing": aliasing.check}
+CHECKS = {
+    "engines": engines.check,
+    "edges": edges.check,
+    "products": products.check,
+    "tilings": tilings.check,
+    "aliasing": aliasing.check,
+}
 
 
 def main():
