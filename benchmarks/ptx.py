@@ -94,6 +94,8 @@ class _Machine:
             special[name] = (number + 1) << _TENSOR_SPACING if isinstance(argument, str) else argument
         self.registers = {name: self._spread(value) for name, value in special.items()}
         self.active = np.ones(self.threads, bool)  # the threads that the current instruction acts for
+        self.predicate: str | None = None
+        self.loaded: set[tuple[str | None, ...]] = set()  # the loads of this basic block, since its last store
 
     def run(self) -> None:
         positions = np.zeros(self.threads, np.int64)
@@ -107,10 +109,12 @@ class _Machine:
         """Takes the threads that are at one position to the next branch, or to where others wait."""
         here = positions == position
         warps, stop = int(here.reshape(-1, WARP).any(1).sum()), positions[~here].min(initial=len(self.code))
+        self.loaded.clear()
         while position < stop:
             line, predicate, opcode, operands = self.code[position]
             position += 1
             self.executions[line] += warps
+            self.predicate = predicate
             self.active = here if predicate is None else here & (self._value(predicate) != 0)
             if opcode[0] == "bra" and self._waits(self.labels[operands[0]], position):
                 continue
@@ -183,7 +187,11 @@ class _Machine:
     def _global(self, opcode: list[str], operands: list[str]) -> None:
         address = self._address([operand for operand in operands if operand.startswith("[")][-1])
         requests = self.warp.astype(np.uint64) << np.uint64(52) | address // np.uint64(SECTOR)
-        self.sectors += len(np.unique(requests[self.active]))
+        # Triton may load one address for each of a thread's elements. The assembler keeps the first of those.
+        request = (self.predicate, *opcode, *(operand for operand in operands if operand.startswith("[")))
+        if request not in self.loaded:
+            self.sectors += len(np.unique(requests[self.active]))
+        self.loaded = self.loaded | {request} if opcode[0] == "ld" else set()
         if opcode[0] == "ld":
             number = int(address[self.active][0] + np.uint64(1 << _TENSOR_SPACING - 1) >> np.uint64(_TENSOR_SPACING))
             kind = self.arguments[number - 1] if 0 < number <= len(self.arguments) else "*i8"

@@ -21,6 +21,12 @@ def gathered(x, out, at, STRIDE: tl.constexpr):
     tl.store(out + i, tl.load(x + STRIDE * tl.load(at + i)))
 
 @triton.jit
+def by_rows(x, out, scales, STRIDE: tl.constexpr):
+    row = tl.program_id(0) + tl.arange(0, 1)[:, None]
+    i = STRIDE * row + tl.arange(0, 512)[None, :]
+    tl.store(out + i, tl.load(x + i) * tl.load(scales + row))
+
+@triton.jit
 def looped(x, out, turns, STRIDE: tl.constexpr):
     i = tl.arange(0, 128)
     total = tl.zeros([128], tl.float32)
@@ -34,7 +40,10 @@ def counted(name, stride, *more, bound=2):
     function, arguments = compat.execute(SOURCE)[name], ["*fp32", "*fp32", *more]
     kinds = [kind if isinstance(kind, str) else "i32" for kind in arguments]
     source = compat.ASTSource(
-        function, dict(zip(function.arg_names, [*kinds, "constexpr"], strict=True)), {"STRIDE": stride}
+        function,
+        dict(zip(function.arg_names, [*kinds, "constexpr"], strict=True)),
+        {"STRIDE": stride},
+        {(k,): [["tt.divisibility", 16]] for k in range(2)},
     )
     binary = compat.triton.compile(source, target=compat.GPUTarget("cuda", 90, 32), options={"num_warps": 4})
     return sectors_and_instructions(binary, arguments, [1000], bound)
@@ -48,6 +57,10 @@ def test_a_warps_request_touches_the_sectors_of_its_addresses(stride, sectors):
 def test_positions_that_are_data_lie_anywhere_below_the_bound():
     assert counted("gathered", 1, "*i32", bound=8)[0] == 1000 * 4 * (1 + 4 + 4)
     assert counted("gathered", 1, "*i32", bound=1 << 20)[0] == pytest.approx(1000 * 4 * (32 + 4 + 4), rel=0.01)
+
+
+def test_loads_that_the_assembler_merges_count_once():
+    assert counted("by_rows", 512, "*fp32")[0] == 1000 * 4 * (16 + 16 + 1)
 
 
 def test_a_loop_counts_for_each_turn_and_a_slow_path_not_at_all():

@@ -102,7 +102,11 @@ class FunctionWriter:
             # Triton makes no vector wider than the alignment that it is told of.
             steps = f"tl.multiple_of({steps}, {width})"
         steps += "" if self.body.rank == 1 else ["[:, None]", "[None, :]"][lane.dimension or 0]
-        self.body.write(f"{lane.name} = {f'{start} + ' if start else ''}{steps}.to(INDEX)", here)
+        steps += ".to(INDEX)"
+        if role == "y" and self._tiling.configs[0]["YBLOCK"] == 1:
+            # What depends on one row alone is then a scalar, and not a block that each element has a copy of.
+            steps = f"({steps} if YBLOCK > 1 else 0)"
+        self.body.write(f"{lane.name} = {f'{start} + ' if start else ''}{steps}", here)
         if lane.mask:
             test = f"{lane.name} < {extent if isinstance(extent, str) else self._size(extent)}"
             # Where the blocks divide the extent, the mask is a constant and costs nothing.
