@@ -63,7 +63,7 @@ def _digest(parts: Iterator[object], traced: Any, options: Options) -> str | Non
     targets = [target for where in sorted(devices, key=str) if (target := options.target(where))]
     if any(target.unavailable() or not type(target).__module__.startswith("refcompiler.") for target in targets):
         return None
-    text += repr([target.fingerprint() for target in targets])
+    text += repr([(target.fingerprint(), target.allows_tf32()) for target in targets])
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

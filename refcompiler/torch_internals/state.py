@@ -36,7 +36,6 @@ def settings() -> list[object]:
         torch.backends.cpu.get_cpu_capability(),  # it decides how PyTorch packs weights
         [getattr(c, name)() for name in _ATTENTION_SETTINGS],
         [torch.backends.mkldnn.matmul.fp32_precision, torch.backends.mkldnn.conv.fp32_precision],  # type: ignore[attr-defined]
-        torch.backends.cuda.matmul.fp32_precision,
         [torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch.get_num_threads() > 1],
     ]
 
