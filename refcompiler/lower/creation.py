@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -22,10 +23,19 @@ def _filled(b: Builder, value: Operand, options: dict[str, Any]) -> Array:
 
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, empty=True)
-@lowers(aten.empty, aten.empty_like, aten.new_empty, empty=True)
-@lowers(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted, empty=True)
 def zeros(b: Builder, *_: Any, **options: Any) -> Array:
     return _filled(b, 0, options)
+
+
+@lowers(aten.empty, aten.empty_like, aten.new_empty, empty=True)
+@lowers(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted, empty=True)
+def uninitialized(b: Builder, *_: Any, **options: Any) -> Array:
+    """Any value will do. But with deterministic algorithms eager promises one that gives away a read of it."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return _filled(b, 0, options)
+    if b.dtype == torch.bool:
+        return _filled(b, True, options)
+    return _filled(b, math.nan if b.dtype.is_floating_point else torch.iinfo(b.dtype).max, options)
 
 
 lowers(aten.ones, aten.ones_like, aten.new_ones, empty=True)(lambda b, *_, **options: _filled(b, 1, options))
