@@ -5,6 +5,7 @@ PyTorch replaces some ops before any decomposition of ours sees them. The replac
     dropout(x, p=1)                     draws a mask, where eager draws nothing
     interpolate(x, scale_factor=1.1)    resamples a size that stays the same, where some of eager's kernels copy it
     _foreach_add_([a, b], [b, a])       reads the old `a`, where eager has changed it by then
+    weight_norm of a vector             takes one norm of it all, where eager takes one of each element
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _RESIZES = """
 
 def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
     """Edits the graph, and gives the context to trace it in."""
-    kernels: dict[Any, Any] = {aten.dropout.default: _dropout}
+    kernels: dict[Any, Any] = {aten.dropout.default: _dropout, aten._weight_norm.default: _weight_norm}
     for op in (getattr(aten, name) for name in _RESIZES.split()):
         kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
     metas = {getattr(aten, f"{name}_backward").default: _resize_gradient for name in _RESIZES.split()}
@@ -52,6 +53,14 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
     if not train or p == 0:
         return x
     return x * x.new_zeros(()) if p == 1 else aten.native_dropout(x, p, train)[0]
+
+
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    """It reduces every dimension but `dim`. A vector has no other, and tracing takes "none" to mean "all"."""
+    usual = functools.partial(internals.native_composite, aten._weight_norm.default)
+    if direction.dim() == 1 and dim == 0:
+        return usual(direction.unsqueeze(1), length.unsqueeze(-1), 0).squeeze(1)
+    return usual(direction, length, dim)
 
 
 def _resize(op: Any, image: torch.Tensor, size: list[int] | None, *settings: Any) -> torch.Tensor:

@@ -78,8 +78,14 @@ def _layers(nodes: Sequence[fx.Node]) -> Iterator[Layer]:
 
 
 def _computes(node: fx.Node) -> bool:
-    """A node with no value switches a mode. A user's function may do something else each time that it is traced."""
+    """Whether we know that a node gives a value, and does the same each time that it is traced.
+
+    A node with no value switches a mode, and a user's function may do anything. Under a transform of `torch.func`, a
+    call also leaves something in that transform's own records, which a copy of its ATen nodes would not.
+    """
     if example(node) is None or node.meta.get("unbacked_bindings"):
+        return False
+    if any(map(internals.is_transformed, flat(example([node, *node.all_input_nodes])))):
         return False
     if node.op == "call_method":
         return hasattr(torch.Tensor, str(node.target))

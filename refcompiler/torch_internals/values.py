@@ -30,6 +30,13 @@ def is_operator(x: object) -> bool:
     return isinstance(x, torch._ops.OperatorBase)
 
 
+def namespace_of(op: object) -> str | None:
+    """For an operator, with or without a chosen overload: "aten", "higher_order", or the name of a user's library."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return op._qualified_op_name.partition("::")[0]
+    return op.namespace if isinstance(op, torch._ops.OpOverload | torch._ops.HigherOrderOperator) else None
+
+
 def op_path(op: Any) -> str:
     if isinstance(op, torch._ops.HigherOrderOperator):
         return f"higher_order.{op.name()}"
@@ -46,10 +53,23 @@ def is_fake(x: object) -> bool:
     return isinstance(x, FakeTensor)
 
 
+def is_transformed(x: object) -> bool:
+    """Whether it is a wrapper in which `torch.func` holds a tensor. Its type is Tensor, but it has no memory."""
+    return isinstance(x, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def _unwrapped(x: Any) -> Any:
+    while is_transformed(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
 def is_strided(x: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor, real or traced, of no subclass, with one block of memory and strides into it."""
     is_ordinary = isinstance(x, torch.Tensor) and type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
-    return is_ordinary and x.layout == torch.strided and not (x.is_nested or x.is_quantized)  # type: ignore[attr-defined]
+    if not is_ordinary or is_transformed(x):
+        return False
+    return x.layout == torch.strided and not (x.is_nested or x.is_quantized)  # type: ignore[attr-defined]
 
 
 def is_plain(x: object) -> TypeGuard[torch.Tensor]:
@@ -81,8 +101,8 @@ def example(x: Any) -> Any:
 
 
 def storages_in(tree: Any) -> list[int]:
-    """Which memory each tensor lies in, for those that have strides."""
-    return [storage_id(x) for x in flat(tree) if is_strided(x)]
+    """Which memory each tensor lies in, for those that have strides. A wrapper counts as the tensor that it holds."""
+    return [storage_id(x) for x in map(_unwrapped, flat(tree)) if is_strided(x)]
 
 
 def share_storage(a: Any, b: Any) -> bool:
@@ -131,6 +151,11 @@ def replacing_composites(kernels: Mapping[Any, Any], metas: Mapping[Any, Any]) -
             stack.enter_context(mock.patch.object(op, "py_kernels", table))
             op._dispatch_cache.clear()
         yield
+
+
+def native_composite(op: Any, *args: Any) -> Any:
+    """Takes an op apart as eager does, whatever has replaced that for tracing."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
 
 
 def is_number_parameter(op: Any, position: int | str) -> bool:

@@ -128,3 +128,20 @@ def test_members_of_a_list_see_each_others_updates():
         torch._foreach_mul_([a, a], [3.0, 5.0])
 
     Counted(CPU, f, fullgraph=True).check(torch.randn(4), torch.randn(4))
+
+
+@pytest.mark.parametrize(("name", "dim"), [("bias", 0), ("bias", None), ("weight", 0), ("weight", 1)])
+def test_weight_norm_of_a_vector_or_a_matrix(name, dim):
+    CPU.check(nn.utils.parametrizations.weight_norm(nn.Linear(4, 5), name, dim), torch.randn(2, 4))
+
+
+def test_deterministic_algorithms_fill_what_is_empty():
+    def blanks(x):
+        dtypes = torch.float32, torch.bfloat16, torch.int8, torch.int64, torch.bool
+        return [x.new_empty(3, dtype=dtype) for dtype in dtypes], torch.empty_like(x), torch.empty(2)
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        CPU.check(blanks, torch.ones(4))
+    finally:
+        torch.use_deterministic_algorithms(False)
