@@ -91,8 +91,8 @@ def _rows(node: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
 
 def _has_dependent_rows(node: fx.Node) -> bool:
     """Whether it updates a list in place, and one member's update touches memory that an earlier one wrote."""
-    name = getattr(node.target, "__name__", "").partition(".")[0]
-    if not (re.fullmatch(r"_foreach_\w+_", name) and node.args and isinstance(node.args[0], list | tuple)):
+    is_foreach_update = re.fullmatch(r"_foreach_\w+_", internals.called_name(node))
+    if not (is_foreach_update and node.args and isinstance(node.args[0], list | tuple)):
         return False
     if any(isinstance(x, torch.Tensor) and x.dim() for x in map(example, node.args)):  # it packs a number for each
         return False

@@ -87,8 +87,7 @@ def _computes(node: fx.Node) -> bool:
         return False
     if node.op == "call_method":
         return hasattr(torch.Tensor, str(node.target))
-    is_known = hasattr(node.target, "namespace") or hasattr(node.target, "overloads")
-    return node.op == "call_function" and bool(is_known or internals.name_if_pytorchs(node.target))
+    return bool(internals.called_name(node) or internals.namespace_of(node.target))
 
 
 def _updates(node: fx.Node, memory: set[int]) -> bool:

@@ -20,6 +20,7 @@ from torch.nn import attention
 
 from refcompiler.torch_internals.values import size_hints
 from refcompiler.torch_internals.watch import autocast_state
+from refcompiler.torch_internals.writes import called_name
 
 _MOST_DRIFT = 8  # kernels are tuned to the sizes that they were traced with, and serve those within this factor
 _ATTENTION_SETTINGS = [name for name in dir(torch._C) if name.startswith("_get_") and "sdp" in name]
@@ -40,10 +41,15 @@ def settings() -> list[object]:
 def guard_choice_of_attention(captured: fx.GraphModule) -> None:
     """Tracing picks a kernel for attention, and Dynamo would keep the graph under another `sdpa_kernel`."""
     nodes = (node for module in captured.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
-    if TracingContext.try_get() and any("attention" in getattr(node.target, "__name__", "") for node in nodes):
+    if TracingContext.try_get() and any(map(_may_attend, nodes)):
         for name in _ATTENTION_SETTINGS:
             setting = CallFunctionNoArgsSource(AttrSource(AttrSource(ImportSource("torch"), "_C"), name))
             install_guard(setting.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def _may_attend(node: fx.Node) -> bool:
+    """A function that is not PyTorch's may call anything while it is traced."""
+    return node.op == "call_function" and ("attention" in (name := called_name(node)) or not name)
 
 
 def tracing_state() -> list[object] | None:

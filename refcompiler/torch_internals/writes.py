@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from refcompiler.ir.program import flat
+from refcompiler.torch_internals.values import name_if_pytorchs, namespace_of
 
 __all__ = ["called_name", "changes_only_metadata", "written_by"]
 
@@ -31,15 +32,27 @@ _BOOKKEEPING = {"requires_grad_", "retain_grad", "record_stream"}
 
 
 def called_name(node: fx.Node) -> str:
-    """The name of a node's function, method or operator, with no overload."""
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    """The name of the function, method or ATen operator that a node calls, with no overload.
+
+    It is "" unless the code is PyTorch's or Python's own. Anyone may name a custom op or an allowed function `add_`.
+    """
+    target: Any = node.target
+    if node.op == "call_method":
+        return target
+    if node.op != "call_function":
+        return ""
+    name = getattr(target, "__name__", "")
+    if namespace := namespace_of(target):
+        return name.partition(".")[0] if namespace == "aten" else ""
+    is_tensor_method = getattr(torch.Tensor, name, None) is target
+    return name if is_tensor_method or name_if_pytorchs(target) else ""
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The arguments whose elements or metadata a call changes."""
     if node.op not in ("call_function", "call_method"):
         return []
-    written = [node.kwargs.get("out")]
+    written = [node.kwargs.get("out")] if called_name(node) else []
     if called_name(node) in _ASSIGNMENTS or _is_asked_to_work_in_place(node):
         written.append(node.args[0] if node.args else node.kwargs.get("input"))
     for overload in _overloads(node):
@@ -87,7 +100,7 @@ def _written_parameters(op: Any) -> list[tuple[int | None, str]]:
 
 def _is_asked_to_work_in_place(node: fx.Node) -> bool:
     """Functions of `torch.nn.functional` choose their operator by an `inplace` argument, which may be positional."""
-    if not isinstance(node.target, types.FunctionType):
+    if not isinstance(node.target, types.FunctionType) or not called_name(node):
         return False
     positional = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
     return (positional | dict(node.kwargs)).get("inplace") is True

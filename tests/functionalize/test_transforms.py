@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import refcompiler
-from tests.harness import CPU
+from tests.harness import CPU, Counted
 
 
 def two_like_layers():
@@ -64,3 +65,27 @@ def test_updates_and_pieces_under_vmap():
 
     x = torch.randn(3, 4, 4)
     assert_close(refcompiler.compile(func.vmap(updated), fullgraph=True)(x), func.vmap(updated)(x))
+
+
+def test_a_users_function_is_not_taken_for_the_op_of_its_name():
+    @torch.compiler.allow_in_graph
+    def masked_fill_(x):
+        return x * 2
+
+    @torch.compiler.allow_in_graph
+    def _foreach_add_(first, second):
+        return [first[0] + second[1]]
+
+    CPU.check(lambda x: (masked_fill_(x[0].expand(3, 4)), _foreach_add_([x, x], [x, x * 3])), torch.randn(3, 4))
+
+
+def test_attention_in_a_users_function_follows_the_choice_of_kernel():
+    @torch.compiler.allow_in_graph
+    def mix(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    compiled, x = Counted(CPU, lambda x: mix(x)), torch.randn(1, 1, 4, 8)
+    compiled.check(x)
+    with sdpa_kernel(SDPBackend.MATH):
+        compiled.check(x)
+    assert len(compiled.graphs) == 2
