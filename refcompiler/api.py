@@ -13,7 +13,8 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.capture.backend import Backend, capture
-from refcompiler.capture.module import CompiledModule
+from refcompiler.capture.callables import CompiledCallable, Compiler, has_state, original_of
+from refcompiler.capture.module import compiled_module
 from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.options import parse
 from refcompiler.saved import compile_captured
@@ -50,14 +51,18 @@ def compile(
     """
     parsed = parse(device, emulate, mode, options)
 
+    keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
+    compiler = Compiler(
+        capture=lambda fn: capture(fn, Backend(parsed, compile_captured), dynamic, fullgraph),
+        again=functools.partial(compile, **keywords, mode=mode, options=dict(options or {})),
+    )
+
     def decorate(fn: Callable[..., Any]) -> Any:
         _require_callable(fn)
-        compiled = capture(fn, Backend(parsed, compile_captured), dynamic, fullgraph)
-        if not isinstance(fn, torch.nn.Module):
-            return compiled
-        keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
-        again = functools.partial(compile, **keywords, mode=mode, options=dict(options or {}))
-        return CompiledModule(internals.original_of(fn), compiled, again)
+        original = original_of(fn)
+        if isinstance(original, torch.nn.Module):
+            return compiled_module(original, compiler)
+        return CompiledCallable(original, compiler) if has_state(original) else compiler.capture(original)
 
     return decorate if fn_or_module is None else decorate(fn_or_module)
 

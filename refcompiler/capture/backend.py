@@ -17,6 +17,7 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
+from refcompiler.capture.callables import original_of
 from refcompiler.capture.origins import failure, origin_of
 from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
@@ -58,6 +59,7 @@ class Backend:
             compiled = self._compile(captured, inputs, self.options, self._observer)
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__
+        internals.guard_global_hooks()
         internals.lighten_guards(captured, inputs)
         if not hasattr(self, "backend_ctx_ctor"):
             self.warn_if_device_unused()
@@ -84,7 +86,8 @@ class Backend:
 
 
 def capture(fn: Any, backend: Callable[..., Any], dynamic: bool | None, fullgraph: bool) -> Any:
-    return internals.optimize(backend, fn, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward)
+    original = original_of(fn)
+    return internals.optimize(backend, original, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward)
 
 
 def _untraceable_backward(node: fx.Node | None, error: Exception) -> Exception:

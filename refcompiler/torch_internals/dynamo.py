@@ -24,6 +24,8 @@ from refcompiler.torch_internals.saving import savable_guards
 
 OptimizedModule = eval_frame.OptimizedModule  # what `torch.compile` returns for a module
 
+STEPS_OF_A_MODULES_CALL = ("_wrapped_call_impl", "_call_impl", "_slow_forward")  # from `__call__` to `forward`
+
 # Nodes of a captured graph
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 FUSED_ATTENTION_LAYERS = (torch._transformer_encoder_layer_fwd, torch._native_multi_head_attention)
@@ -60,14 +62,11 @@ def optimize(
         return context(torch._dynamo.config.compiled_autograd_kwargs_override.get("fullgraph", fullgraph))
 
     with torch._dynamo.config.patch(enable_aot_compile=True):  # PyTorch 2.11 would leave that method off
-        return context(fullgraph)(original_of(fn))
+        return context(fullgraph)(fn)
 
 
-def original_of(fn: Any) -> Any:
-    """The module behind one that we or `torch.compile` have compiled. Anything else is its own original."""
-    while isinstance(fn, torch.nn.Module) and hasattr(fn, "_orig_mod"):
-        fn = fn._orig_mod
-    return fn
+def is_part_of_dynamo(module_name: str) -> bool:
+    return module_name.startswith("torch._dynamo.")
 
 
 def bare_call(compiled: torch.nn.Module) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Replaces the costliest of Dynamo's guards on a model by others that notice the same changes.
+"""Adjusts Dynamo's guards on a model: adds those that it leaves out, and replaces the costliest by cheaper ones.
 
 It asks each weight of a tensor subclass to flatten itself, twice and in Python, at every call. A quantized language
 model has hundreds. Where the answer is only the weight's attributes, C++ can check those.
@@ -19,14 +19,30 @@ from torch._guards import Guard, TracingContext
 
 from refcompiler.torch_internals.saving import will_be_saved
 
-__all__ = ["lighten_guards"]
+__all__ = ["guard_global_hooks", "lighten_guards"]
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
 _CHECKED_WITH_THE_TENSOR = ("dtype", "device", "shape")
+_GLOBAL_HOOKS = (
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
 
 
 class _Opaque(Exception):
     """A value cannot be checked without running Python."""
+
+
+def guard_global_hooks() -> None:
+    """Dynamo reads these tables when it traces a call to a module, but does not notice that an empty one has filled."""
+    if (context := TracingContext.try_get()) is None:
+        return
+    guards = context.guards_context.dynamo_guards
+    for source in {guard.originating_source for guard in guards}:
+        if isinstance(source, sources.AttrSource) and source.member in _GLOBAL_HOOKS:
+            guards.add(source.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
 
 
 def lighten_guards(captured: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import refcompiler
 from tests.harness import CPU, IS_TORCH_2_11, Counted, Target
 
 RANKS = 2
@@ -109,7 +110,32 @@ def fully_sharded():
     assert all(block.graphs == ["forward", "backward"] for block in blocks)
 
 
-CHECKS = [data_parallel, data_parallel_with_graph_trees, collectives, tensor_parallel, fully_sharded]
+def compiled_and_then_sharded():
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    mesh, roles = dist.device_mesh.init_device_mesh("cpu", (RANKS,)), []
+    ours, theirs = (nn.Sequential(network()[:3], network()[3:]) for _ in range(2))
+    options = {"passes": [lambda aten: roles.append(aten.meta["role"])]}
+    ours = nn.Sequential(*(refcompiler.compile(block, options=options) for block in ours))
+    alone, eager = (fully_shard(wrap(network()), mesh=mesh) for wrap in (refcompiler.compile, lambda x: x))
+    torch.testing.assert_close(train(alone, alone), train(eager, eager))
+    for model in ours, theirs:
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        model[0].set_reshard_after_backward(True)
+    assert all(isinstance(block, FSDPModule) for block in ours)
+    torch.testing.assert_close(train(ours, ours), train(theirs, theirs))
+    assert sorted(roles) == ["backward", "backward", "forward", "forward"]
+
+
+CHECKS = [
+    data_parallel,
+    data_parallel_with_graph_trees,
+    collectives,
+    tensor_parallel,
+    fully_sharded,
+    compiled_and_then_sharded,
+]
 
 
 def run_rank(rank, folder):

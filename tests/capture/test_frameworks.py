@@ -125,3 +125,15 @@ def test_compiled_code_may_ask_for_the_class():
     for stance in ("default", "fail_on_recompile"):
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(outer(x), expected)
+
+
+def test_transformers_collects_the_outputs_of_compiled_layers(graphs):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, use_cache=False, attn_implementation="eager")
+    eager, tokens = transformers.LlamaModel(config), torch.randint(16, (2, 6))
+    model = copy.deepcopy(eager)
+    model.layers = nn.ModuleList(map(graphs.compile, model.layers))
+    got, want = (each(tokens, output_hidden_states=True, output_attentions=True) for each in (model, eager))
+    torch.testing.assert_close((got.hidden_states, got.attentions), (want.hidden_states, want.attentions))
+    assert graphs

@@ -1,7 +1,10 @@
 """A compiled module must pass for the original in all but speed."""
 
 import copy
+import functools
+import inspect
 import io
+import weakref
 
 import pytest
 import torch
@@ -192,3 +195,182 @@ def test_lazy_modules_and_functional_calls(agree):
     compiled = refcompiler.compile(model)
     agree(lambda x: torch.func.functional_call(compiled, dict(other.named_parameters()), x), other)
     agree(compiled, model)
+
+
+def test_it_has_the_originals_class_and_equals_it():
+    model = Net()
+    compiled = refcompiler.compile(model)
+    assert isinstance(compiled, Net)
+    assert compiled.__class__ is Net
+    assert (type(compiled).__name__, type(compiled).__module__) == ("Net", Net.__module__)
+    assert vars(compiled) is vars(model)
+    assert {model: 1}[compiled] == weakref.WeakKeyDictionary({compiled: 1})[model]
+    assert next(compiled.modules()) is dict(nn.Sequential(compiled).named_modules())["0"] is compiled
+    assert compiled != copy.deepcopy(model)
+    assert type(type(compiled)()) is Net
+
+
+def test_the_originals_class_hears_of_no_subclass_and_no_second_death():
+    events = []
+
+    class Registered(nn.Module):
+        def __init_subclass__(cls, *, key):
+            events.append(key)
+
+        def __del__(self):
+            events.append("released")
+
+    class Layer(Registered, key="layer"):
+        __slots__ = ("width",)
+
+    model = Layer()
+    model.width = 3
+    assert refcompiler.compile(model).width == 3
+    assert events == ["layer"]
+
+
+def test_it_follows_a_change_of_class(agree):
+    model = nn.Linear(4, 4)
+    eager, compiled = copy.deepcopy(model), refcompiler.compile(model)
+    agree(compiled, eager)
+    for each in (eager, compiled):
+        nn.utils.parametrize.register_parametrization(each, "weight", nn.Tanh())
+    assert compiled.__class__ is type(model) is not nn.Linear
+    torch.testing.assert_close(compiled.weight, eager.weight)
+    agree(compiled, eager)
+
+
+@pytest.mark.parametrize("compile_caller", [False, True])
+def test_a_hook_is_handed_the_object_that_it_was_registered_on(compile_caller, agree):
+    model, eager = Net().eval(), Net().eval()
+    eager.load_state_dict(model.state_dict())
+    compiled = refcompiler.compile(model)
+    for each in (eager, compiled):
+        each.register_forward_hook(lambda module, args, y, each=each: y + (module is each))
+    caller = refcompiler.compile(nn.Sequential(compiled), fullgraph=True) if compile_caller else compiled
+    agree(caller, eager)
+
+
+def test_forward_alone_runs_no_hooks_and_a_new_forward_does(agree):
+    model = Net().eval()
+    eager, compiled = copy.deepcopy(model), refcompiler.compile(model)
+    for each in (eager, model):
+        each.register_forward_hook(lambda module, args, y: y + 1)
+    agree(compiled.forward, eager.forward)
+    for each in (eager, compiled):
+        each.forward = functools.partial(twice, each.forward)
+    agree(compiled, eager)
+    copies = copy.deepcopy(compiled), copy.deepcopy(eager)
+    nn.init.zeros_(model.gain)
+    agree(*copies)
+
+
+def twice(forward, x):
+    return forward(x) * 2
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_global_hooks_that_come_and_go(kind, x):
+    def scaling(factor):
+        def hook(module, *values):
+            changed = values[-1] if kind == "forward" else values[0][0]
+            if type(module) is nn.Linear:
+                return changed * factor if kind == "forward" else (changed * factor,)
+
+        return hook
+
+    def story(model):
+        leaf, seen = x.clone().requires_grad_(), []
+        for hook in (None, scaling(2), scaling(3), None):
+            with getattr(nn.modules.module, f"register_module_{kind}_hook")(hook) if hook else torch.enable_grad():
+                y = model(leaf)
+                seen += [y, *torch.autograd.grad(y.sum(), leaf)]
+        return seen
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    torch.testing.assert_close(story(refcompiler.compile(model)), story(model))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("state", [lambda m: m.forward, lambda m: functools.partial(Net.forward, m)])
+def test_a_copy_runs_its_own_compiled_forward(duplicate, state, agree, x):
+    model = Net().eval()
+    before = copy.deepcopy(model)
+    model.forward = refcompiler.compile(state(model))
+    assert inspect.signature(model.forward) == inspect.signature(before.forward)
+    agree(model, before)
+    twin = duplicate(model)
+    nn.init.zeros_(model.gain)
+    agree(twin, before)
+    twin(x).sum().backward()
+    assert model.gain.grad is None
+    assert twin.gain.grad is not None
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_of_a_module_that_holds_its_compiled_self(duplicate, agree):
+    model = Net().eval()
+    before = copy.deepcopy(model)
+    model.faster = [refcompiler.compile(model)]
+    twin = duplicate(model)
+    nn.init.zeros_(model.gain)
+    agree(twin.faster[0], before)
+
+
+def test_a_shallow_copy_shares_weights_and_not_attributes(agree):
+    compiled = refcompiler.compile(model := Net().eval())
+    shallow = copy.copy(compiled)
+    shallow.steps = 5
+    assert (model.steps, shallow.gain is model.gain) == (0, True)
+    agree(shallow, model)
+
+
+def test_compiled_code_may_walk_over_compiled_layers(agree):
+    layers = [nn.Linear(4, 4), nn.Linear(4, 4)]
+
+    def walking(network):
+        def walk(x):
+            for layer in network.children():
+                x = layer.forward(x) + isinstance(layer, nn.Linear)
+            return x * sum(weight.sum() for weight in network.parameters())
+
+        return walk
+
+    compiled_layers = nn.Sequential(*map(refcompiler.compile, layers))
+    agree(refcompiler.compile(walking(compiled_layers), fullgraph=True), walking(nn.Sequential(*layers)))
+
+
+def test_compiled_code_sees_a_write_through_either_object(agree):
+    class Noting(nn.Linear):
+        last = None
+
+        def forward(self, x):
+            self.last = super().forward(x)
+            return self.last * self.gain
+
+    def calling(layer):
+        def call(x):
+            layer.gain = layer.gain + 1
+            return layer(x) + layer.last
+
+        return call
+
+    model = Noting(4, 4)
+    model.gain = 1
+    eager = calling(copy.deepcopy(model))
+    compiled = refcompiler.compile(calling(refcompiler.compile(model)), fullgraph=True)
+    for _ in range(2):
+        agree(compiled, eager)
+
+
+def test_compiled_code_below_the_first_frame_may_ask_for_the_class(x):
+    layer = refcompiler.compile(nn.Linear(4, 4))
+
+    def named(x):
+        return layer(x) * len(layer.__class__.__name__)
+
+    eager_caller = torch.compiler.disable(lambda x: named(x), recursive=False)
+    compiled = refcompiler.compile(lambda x: eager_caller(x + 0))
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(x), layer._orig_mod(x) * len("Linear"))

@@ -56,6 +56,7 @@ def test_per_sample_gradients_of_layers_that_work_in_place():
     assert_close(refcompiler.compile(per_sample, fullgraph=True)(*args), per_sample(*args))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_updates_and_pieces_under_vmap():
     def updated(x):
         y = x * 2
