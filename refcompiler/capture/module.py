@@ -172,6 +172,12 @@ class CompiledModule:
 
 _OWN_MEMBERS = frozenset([*vars(CompiledModule), *internals.STEPS_OF_A_MODULES_CALL])
 
+# Compiled code reads attributes too, and Dynamo would take each such call for a function to compile. It still traces
+# through these from a caller.
+for _name in ("__getattribute__", "__getattr__", "__setattr__", "__delattr__", "__eq__", "__hash__"):
+    internals.never_compile(vars(CompiledModule)[_name])
+internals.never_compile(vars(CompiledModule)["forward"].fget)
+
 
 def _class_shown_to(caller: FrameType, module: CompiledModule) -> type:
     """It follows the original's, which sharding, parametrizations and lazy modules all replace."""

@@ -370,7 +370,8 @@ def test_compiled_code_below_the_first_frame_may_ask_for_the_class(x):
         return layer(x) * len(layer.__class__.__name__)
 
     eager_caller = torch.compiler.disable(lambda x: named(x), recursive=False)
-    compiled = refcompiler.compile(lambda x: eager_caller(x + 0))
-    for stance in ("default", "fail_on_recompile"):
-        with torch.compiler.set_stance(stance):
-            torch.testing.assert_close(compiled(x), layer._orig_mod(x) * len("Linear"))
+    graphs = []
+    compiled = refcompiler.compile(lambda x: eager_caller(x + 0), options={"passes": [graphs.append]})
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), layer._orig_mod(x) * len("Linear"))
+    assert len(graphs) == 2  # the sum, and `named`
