@@ -60,22 +60,31 @@ def recompute_wide_chains(joint: fx.Graph, first_saved: int, cheap: Collection[A
     def is_cheap(node: fx.Node) -> bool:
         return getattr(node.target, "overloadpacket", None) in cheap and not internals.draws(node)
 
-    def made_of_positions(node: fx.Node, area: int) -> list[fx.Node] | None:
+    def made_of_positions(mask: fx.Node, area: int) -> set[fx.Node] | None:
         """The nodes that make a mask out of much smaller tensors, or None if it is not made so."""
-        if 4 * math.prod(_shape(node)) <= area:
-            return []
-        parts = [made_of_positions(source, area) for source in node.all_input_nodes] if is_cheap(node) else [None]
-        return None if None in parts else [node, *(each for part in parts for each in part or ())]
+        found, pending = set[fx.Node](), [mask]
+        while pending:
+            node = pending.pop()
+            if node in found or 4 * math.prod(_shape(node)) <= area:
+                continue
+            if not is_cheap(node):
+                return None
+            found.add(node)
+            pending += node.all_input_nodes
+        return found
 
     for seed in filter(forward.__contains__, seeds):
         size, chain, is_summed = math.prod(_shape(seed)), [seed], False
+        in_chain = {seed}
         for node in chain:
             for user in node.users:
                 if user.target in _PRODUCTS and user in forward:
                     is_summed |= min(_shape(user)[-2:]) <= NARROW
-                elif is_cheap(user) and user not in chain and math.prod(_shape(user)) == size:
-                    chain += [user] * (user in forward or len(user.all_input_nodes) == 1)
-        sides = [source for node in chain[1:] for source in node.all_input_nodes if source not in chain]
+                elif is_cheap(user) and user not in in_chain and math.prod(_shape(user)) == size:
+                    if user in forward or len(user.all_input_nodes) == 1:
+                        chain.append(user)
+                        in_chain.add(user)
+        sides = {source for node in chain[1:] for source in node.all_input_nodes} - in_chain
         masks = [made_of_positions(side, math.prod(_shape(seed)[-2:])) for side in sides]
         is_stored_anyway = any(
             mask is None and side.op != "placeholder" and math.prod(_shape(side)) == size

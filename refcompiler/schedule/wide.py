@@ -12,6 +12,7 @@ again costs less than storing it.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,6 +53,23 @@ def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Progra
     return chains.result(), Pins(frozenset(chains.unstored), frozenset(chains.copies.values()))
 
 
+def _sources_first(
+    last: ex.Value, sources: Callable[[ex.Value], Sequence[ex.Value]], is_done: Callable[[ex.Value], bool]
+) -> Iterator[ex.Value]:
+    """A value and all that it is made of, each after its sources. The caller must leave each one done.
+
+    It keeps its own stack, since a chain may be longer than Python's.
+    """
+    pending = [last]
+    while pending:
+        if is_done(value := pending[-1]):
+            pending.pop()
+        elif waiting := [source for source in sources(value) if not is_done(source)]:
+            pending += reversed(waiting)
+        else:
+            yield pending.pop()
+
+
 class _Chains(Editor):
     def __init__(self, program: pg.Program, targets: Targets) -> None:
         super().__init__(program)
@@ -64,6 +82,7 @@ class _Chains(Editor):
         self.turned: dict[ex.Value, ex.Value] = {}
         self.copies: dict[ex.Value, ex.Value] = {}
         self.unstored: set[ex.Value] = set()
+        self.not_positional: set[tuple[ex.Value, int]] = set()  # each with the area that it was measured against
         self.open: set[ex.Value] = set()  # the wide values whose sources are still as they were
 
     def _panel(self, step: pg.Product, row: int, narrow: Index) -> int | None:
@@ -179,24 +198,40 @@ class _Chains(Editor):
 
     def _is_positional(self, value: ex.Value, area: int) -> bool:
         """Whether Maps make it out of much smaller tensors. It is then computed where it is used."""
-        if value in self.unstored or 4 * self.typical(value.numel) <= area:
-            return True
-        step = self.writer.get(value)
-        if isinstance(step, pg.Map) and all(self._is_positional(source, area) for source in step.reads):
-            self.unstored.add(value)
-        return value in self.unstored
+
+        def sources(value: ex.Value) -> Sequence[ex.Value]:
+            step = self.writer.get(value)
+            return step.reads if isinstance(step, pg.Map) else ()
+
+        def is_settled(value: ex.Value) -> bool:
+            return value in self.unstored or (value, area) in self.not_positional or is_small(value)
+
+        def is_small(value: ex.Value) -> bool:
+            return 4 * self.typical(value.numel) <= area
+
+        for each in _sources_first(value, sources, is_settled):
+            is_map = isinstance(self.writer.get(each), pg.Map)
+            if is_map and all(source in self.unstored or is_small(source) for source in sources(each)):
+                self.unstored.add(each)
+            else:
+                self.not_positional.add((each, area))
+        return value in self.unstored or is_small(value)
 
     def _turn(self, value: ex.Value) -> ex.Value:
-        if value not in self.turned:
-            step, wide = self.writer[value], self.wide[value]
+        def sources(value: ex.Value) -> Sequence[ex.Value]:
+            step = self.writer[value]
+            return [] if isinstance(step, pg.Product) else [source for source in step.reads if source in self.wide]
+
+        for each in _sources_first(value, sources, self.turned.__contains__):
+            step, wide = self.writer[each], self.wide[each]
             if isinstance(step, pg.Product):
                 step = self._by_rows(replace(step, left=step.right, right=step.left), wide.column)
             else:
-                renamed = {source: self._turn(source) for source in step.reads if source in self.wide}
+                renamed = {source: self.turned[source] for source in sources(each)}
                 renamed |= {load.value: self._turn_side(load, wide, step) for load in self._sides(step, wide)}
                 step = with_loads_renamed(step, renamed)  # type: ignore[assignment]
-            self.turned[value] = self.temporary(value, "turned", value.shape, wide.order(len(value.shape), True))
-            self.steps.append(replace(step, output=self.turned[value]))
+            self.turned[each] = self.temporary(each, "turned", each.shape, wide.order(len(each.shape), True))
+            self.steps.append(replace(step, output=self.turned[each]))
         return self.turned[value]
 
     def _turn_side(self, load: ex.Load, wide: _Wide, step: pg.Map) -> ex.Value:
