@@ -123,25 +123,23 @@ def _guesses(nodes: list[ex.Expr], is_mask: set[ex.Expr], lowest: float) -> Iter
                         yield side, lowest, ex.op("not", ex.op("le", side, ex.const(lowest, side.dtype)))
 
 
-def _conjuncts(condition: ex.Expr, holds: bool = True) -> Iterator[ex.Expr]:
-    match condition:
-        case ex.Op("not", (x,)):
-            yield from _conjuncts(x, not holds)
-        case ex.Op("and" | "or" as name, (a, b)) if (name == "and") == holds:
-            yield from (*_conjuncts(a, holds), *_conjuncts(b, holds))
-        case ex.NonNegative(index) if not holds:
-            yield ex.NonNegative(ix.sub(-1, index))
-        case _:
+def _conjuncts(whole: ex.Expr) -> Iterator[ex.Expr]:
+    for condition, holds in ex.conjuncts(whole):
+        if isinstance(condition, ex.NonNegative) and not holds:
+            yield ex.NonNegative(ix.sub(-1, condition.index))
+        else:
             yield condition if holds else ex.op("not", condition)
 
 
 def _leaves(absorbed: list[ex.Expr]) -> list[ex.Expr] | None:
     """The loads and variables that some expressions are tame functions of, or None if they are not tame."""
     pending, found = list(absorbed), dict[ex.Expr, None]()
+    seen: set[ex.Expr] = set()
     while pending:
         node = pending.pop()
-        if not node.dtype.is_floating_point or isinstance(node, ex.Const):
+        if node in seen or not node.dtype.is_floating_point or isinstance(node, ex.Const):
             continue
+        seen.add(node)
         if isinstance(node, ex.Load | ex.Var | ex.Scalar):
             found[node] = None
         elif isinstance(node, ex.Op) and node.name not in _TAME:

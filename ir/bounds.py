@@ -80,13 +80,11 @@ def _holds(margin: Index, extents: Shape) -> bool:
 
 
 def _facts(condition: ex.Expr, holds: bool) -> Facts:
-    if isinstance(condition, ex.NonNegative):
-        return (condition.index if holds else ix.sub(-1, condition.index),)
-    if isinstance(condition, ex.Op) and condition.name == "not":
-        return _facts(condition.args[0], not holds)
-    if isinstance(condition, ex.Op) and condition.name == ("and" if holds else "or"):
-        return tuple(fact for operand in condition.args for fact in _facts(operand, holds))
-    return ()
+    return tuple(
+        part.index if is_true else ix.sub(-1, part.index)
+        for part, is_true in ex.conjuncts(condition, holds)
+        if isinstance(part, ex.NonNegative)
+    )
 
 
 def _guarded_loads(roots: Iterable[ex.Expr]) -> Iterator[tuple[ex.Load, Facts]]:

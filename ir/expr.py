@@ -82,6 +82,11 @@ class Expr(Interned):
         """The axes and run-time scalars that this depends on."""
         return frozenset().union(*(e.symbols for e in self.operands), *map(ix.symbols, self.indices))
 
+    @cached_property
+    def depth(self) -> int:
+        """The nodes on the longest path from this one down to a leaf."""
+        return 1 + max((child.depth for child in self.children), default=0)
+
     def __repr__(self) -> str:
         from refcompiler.ir.printer import format_expr
 
@@ -315,6 +320,23 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in walk(roots) if isinstance(node, Load)]
+
+
+def conjuncts(condition: Expr, holds: bool = True) -> Iterator[tuple[Expr, bool]]:
+    """What follows if a condition holds, or fails: each of its parts once, with whether that part holds."""
+    seen: set[tuple[Expr, bool]] = set()
+    stack = [(condition, holds)]
+    while stack:
+        if (claim := stack.pop()) in seen:
+            continue
+        seen.add(claim)
+        part, is_true = claim
+        if isinstance(part, Op) and part.name == "not":
+            stack.append((part.args[0], not is_true))
+        elif isinstance(part, Op) and part.name == ("and" if is_true else "or"):
+            stack.extend((operand, is_true) for operand in reversed(part.args))
+        else:
+            yield claim
 
 
 def lazy(roots: Iterable[Expr]) -> set[Expr]:

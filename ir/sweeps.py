@@ -10,6 +10,7 @@ sums of exp(x - shift) run in the one that finds the maximum of x: they are kept
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -57,19 +58,24 @@ def weight(x: ex.Expr, top: ex.Expr) -> ex.Expr:
 
 def _relative(term: ex.Expr, x: ex.Expr, column: ix.Symbol) -> tuple[ex.Expr, ex.Expr, ex.Expr] | None:
     """For a term that is a multiple of exp(x - shift): the same in terms of the weight, the shift and a factor."""
-    match term:
-        case ex.Op("exp", (ex.Op("sub", (same, shift)),)) if same is x and column not in shift.symbols:
-            return WEIGHT, shift, ex.const(1, term.dtype)
-        case ex.Op("mul", sides):
-            for inner, other in (sides, sides[::-1]):
-                if not (found := _relative(inner, x, column)) or isinstance(found[0], ex.Cast):
-                    continue
-                if column not in other.symbols:
-                    return *found[:2], ex.op("mul", found[2], other)
-                return ex.op("mul", found[0], other), *found[1:]
-        case ex.Cast(ex.Cast(ex.Op("exp") as inner, half)) if found := _relative(inner, x, column):
-            return ex.cast(ex.cast(WEIGHT, half), term.dtype), *found[1:]
-    return None
+
+    @functools.cache  # a product may use one factor many times over
+    def relative(term: ex.Expr) -> tuple[ex.Expr, ex.Expr, ex.Expr] | None:
+        match term:
+            case ex.Op("exp", (ex.Op("sub", (same, shift)),)) if same is x and column not in shift.symbols:
+                return WEIGHT, shift, ex.const(1, term.dtype)
+            case ex.Op("mul", sides):
+                for inner, other in (sides, sides[::-1]):
+                    if not (found := relative(inner)) or isinstance(found[0], ex.Cast):
+                        continue
+                    if column not in other.symbols:
+                        return *found[:2], ex.op("mul", found[2], other)
+                    return ex.op("mul", found[0], other), *found[1:]
+            case ex.Cast(ex.Cast(ex.Op("exp") as inner, half)) if found := relative(inner):
+                return ex.cast(ex.cast(WEIGHT, half), term.dtype), *found[1:]
+        return None
+
+    return relative(term)
 
 
 class Sweeps:

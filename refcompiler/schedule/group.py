@@ -7,6 +7,7 @@ refuses kernels that would be right but slow, or that the device could not expre
 from __future__ import annotations
 
 import functools
+import graphlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +24,9 @@ from refcompiler.schedule.nest import Nest
 from refcompiler.schedule.rows import Pieces
 
 FEWEST_CROSSED_ROWS, _SHORTEST_SHARED_TOTAL = 32, 1 << 14
+# Emitters write out a chain between two products as one expression, and walk it by recursion. A chain this long costs
+# far more than storing its matrix does.
+_DEEPEST_CHAIN = 128
 
 
 class Refused(Exception):
@@ -176,6 +180,8 @@ class Group:
         tensors = {value for nest in self.members for value in (*nest.step.reads, *nest.step.writes)}
         if len(self.members) > limits.most_loops or len(tensors) > limits.most_tensors + len(self.members):
             yield "the kernel would be too large"
+        if any(map(by_rows, self.products)) and self._written_out_depth() > _DEEPEST_CHAIN:
+            yield "the chain between two matrix products would be too long"
         for product in self.products:
             if by_rows(product):
                 if self.crossing or any(isinstance(nest.step, pg.Scan) for nest in self.members):
@@ -214,6 +220,18 @@ class Group:
             if self.products and any(len(inner[nest]) > 1 for nest in looped if not by_rows(nest)):
                 yield "a matrix product's columns would be split"
             yield from self._needs_scratch(looped)
+
+    def _written_out_depth(self) -> int:
+        """Of the deepest expression, once each Map's body stands in place of the loads of its result."""
+        maps_read: dict[Nest, set[Nest]] = {nest: set() for nest in self.members}
+        for dependency in self.dependencies:
+            if dependency.value and isinstance(dependency.earlier.step, pg.Map):
+                maps_read[dependency.later].add(dependency.earlier)
+        depths: dict[Nest, int] = {}
+        for nest in graphlib.TopologicalSorter(maps_read).static_order():
+            below = max((depths[earlier] for earlier in maps_read[nest]), default=0)
+            depths[nest] = below + max(expr.depth for expr in nest.exprs)
+        return max(depths.values())
 
     def _batches(self, product: Nest) -> Index:
         """How many runs of rows it has that each share one matrix."""
