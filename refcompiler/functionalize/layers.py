@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,24 +55,32 @@ def _periods(kinds: list[int]) -> Iterator[slice]:
         start += not length
 
 
-def _layers(nodes: Sequence[fx.Node]) -> Iterator[Layer]:
+def _layers(stretch: Sequence[fx.Node]) -> Iterator[Layer]:
     """The parts of a stretch that only compute: they change nothing outside, and give tensors of their own."""
-    if len(nodes) < _SHORTEST:
-        return
-    inside = set(nodes)
-    inputs = tuple(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside))
-    outputs = tuple(node for node in nodes if not inside.issuperset(node.users))
+    pending = [stretch]  # a cut gives its parts new inputs and outputs, so they are looked at again
+    while pending:
+        if len(nodes := pending.pop()) < _SHORTEST:
+            continue
+        inside = set(nodes)
+        inputs = tuple(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside))
+        outputs = tuple(node for node in nodes if not inside.issuperset(node.users))
+        if cuts := _cuts(nodes, inputs, outputs):
+            parts = [list(part) for is_cut, part in itertools.groupby(nodes, cuts.__contains__) if not is_cut]
+            pending += reversed(parts)
+        else:
+            yield Layer(tuple(nodes), inputs, outputs, _form(nodes, inputs, outputs))
+
+
+def _cuts(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> set[fx.Node]:
     given, made = {x for node in inputs for x in _memory(node)}, collections.Counter(flat(list(map(_memory, outputs))))
     cuts = {node for node in outputs if any(x in given or made[x] > 1 for x in _memory(node))}
-    cuts |= {node for node in nodes if not _computes(node) or _updates(node, given)}
-    if cuts:
-        for is_cut, part in itertools.groupby(nodes, cuts.__contains__):
-            yield from () if is_cut else _layers(list(part))
-        return
+    return cuts | {node for node in nodes if not _computes(node) or _updates(node, given)}
+
+
+def _form(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Hashable:
     name: dict[fx.Node, Any] = {node: f"%{k}" for k, node in enumerate([*inputs, *nodes])}
     arguments = [(fx.node.map_arg((x.args, x.kwargs), name.__getitem__), x.meta.get("custom")) for x in nodes]
-    form = *((node.target, node.stack_trace) for node in nodes), repr([arguments, [name[node] for node in outputs]])
-    yield Layer(tuple(nodes), inputs, outputs, form)
+    return *((node.target, node.stack_trace) for node in nodes), repr([arguments, [name[node] for node in outputs]])
 
 
 def _computes(node: fx.Node) -> bool:

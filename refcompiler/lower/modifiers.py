@@ -20,6 +20,7 @@ from refcompiler.lower.graph import lower
 from refcompiler.lower.registry import Unsupported
 
 _GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
+_DEEPEST = 40  # a longer function is cut into several steps, since later stages walk each one's expression by recursion
 
 
 class _Unrounded(ex.Rewriter):
@@ -37,6 +38,13 @@ class _Unrounded(ex.Rewriter):
             case ex.Cast(ex.Op("where", (condition, *choices)) as x, torch.float32) if x.dtype in HALVES:
                 return ex.op("where", self(condition), *(self(ex.cast(each, node.dtype)) for each in choices))
         return super()._rewrite(node)
+
+    def stored(self, b: Builder, x: Array) -> ex.Expr:
+        """The same number, read from a value of its own, which is kept in float32 so that nothing more is rounded."""
+        load = b.store(Array(x.shape, self(x.widen().expr))).expr
+        if not self._scores.isdisjoint(ex.walk([x.expr])):
+            self._scores.add(load)
+        return ex.cast(load, x.dtype)
 
 
 class Modifier:
@@ -79,6 +87,10 @@ class Modifier:
                     x = given[value]
                     done[value, at] = ex.cast((x.reindex(shape, at) if at else x.expand(shape)).expr, value.dtype)
             return done[value, at]
+
+        for value in (value for value in maps if not value.shape):  # in order, so that each finds its operands done
+            if (expr := element(value, ())).depth > _DEEPEST:
+                done[value, ()] = unrounded.stored(self.b, Array(shape, expr))
 
         def array(x: Any) -> Array | None:
             if not isinstance(x, pg.Ref):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
 
 import refcompiler
 from refcompiler import pipeline
@@ -132,6 +133,48 @@ def compile_aten(fn, *args):
 def test_a_chain_longer_than_the_recursion_limit(name):
     characters = compile_aten(chain(LINKS[name], sys.getrecursionlimit() + 1), torch.randn(6, 10).double())
     assert characters < 500_000
+
+
+def relaxed(x, steps):
+    for _ in range(steps):
+        x = x - 0.01 * x.tanh()
+    return x
+
+
+BETWEEN_PRODUCTS = {
+    "scores": lambda scores, x, steps: relaxed(scores, steps).softmax(-1) @ x,
+    "transposed scores": lambda scores, x, steps: relaxed(scores, steps).mT @ x,
+    "bias": lambda scores, x, steps: (scores + relaxed(x[0, :, :1] - x[0, :, 0], steps)).softmax(-1) @ x,
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_PRODUCTS)
+def test_a_long_chain_between_two_products(name):
+    steps = sys.getrecursionlimit() // 5  # each is three ops, and a walk takes several frames for each
+    compile_aten(lambda x: (BETWEEN_PRODUCTS[name](0.1 * x @ x.mT, x, steps),), torch.randn(2, 64, 8) / 4)
+
+
+def test_a_long_score_mod_of_flex_attention():
+    def attend(x):
+        return flex_attention(x, x, x, lambda score, *_: relaxed(score, 70))
+
+    x = torch.randn(1, 2, 32, 8)
+    want = relaxed(x @ x.mT / 8**0.5, 70).softmax(-1) @ x
+    torch.testing.assert_close(refcompiler.compile(attend, fullgraph=True)(x), want)
+
+
+def test_diamonds_beside_and_between_two_products(one_target):
+    """Each of these has 2**30 paths, so a walk that forgets where it has been never ends."""
+
+    def attend(x, bias):
+        position = torch.arange(64, device=x.device)
+        keep, gain = position[:, None] >= position, bias.cos().sign()
+        for k in range(30):
+            bias, gain = bias + 0.1 * bias.tanh(), gain * gain
+            keep = (keep & (position[:, None] != position + k + 1)) & (keep & (position[:, None] != position + k + 31))
+        return (torch.where(keep, x @ x.mT + bias, -torch.inf).softmax(-1) * gain) @ x
+
+    one_target.check(attend, torch.randn(2, 64, 8).requires_grad_(), torch.randn(64, 64), tolerance=1e-4)
 
 
 def test_chains_of_updates_in_place_and_their_backward():
