@@ -14,23 +14,51 @@ Bits = Any  # an array of uint64, with a register of each thread
 
 _TYPE = re.compile(r"pred|[bus]\d+(x2)?|b?f\d+(x2)?|e\dm\dx2|tf32")
 _COMPARISONS = {
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
-    "ge": np.greater_equal, "lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "lo": np.less,
+    "ls": np.less_equal,
+    "hi": np.greater,
+    "hs": np.greater_equal,
     "nan": lambda x, y: np.isnan(x + y),
     "num": lambda x, y: ~np.isnan(x + y),
 }
 _ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _ON_ANY_NUMBER: dict[str, Callable[..., Any]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
-    "min": np.minimum, "max": np.maximum, "mad": lambda x, y, z: x * y + z, "fma": lambda x, y, z: x * y + z,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "mad": lambda x, y, z: x * y + z,
+    "fma": lambda x, y, z: x * y + z,
 }
 _ON_FLOATS = _ON_ANY_NUMBER | {
-    "div": np.divide, "rcp": np.reciprocal, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "tanh": np.tanh,
-    "ex2": np.exp2, "lg2": np.log2, "sin": np.sin, "cos": np.cos, "copysign": lambda x, y: np.copysign(y, x),
+    "div": np.divide,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "tanh": np.tanh,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "copysign": lambda x, y: np.copysign(y, x),
 }
 _ON_INTEGERS = _ON_ANY_NUMBER | {
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "cvta": lambda x: x,
-    "rem": np.fmod, "div": lambda x, y: (x - np.fmod(x, y)) // y,  # both truncate
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "cvta": lambda x: x,
+    "rem": np.fmod,
+    "div": lambda x, y: (x - np.fmod(x, y)) // y,  # both truncate
 }
 
 

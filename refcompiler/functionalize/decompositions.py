@@ -15,7 +15,7 @@ import torch
 
 from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
-from refcompiler.functionalize import repairs
+from refcompiler.functionalize import changing_numbers, repairs
 from refcompiler.ir.ops import FLOATS, HALVES, compute_dtype
 from refcompiler.options import Extensions
 
@@ -111,4 +111,5 @@ def _ours() -> dict[Any, Callable[..., Any]]:
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
     stock |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
     stock = {op: functools.partial(repairs.laid_out_as, op, decomposition) for op, decomposition in stock.items()}
-    return {**stock, **repairs.DECOMPOSITIONS, aten._log_softmax.default: _log_softmax, **_foreach_entries()}
+    own = {aten._log_softmax.default: _log_softmax, **_foreach_entries(), **changing_numbers.DECOMPOSITIONS}
+    return {**stock, **repairs.DECOMPOSITIONS, **own}

@@ -188,6 +188,11 @@ def depends_on_data(x: torch.SymInt) -> bool:
     return bool(free_unbacked_symbols(x.node._expr))
 
 
+def is_changing_float(x: object) -> bool:
+    """Whether it is computed from the Python floats that a graph is given, and from nothing that is read from data."""
+    return isinstance(x, torch.SymFloat) and not free_unbacked_symbols(x.node.expr)
+
+
 def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
     """A size read from data is not known to be positive until its checks have run."""
     bounds = source.node.shape_env.bound_sympy(expr)  # None for the ragged size of a nested tensor

@@ -1,14 +1,15 @@
 """Every variant of a function compiles: Dynamo's recompile limits are lifted while it traces for us.
 
 Dynamo counts a function's compiles over all back ends and options, and from the ninth runs it in eager mode. A sweep
-would then time eager under our name. The limits also stop a function that is traced again at every call, say because it
-appends to a list. Ours is given up only when tracing it no longer yields a new graph.
+would then time eager under our name. But the limits also stop a function that is traced again at every call, say
+because it appends to a list or counts its steps. So we have limits of our own, which ask what the compiles have yielded.
 
 `torch.compile` calls a back end only after it has applied the limits, so this wraps Dynamo's callback for all of them.
 """
 
 from __future__ import annotations
 
+import collections
 import logging
 import sys
 import threading
@@ -18,20 +19,26 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import fx, nn
 from torch._dynamo import config, convert_frame, decorators, eval_frame
 from torch._dynamo.types import ConvertFrameReturn
 
 from refcompiler import progress
+from refcompiler.ir.program import flat
 from refcompiler.torch_internals.aot import collecting_seldom
 from refcompiler.torch_internals.dynamo import as_backend_failure
 from refcompiler.torch_internals.growth import reporting_growth
+from refcompiler.torch_internals.values import example, layout_text
 
 __all__ = ["note_graph", "size_checks"]
 
 log = logging.getLogger("refcompiler")
 
 PATIENCE = 16  # compiles before a warning, and then compiles in a row with no new graph before the function is given up
+MOST_OF_ONE_FORM = 32  # graphs that differ only in their constants
+MOST_COMPILES = 256  # whatever they yield
+_STEADY_CHANGE = 4  # graphs of one form, after which a module's integer attributes may become inputs too
 
 size_checks: list[Callable[[int], None]] = []  # each hears of a graph's size as it is traced for us, and may raise
 
@@ -47,17 +54,47 @@ class _History:
     compiles: int = 0
     graphs: set[int] = field(default_factory=set)
     last_new_graph: int = 0  # by the count of compiles
+    forms: collections.Counter[int] = field(default_factory=collections.Counter)
+    latest_form: int | None = None  # of the graph that the compile under way has given
     given_up: bool = False
+
+    @property
+    def most_of_one_form(self) -> int:
+        return max(self.forms.values(), default=0)
+
+    def reason_to_stop(self) -> str | None:
+        if self.compiles > max(self.last_new_graph, PATIENCE) + PATIENCE:
+            return "keeps recompiling to the same graph"
+        if self.most_of_one_form >= MOST_OF_ONE_FORM:
+            return (
+                f"has been compiled to {MOST_OF_ONE_FORM} graphs that differ only in their constants. If a Python "
+                "number keeps changing, hold it in a tensor"
+            )
+        return f"has been compiled {MOST_COMPILES} times" if self.compiles >= MOST_COMPILES else None
 
 
 def note_graph(captured: fx.GraphModule) -> None:
     """A back end calls this with each graph that it is given."""
     history: _History | None = getattr(_tracing, "history", None)
-    if history and history.compiles >= PATIENCE:  # printing is slow, and few functions get this far
+    if history is None or not history.compiles:  # most functions are compiled once, and pay nothing here
+        return
+    history.latest_form = _form_of(captured)
+    if history.compiles >= PATIENCE:  # printing is slow, and few functions get this far
         graph = hash(captured.print_readable(print_output=False, include_stride=True, include_device=True))
         if graph not in history.graphs:
             history.graphs.add(graph)
             history.last_new_graph = history.compiles
+
+
+def _form_of(captured: fx.GraphModule) -> int:
+    """A hash of what a graph calls and of the tensors that it makes, but not of the constants that it passes."""
+
+    def form(node: fx.Node) -> object:
+        called = getattr(node.target, "__name__", node.target) if node.op.startswith("call") else node.op
+        tensors = (x for x in flat(example(node)) if isinstance(x, torch.Tensor))
+        return called, *map(layout_text, tensors)
+
+    return hash(tuple(map(form, captured.graph.nodes)))
 
 
 def _is_ours(backend: Any) -> bool:
@@ -108,11 +145,11 @@ def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, An
 
 def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history: _History) -> ConvertFrameReturn:
     name = f"{_name_of(frame)} ({frame.f_code.co_filename}:{frame.f_code.co_firstlineno})"
-    if history.compiles > max(history.last_new_graph, PATIENCE) + PATIENCE:
+    if reason := history.reason_to_stop():
         if not history.given_up:
             # Dynamo names the guard that fails, and raises under `fullgraph`.
             trace(recompile_limit=sys.maxsize, accumulated_recompile_limit=history.compiles)
-            log.warning("%s keeps recompiling to the same graph. Calls that would recompile now run eagerly", name)
+            log.warning("%s %s. Calls that would recompile now run eagerly", name, reason)
             history.given_up = True
         return ConvertFrameReturn(apply_to_code=False)  # other variants of the code still compile
 
@@ -122,11 +159,17 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
     try:
         # Marking the fetch of a graph's inputs for the profiler would cost each call a tenth of its overhead.
         settings = {"allow_empty_graphs": allow_empty, "record_runtime_overhead": False}
+        if history.most_of_one_form >= _STEADY_CHANGE:
+            # Dynamo takes these for constants, which suits a width or a number of heads, but not a count of steps.
+            settings["allow_unspec_int_on_nn_module"] = True
+        history.latest_form = None
         result = trace(**dict.fromkeys(_LIMITS, sys.maxsize), **settings)
     finally:
         _tracing.history = outer
     if result.guarded_code:
         history.compiles += 1
+        if history.latest_form is not None:  # counted here, since one compile may restart and give several
+            history.forms[history.latest_form] += 1
         if history.compiles == PATIENCE:
             log.warning("%s has been compiled %d times. To see why, set TORCH_LOGS=recompiles", name, PATIENCE)
     return result

@@ -97,3 +97,18 @@ def test_a_function_may_be_disabled_without_its_callees(compile):
 
     disabled = torch.compiler.disable(middle, recursive=False)
     assert compile(lambda x: disabled(x + 0))(ONE) == 1
+
+
+def test_graphs_that_differ_only_in_a_constant_end_with_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(variants, "MOST_OF_ONE_FORM", 3)
+    compiled = refcompiler.compile(scale)
+    assert [compiled(ONE, "a" * n).item() for n in (1, 2, 3, 4, 5, 6, 4)] == [1, 2, 3, 4, 0, 0, 4]
+    assert caplog.text.count("differ only in their constants") == 1
+
+
+def test_new_graphs_end_at_the_last_limit(monkeypatch, caplog):
+    monkeypatch.setattr(variants, "MOST_OF_ONE_FORM", 2)
+    monkeypatch.setattr(variants, "MOST_COMPILES", 5)
+    compiled = refcompiler.compile(scale, dynamic=False)
+    assert [compiled(torch.ones(n), "a").sum().item() for n in range(1, 8)] == [1, 2, 3, 4, 5, 0, 0]
+    assert caplog.text.count("now run eagerly") == 1
