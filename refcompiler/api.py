@@ -160,7 +160,15 @@ def compare(
     return compare_call(fn_or_module, args, parsed, dynamic, fullgraph)
 
 
-def dynamo_backend(
+def __getattr__(name: str) -> Any:
+    """PyTorch loads `dynamo_backend` when `torch.compile` is first given our name. Only that needs Dynamo patched."""
+    if name != "dynamo_backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    internals.wrap_every_callback()
+    return _dynamo_backend
+
+
+def _dynamo_backend(
     captured: fx.GraphModule,
     inputs: Sequence[Any],
     *,
@@ -171,7 +179,7 @@ def dynamo_backend(
     try:
         backend = Backend(parse(mode=mode, options=options), compile_captured)
     except RefcompilerError as error:
-        raise internals.as_backend_failure(error, dynamo_backend) from None
+        raise internals.as_backend_failure(error, _dynamo_backend) from None
     compiled = backend(captured, inputs)
     backend.warn_if_device_unused()
     return compiled

@@ -81,9 +81,10 @@ def recompute_wide_chains(joint: fx.Graph, first_saved: int, cheap: Collection[A
                 if user.target in _PRODUCTS and user in forward:
                     is_summed |= min(_shape(user)[-2:]) <= NARROW
                 elif is_cheap(user) and user not in in_chain and math.prod(_shape(user)) == size:
-                    if user in forward or len(user.all_input_nodes) == 1:
-                        chain.append(user)
-                        in_chain.add(user)
+                    if user not in forward and len(user.all_input_nodes) > 1:
+                        continue
+                    chain.append(user)
+                    in_chain.add(user)
         sides = {source for node in chain[1:] for source in node.all_input_nodes} - in_chain
         masks = [made_of_positions(side, math.prod(_shape(seed)[-2:])) for side in sides]
         is_stored_anyway = any(

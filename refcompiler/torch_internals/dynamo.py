@@ -1,10 +1,9 @@
-"""Dynamo: running it with a back end, changing a few of its habits while it traces for us, and raising through it."""
+"""Dynamo: running it with a back end, and changing a few of its habits while it traces for us."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,7 @@ from torch.nn.attention import flex_attention
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 from refcompiler.torch_internals.saving import savable_guards
+from refcompiler.torch_internals.variants import trace_frame
 
 OptimizedModule = eval_frame.OptimizedModule  # what `torch.compile` returns for a module
 
@@ -91,7 +91,7 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
         ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
             try:
-                return super().__call__(frame, *args, **kwargs)
+                return trace_frame(self, frame, *args, **kwargs)
             except (IndexError, AssertionError, exc.InternalTorchDynamoError, exc.TorchRuntimeError) as error:
                 graph = frame.f_locals.get("self")
                 if not (in_compiled_autograd() and isinstance(graph, fx.GraphModule)):
@@ -150,21 +150,6 @@ def _attention_rules() -> Iterator[None]:
         for function in ours:
             del rules[function]
         rules.update(usual)
-
-
-def as_backend_failure(error: Exception, backend: Callable[..., Any]) -> Exception:
-    """The same error, as one that is a BackendCompilerFailed too. Dynamo would wrap any other in one."""
-    kind: Any = type(error)
-    return _backend_failure_type(kind)(backend, error, None).with_traceback(error.__traceback__)
-
-
-@functools.cache
-def _backend_failure_type(kind: Any) -> Any:
-    def pickled(self: Any) -> Any:
-        return self.inner_exception.__reduce__()
-
-    members = {"__module__": kind.__module__, "__reduce__": pickled, "__str__": lambda self: str(self.inner_exception)}
-    return type(kind.__name__, (exc.BackendCompilerFailed, kind), members)
 
 
 def not_traced(fn: Callable[..., Any]) -> Any:

@@ -2,9 +2,11 @@
 
 Dynamo counts a function's compiles over all back ends and options, and from the ninth runs it in eager mode. A sweep
 would then time eager under our name. But the limits also stop a function that is traced again at every call, say
-because it appends to a list or counts its steps. So we have limits of our own, which ask what the compiles have yielded.
+because it appends to a list or counts its steps. So we have limits of our own, which ask what the compiles gave.
 
-`torch.compile` calls a back end only after it has applied the limits, so this wraps Dynamo's callback for all of them.
+`refcompiler.compile` has a callback of its own, which does this. But `torch.compile` calls a back end only after it has
+applied the limits, and a peer's limit counts our variants too. For those two, Dynamo's callback is wrapped for all back
+ends, from when that is first needed. It is our only patch that outlasts a compile.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,11 +29,11 @@ from torch._dynamo.types import ConvertFrameReturn
 from refcompiler import progress
 from refcompiler.ir.program import flat
 from refcompiler.torch_internals.aot import collecting_seldom
-from refcompiler.torch_internals.dynamo import as_backend_failure
+from refcompiler.torch_internals.failures import as_backend_failure
 from refcompiler.torch_internals.growth import reporting_growth
 from refcompiler.torch_internals.values import example, layout_text
 
-__all__ = ["note_graph", "size_checks"]
+__all__ = ["note_graph", "size_checks", "wrap_every_callback"]
 
 log = logging.getLogger("refcompiler")
 
@@ -116,7 +118,23 @@ def _name_of(frame: Any) -> str:
     return owner.__name__ if issubclass(owner, nn.Module) else frame.f_code.co_name
 
 
-def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, Any]) -> ConvertFrameReturn:
+def wrap_every_callback() -> None:
+    convert_frame.CatchErrorsWrapper.__call__ = trace_frame  # type: ignore[method-assign]
+
+
+def _our_variants(code: CodeType) -> int:
+    return sum(_is_ours(getattr(entry, "backend", None)) for entry in eval_frame._debug_get_cache_entry_list(code))
+
+
+def _may_crowd_out_a_peer(code: CodeType) -> bool:
+    """From PyTorch 2.13 our variants are kept apart, and count only towards the much larger limit on all together."""
+    are_kept_apart = hasattr(eval_frame, "set_eval_frame_isolate_recompiles_id")
+    return not are_kept_apart or 2 * (_our_variants(code) + 1) >= config.accumulated_recompile_limit
+
+
+def trace_frame(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, Any]) -> ConvertFrameReturn:
+    """Takes the place of the call of Dynamo's callback `self`."""
+
     def trace(**settings: Any) -> ConvertFrameReturn:
         with config.patch(settings):
             return _usual_callback(self, frame, cache_entry, frame_state)
@@ -132,9 +150,10 @@ def _callback(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, An
         return ConvertFrameReturn(apply_to_code=False)  # Dynamo's own check cannot see past our frames
     if not _is_ours(self):
         # Our variants must not push a peer in the same sweep into eager mode.
-        entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
-        ours = sum(_is_ours(getattr(entry, "backend", None)) for entry in entries)
+        ours = _our_variants(frame.f_code)
         return trace(**{limit: getattr(config, limit) + ours for limit in _LIMITS if ours})
+    if _may_crowd_out_a_peer(frame.f_code):
+        wrap_every_callback()
     with progress.showing(f"compiling {_name_of(frame)}"), reporting_growth(check_growth), collecting_seldom():
         if config.fail_on_recompile_limit_hit:  # the user wants the limits, and they are not quiet
             return trace()
@@ -173,6 +192,3 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
         if history.compiles == PATIENCE:
             log.warning("%s has been compiled %d times. To see why, set TORCH_LOGS=recompiles", name, PATIENCE)
     return result
-
-
-convert_frame.CatchErrorsWrapper.__call__ = _callback  # type: ignore[method-assign]
