@@ -17,7 +17,6 @@ from typing import Any
 import torch
 
 from refcompiler import torch_internals as internals
-from refcompiler.ir.ops import FLOATS, HALVES, compute_dtype
 from refcompiler.ir.program import flat
 
 aten = torch.ops.aten
@@ -48,12 +47,10 @@ def _if_a_number_changes(op: Any, formula: Callable[..., torch.Tensor], *args: A
     if is_sum and not isinstance(args[1], torch.Tensor):  # PyTorch would keep this float, and lose `alpha`
         return op(args[0], args[1] * kwargs["alpha"])
     dtypes = {x.dtype for x in operands if isinstance(x, torch.Tensor)}
-    if len(dtypes) != 1 or not dtypes <= FLOATS | HALVES:  # the formulas promote in their own way
+    # The formulas promote in their own way. And in fp16 and bf16, eager's kernels differ in how they round the number.
+    if dtypes not in ({torch.float32}, {torch.float64}):
         return NotImplemented
-    (dtype,) = dtypes
-    # Eager's kernel rounds once, so the steps of a formula stay in float32.
-    wide = [x.to(compute_dtype(dtype)) if isinstance(x, torch.Tensor) else x for x in args]
-    return formula(*wide, **kwargs).to(dtype)
+    return formula(*args, **kwargs)
 
 
 DECOMPOSITIONS = {op: functools.partial(_if_a_number_changes, op, formula) for op, formula in _FORMULAS.items()}

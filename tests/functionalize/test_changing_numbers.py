@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.harness import CPU, Counted, leaf
+from tests.harness import CPU, IS_TORCH_2_11, Counted, leaf
 
 OPTIMIZERS = {
     "sgd": lambda weights: optim.SGD(weights, 0.1, weight_decay=0.1),
@@ -32,7 +32,7 @@ def test_a_learning_rate_under_a_schedule(name):
 
     weight, steps = nn.Parameter(torch.randn(4)), []
     torch.testing.assert_close(train(copy.deepcopy(weight), counted), train(weight, lambda step: step))
-    assert len(steps[0].graphs) == 2
+    assert len(steps[0].graphs) == (5 if IS_TORCH_2_11 else 2)  # that release fixes the rate at each value
 
 
 USES = {
@@ -44,12 +44,19 @@ USES = {
 }
 
 
-@pytest.mark.parametrize(("name", "dtype"), [*((name, torch.float32) for name in USES), ("alpha", torch.bfloat16)])
-def test_a_float_that_is_no_plain_operand(name, dtype):
-    compiled, x = Counted(CPU, USES[name]), leaf(3, 3) if dtype == torch.float32 else torch.randn(3, 3).to(dtype)
+@pytest.mark.parametrize("name", USES)
+def test_a_float_that_is_no_plain_operand(name):
+    compiled, x = Counted(CPU, USES[name]), leaf(3, 3)
     for number in (0.3, 0.4, 0.9, 1.7):
         compiled.check(x, number)
-    assert sum(role != "backward" for role in compiled.graphs) == 2
+    is_fixed = IS_TORCH_2_11 and name in ("operand beside alpha", "value")
+    assert sum(role != "backward" for role in compiled.graphs) == (4 if is_fixed else 2)
+
+
+def test_in_bfloat16_alpha_is_rounded_as_in_eager():
+    compiled, x = Counted(CPU, USES["alpha"]), torch.randn(3, 3).bfloat16()
+    for number in (0.3, 0.4, 0.9, 1.7):
+        compiled.check(x, number)
 
 
 def test_a_modules_count_of_steps():
