@@ -111,5 +111,10 @@ def _ours() -> dict[Any, Callable[..., Any]]:
     stock = {op: functools.partial(_unless_stepwise, op, decomposition) for op, decomposition in stock.items()}
     stock |= dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool)
     stock = {op: functools.partial(repairs.laid_out_as, op, decomposition) for op, decomposition in stock.items()}
-    own = {aten._log_softmax.default: _log_softmax, **_foreach_entries(), **changing_numbers.DECOMPOSITIONS}
-    return {**stock, **repairs.DECOMPOSITIONS, **own}
+    return {
+        **stock,
+        **repairs.DECOMPOSITIONS,
+        **changing_numbers.DECOMPOSITIONS,
+        aten._log_softmax.default: _log_softmax,
+        **_foreach_entries(),
+    }
