@@ -13,7 +13,8 @@ from torch import fx
 
 from refcompiler import torch_internals as internals
 from refcompiler.capture.backend import Backend, capture
-from refcompiler.capture.module import CompiledModule
+from refcompiler.capture.callables import CompiledCallable, Compiler, has_state, original_of
+from refcompiler.capture.module import compiled_module
 from refcompiler.ir.errors import RefcompilerError, UsageError
 from refcompiler.options import parse
 from refcompiler.saved import compile_captured
@@ -50,14 +51,18 @@ def compile(
     """
     parsed = parse(device, emulate, mode, options)
 
+    keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
+    compiler = Compiler(
+        capture=lambda fn: capture(fn, Backend(parsed, compile_captured), dynamic, fullgraph),
+        again=functools.partial(compile, **keywords, mode=mode, options=dict(options or {})),
+    )
+
     def decorate(fn: Callable[..., Any]) -> Any:
         _require_callable(fn)
-        compiled = capture(fn, Backend(parsed, compile_captured), dynamic, fullgraph)
-        if not isinstance(fn, torch.nn.Module):
-            return compiled
-        keywords: dict[str, Any] = {"device": device, "emulate": emulate, "dynamic": dynamic, "fullgraph": fullgraph}
-        again = functools.partial(compile, **keywords, mode=mode, options=dict(options or {}))
-        return CompiledModule(internals.original_of(fn), compiled, again)
+        original = original_of(fn)
+        if isinstance(original, torch.nn.Module):
+            return compiled_module(original, compiler)
+        return CompiledCallable(original, compiler) if has_state(original) else compiler.capture(original)
 
     return decorate if fn_or_module is None else decorate(fn_or_module)
 
@@ -155,7 +160,15 @@ def compare(
     return compare_call(fn_or_module, args, parsed, dynamic, fullgraph)
 
 
-def dynamo_backend(
+def __getattr__(name: str) -> Any:
+    """PyTorch loads `dynamo_backend` when `torch.compile` is first given our name. Only that needs Dynamo patched."""
+    if name != "dynamo_backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    internals.wrap_every_callback()
+    return _dynamo_backend
+
+
+def _dynamo_backend(
     captured: fx.GraphModule,
     inputs: Sequence[Any],
     *,
@@ -166,7 +179,7 @@ def dynamo_backend(
     try:
         backend = Backend(parse(mode=mode, options=options), compile_captured)
     except RefcompilerError as error:
-        raise internals.as_backend_failure(error, dynamo_backend) from None
+        raise internals.as_backend_failure(error, _dynamo_backend) from None
     compiled = backend(captured, inputs)
     backend.warn_if_device_unused()
     return compiled

@@ -1,10 +1,9 @@
-"""Dynamo: running it with a back end, changing a few of its habits while it traces for us, and raising through it."""
+"""Dynamo: running it with a back end, and changing a few of its habits while it traces for us."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +20,11 @@ from torch.nn.attention import flex_attention
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 from refcompiler.torch_internals.saved_guards import savable_guards
+from refcompiler.torch_internals.variants import trace_frame
 
 OptimizedModule = eval_frame.OptimizedModule  # what `torch.compile` returns for a module
+
+STEPS_OF_A_MODULES_CALL = ("_wrapped_call_impl", "_call_impl", "_slow_forward")  # from `__call__` to `forward`
 
 # Nodes of a captured graph
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
@@ -60,14 +62,11 @@ def optimize(
         return context(torch._dynamo.config.compiled_autograd_kwargs_override.get("fullgraph", fullgraph))
 
     with torch._dynamo.config.patch(enable_aot_compile=True):  # PyTorch 2.11 would leave that method off
-        return context(fullgraph)(original_of(fn))
+        return context(fullgraph)(fn)
 
 
-def original_of(fn: Any) -> Any:
-    """The module behind one that we or `torch.compile` have compiled. Anything else is its own original."""
-    while isinstance(fn, torch.nn.Module) and hasattr(fn, "_orig_mod"):
-        fn = fn._orig_mod
-    return fn
+def is_part_of_dynamo(module_name: str) -> bool:
+    return module_name.startswith("torch._dynamo.")
 
 
 def bare_call(compiled: torch.nn.Module) -> Callable[..., Any]:
@@ -92,7 +91,7 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
         ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True
             try:
-                return super().__call__(frame, *args, **kwargs)
+                return trace_frame(self, frame, *args, **kwargs)
             except (IndexError, AssertionError, exc.InternalTorchDynamoError, exc.TorchRuntimeError) as error:
                 graph = frame.f_locals.get("self")
                 if not (in_compiled_autograd() and isinstance(graph, fx.GraphModule)):
@@ -151,21 +150,6 @@ def _attention_rules() -> Iterator[None]:
         for function in ours:
             del rules[function]
         rules.update(usual)
-
-
-def as_backend_failure(error: Exception, backend: Callable[..., Any]) -> Exception:
-    """The same error, as one that is a BackendCompilerFailed too. Dynamo would wrap any other in one."""
-    kind: Any = type(error)
-    return _backend_failure_type(kind)(backend, error, None).with_traceback(error.__traceback__)
-
-
-@functools.cache
-def _backend_failure_type(kind: Any) -> Any:
-    def pickled(self: Any) -> Any:
-        return self.inner_exception.__reduce__()
-
-    members = {"__module__": kind.__module__, "__reduce__": pickled, "__str__": lambda self: str(self.inner_exception)}
-    return type(kind.__name__, (exc.BackendCompilerFailed, kind), members)
 
 
 def not_traced(fn: Callable[..., Any]) -> Any:

@@ -30,6 +30,13 @@ def is_operator(x: object) -> bool:
     return isinstance(x, torch._ops.OperatorBase)
 
 
+def namespace_of(op: object) -> str | None:
+    """For an operator, with or without a chosen overload: "aten", "higher_order", or the name of a user's library."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return op._qualified_op_name.partition("::")[0]
+    return op.namespace if isinstance(op, torch._ops.OpOverload | torch._ops.HigherOrderOperator) else None
+
+
 def op_path(op: Any) -> str:
     if isinstance(op, torch._ops.HigherOrderOperator):
         return f"higher_order.{op.name()}"
@@ -46,10 +53,24 @@ def is_fake(x: object) -> bool:
     return isinstance(x, FakeTensor)
 
 
+def is_transformed(x: object) -> bool:
+    """Whether it is a wrapper in which `torch.func` holds a tensor. Its type is Tensor, but it has no memory."""
+    return isinstance(x, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def unwrapped(x: Any) -> Any:
+    """The tensor that has the memory, if this is one that `torch.func` has batched or tracks."""
+    while is_transformed(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
 def is_strided(x: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor, real or traced, of no subclass, with one block of memory and strides into it."""
     is_ordinary = isinstance(x, torch.Tensor) and type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
-    return is_ordinary and x.layout == torch.strided and not (x.is_nested or x.is_quantized)  # type: ignore[attr-defined]
+    if not is_ordinary or is_transformed(x):
+        return False
+    return x.layout == torch.strided and not (x.is_nested or x.is_quantized)  # type: ignore[attr-defined]
 
 
 def is_plain(x: object) -> TypeGuard[torch.Tensor]:
@@ -81,15 +102,8 @@ def example(x: Any) -> Any:
 
 
 def storages_in(tree: Any) -> list[int]:
-    """Which memory each tensor lies in, for those that have strides."""
-    return [storage_id(unwrapped(x)) for x in flat(tree) if is_strided(x)]
-
-
-def unwrapped(x: torch.Tensor) -> torch.Tensor:
-    """The tensor that has the memory, if this is one that `torch.func` has batched or tracks."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        x = torch._C._functorch.get_unwrapped(x)
-    return x
+    """Which memory each tensor lies in, for those that have strides. A wrapper counts as the tensor that it holds."""
+    return [storage_id(x) for x in map(unwrapped, flat(tree)) if is_strided(x)]
 
 
 def share_storage(a: Any, b: Any) -> bool:
@@ -140,6 +154,11 @@ def replacing_composites(kernels: Mapping[Any, Any], metas: Mapping[Any, Any]) -
         yield
 
 
+def native_composite(op: Any, *args: Any) -> Any:
+    """Takes an op apart as eager does, whatever has replaced that for tracing."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
 def is_number_parameter(op: Any, position: int | str) -> bool:
     """Whether an op computes with that argument, as opposed to taking it for a size or a position."""
     parameters = op._schema.arguments
@@ -168,6 +187,11 @@ def sympy_of(x: torch.SymInt) -> sympy.Expr:
 
 def depends_on_data(x: torch.SymInt) -> bool:
     return bool(free_unbacked_symbols(x.node._expr))
+
+
+def is_changing_float(x: object) -> bool:
+    """Whether it is computed from the Python floats that a graph is given, and from nothing that is read from data."""
+    return isinstance(x, torch.SymFloat) and not free_unbacked_symbols(x.node.expr)
 
 
 def lower_bound(expr: sympy.Expr, source: torch.SymInt) -> int | None:
