@@ -42,8 +42,9 @@ def check_launches(library):
         case, device = CASES[name](), cuda.device()
         (launcher,) = device.build([device.emit("kernel", case.kernel)], BuildOptions(None, index=1))
         (ctypes.c_int * 16).in_dll(library, "parameter_sizes")[:5] = [*map(struct.calcsize, layout), 0]
-        with device.context(1), mock.patch("subprocess.check_call", side_effect=AssertionError("it compiled C")):
+        with device.context(1), mock.patch("subprocess.check_call", wraps=subprocess.check_call) as c_compiler:
             launcher(*case.args[:2], *scalars)
+        assert not c_compiler.called or scalars[0] >= 1 << 31  # only the unlikely variant is left to the first launch
         pointers = struct.unpack_from("=" + layout, (ctypes.c_char * 128).in_dll(library, "parameters"))
         assert pointers[:2] == tuple(tensor.data_ptr() for tensor in case.args[:2])
         return list((ctypes.c_ulonglong * 4).in_dll(library, "launched")), pointers[2:]
