@@ -14,6 +14,7 @@ from refcompiler.conformance import Case, Outcome, Result, Target, command, list
 from refcompiler.conformance.compare import differences
 from refcompiler.conformance.observe import copy_arguments
 from refcompiler.conformance.records import HOST, Program
+from tests.harness import IS_TORCH_2_11
 
 SIN = Case("opinfo", "sin", "float32")
 COS = Case("opinfo", "cos", "float32")
@@ -213,7 +214,10 @@ def test_a_seeded_sample_conforms(target, suite):
         Case("misfits", "nn.functional.linear", "float32"),
         Case("misfits", "slice_scatter", "float32"),
         Case("traces", "copysign", "float16"),
-        Case("traces", "module.InstanceNorm2d", "bfloat16"),
+        pytest.param(
+            Case("traces", "module.InstanceNorm2d", "bfloat16"),
+            marks=pytest.mark.skipif(IS_TORCH_2_11, reason="none of its samples is traced untruly there"),
+        ),
     ],
     ids=str,
 )
