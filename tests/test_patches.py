@@ -31,7 +31,7 @@ FUNCTIONS = [
     "traceback.set_stack_trace",
 ]
 VALUES = [
-    "compiler._is_compiling_flag",
+    *["compiler._is_compiling_flag"] * IS_TORCH_2_11,
     "dropout.default.py_kernels",
     "node._side_effectful_functions",
     "pgo._CODE_STATE",

@@ -22,6 +22,7 @@ RELEASES = {
     "2.11": ["torch==2.11.0", "triton==3.6.0"],
     "2.13": ["torch==2.13.0", "triton==3.7.1"],
     "2.14": ["torch==2.14.1", "triton==3.8.0"],
+    "2.16": ["torch==2.16.0", "triton==3.9.0"],
 }
 # Later Tritons, which are laid over the installed PyTorch. Only the tests that they can change are run.
 TRITONS = {"3.9": ["triton==3.9.0"]}

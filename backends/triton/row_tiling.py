@@ -167,7 +167,8 @@ class RowTiler(Tiler):
                     x = min(x, power_of_two(-(-rows // kernel.shares)))
                 else:
                     x = self._spread(x, rows, least=_power_below(target.warp_size * per_thread // length))
-                x = max(x, fewest)
+                # Those rows' values are live together with the ones that Triton turns round, so there is less room.
+                x = max(x, min(fewest, _power_below(target.max_warps * target.warp_size * 8 // held)))
             room = target.max_warps * target.warp_size * max(per_thread, self._held_per_thread)
             x = min(x, power_of_two(rows), _power_below(room // held))
             r = min(looped, max(elements // x, 2))

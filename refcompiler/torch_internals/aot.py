@@ -90,17 +90,22 @@ def _keeping_linalg_checks() -> Iterator[None]:
         yield
 
 
+def _compiling() -> contextlib.AbstractContextManager[object]:
+    """Makes `torch.compiler.is_compiling()` true. Or a compiled function in another thread thinks that FX traces it."""
+    if session := getattr(torch.compiler, "_compile_session_context", None):
+        return session()  # type: ignore[no-any-return]
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # PyTorch 2.11 has only the flag
+
+
 def trace_to_aten(
     module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> tuple[fx.GraphModule, Convention]:
     """The first half of AOTAutograd. Its graph has the backward too, if there is one."""
     grad_enabled = torch.is_grad_enabled()
-    # PyTorch 2.11 leaves this unset, and a compiled function in another thread then thinks that FX is tracing it.
-    compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
     effects = mock.patch.object(fx.node, "_side_effectful_functions", _WithDraws(fx.node._side_effectful_functions))
     with (
         torch._functorch.config.patch(_SETTINGS),
-        compiling,
+        _compiling(),
         effects,
         _ordinary_tangents(),
         _keeping_linalg_checks(),
