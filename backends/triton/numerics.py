@@ -89,9 +89,10 @@ _NUMPY_NAMES = {
 
 # A float32 result is rounded from float64. A GPU's own library is within a few units in the last place of that.
 MATH_LIBRARY: dict[str, Callable[..., Array]] = {
-    **{name: getattr(np, name) for name in ("trunc", "rint", "copysign", "fmod", "nextafter")},
+    **{name: getattr(np, name) for name in ("trunc", "copysign", "fmod", "nextafter")},
     **{name: _in_float64(getattr(np, numpy_name)) for name, numpy_name in _NUMPY_NAMES.items()},
     **{name: _in_float64(_from_c(name)) for name in ("erf", "erfc", "lgamma")},
     "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
+    "nearbyint": np.rint,
     "pow": _in_float64(_power),
 }

@@ -149,6 +149,6 @@ def operation(name: str, dtype: torch.dtype, args: list[str], target: Target) ->
         case "sqrt" if target.fp64:  # Intel's tl.sqrt_rn goes by way of float64
             return f"tl.sqrt_rn({listed})" if dtype == torch.float32 else f"tl.sqrt({listed})"
         case "round":
-            return f"libdevice.rint({listed})"
+            return f"libdevice.nearbyint({listed})"
     # tl.exp and its like are hardware approximations. The math library is what eager's kernels call.
     return f"libdevice.{name}({listed})"

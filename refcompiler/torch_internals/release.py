@@ -8,7 +8,7 @@ import re
 
 import torch
 
-TESTED = ("2.11", "2.13", "2.14")
+TESTED = ("2.11", "2.13", "2.14", "2.16")
 
 
 def is_tested(version: str) -> bool:
