@@ -14,6 +14,7 @@ from refcompiler.options import parse
 from refcompiler.torch_internals import Copier
 
 IS_TORCH_2_11 = torch.__version__.startswith("2.11.")
+FROM_TORCH_2_16 = torch.__version__ >= "2.16"
 
 
 @dataclass(frozen=True)

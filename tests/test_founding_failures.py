@@ -11,7 +11,7 @@ from torch import nn
 
 import refcompiler
 from benchmarks.accuracy import relative_error
-from tests.harness import CPU, Counted, leaf
+from tests.harness import CPU, FROM_TORCH_2_16, Counted, leaf
 
 region = torch.compiler.nested_compile_region
 
@@ -71,8 +71,12 @@ def test_one_region_under_two_autocast_settings():
         return full, torch.ones(2, dtype=low.dtype), low, product(x, w)
 
     CPU.check(fn, leaf(3, 4), leaf(4, 4), fullgraph=True)
+    inputs, through_pytorch = (leaf(3, 4), leaf(4, 4)), torch.compile(fn, backend="refcompiler")
+    if FROM_TORCH_2_16:  # Dynamo traces the region once for each setting
+        torch.testing.assert_close(through_pytorch(*inputs), fn(*inputs))
+        return
     with pytest.raises(refcompiler.RefcompilerError, match=r"(?s)test_founding_failures\.py.*refcompiler\.compile"):
-        torch.compile(fn, backend="refcompiler")(leaf(3, 4), leaf(4, 4))
+        through_pytorch(*inputs)
 
 
 def test_a_region_may_enter_autocast_itself():

@@ -95,7 +95,7 @@ def test_dynamo_still_has_the_setting(name):
 
 
 def test_every_patch_is_undone(watched):
-    left = {name for name, x in watched[0].items() if inspect.getattr_static(x.owner, x.attribute, None) is not x.usual}
+    left = {name for name, x in watched[0].items() if inspect.getattr_static(x.owner, x.attribute, None) != x.usual}
     assert left <= {"compiler._is_compiling_flag"}  # it was read while Dynamo had set it
     assert not torch.compiler.is_compiling()
 

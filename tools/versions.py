@@ -3,7 +3,6 @@
     python -m tools.versions
     python -m tools.versions --torch 2.11 tests/backends/triton
     python -m tools.versions --torch 2.11 --short
-    python -m tools.versions --triton 3.9
 
 Any release but the installed one gets an environment of its own, `.venv-torch2.11` and so on. That takes several GB
 unless pip is set up to find PyTorch's CPU builds.
@@ -24,9 +23,6 @@ RELEASES = {
     "2.14": ["torch==2.14.1", "triton==3.8.0"],
     "2.16": ["torch==2.16.0", "triton==3.9.0"],
 }
-# Later Tritons, which are laid over the installed PyTorch. Only the tests that they can change are run.
-TRITONS = {"3.9": ["triton==3.9.0"]}
-_TRITON_TESTS = ["tests/backends/triton", "tests/backends/test_graph_drivers.py", "tests/lower/test_user_kernels.py"]
 _IN_PARALLEL = ["-q", "-n", "auto", "--maxprocesses", "8"]
 _STEP = "tests/test_models.py::test_training_matches_eager"
 # A transformer's and a CNN's training step: on the CPU beside eager, and then planned and built at a GPU's sizes.
@@ -50,24 +46,16 @@ def main(argv: Sequence[str]) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--torch", action="append", choices=RELEASES, help="only this release; may be repeated")
-    parser.add_argument("--triton", action="append", choices=TRITONS, help="only this Triton, on the installed PyTorch")
     parser.add_argument("--short", action="store_true", help="in place of the tests, the two training steps of CI")
     arguments, for_pytest = parser.parse_known_args(argv)
-    runs_all = not (arguments.torch or arguments.triton)
-
-    def check(python: Path, tests: Sequence[str]) -> int:
-        commands = _SHORT_CHECK if arguments.short else [("pytest", for_pytest or [*_IN_PARALLEL, *tests])]
-        return max(environments.run_module(python, module, words) for module, words in commands)
-
+    commands = _SHORT_CHECK if arguments.short else [("pytest", for_pytest or _IN_PARALLEL)]
     statuses = {}
-    for release in RELEASES if runs_all else arguments.torch or ():
-        print(label := f"PyTorch {release}", flush=True)
-        statuses[label] = check(python_for(release), [])
-    for release in TRITONS if runs_all and sys.platform == "linux" else arguments.triton or ():
-        print(label := f"Triton {release}", flush=True)
-        statuses[label] = check(environments.overlay(f"triton{release}", TRITONS[release]), _TRITON_TESTS)
-    for label, status in statuses.items():
-        print(f"{label}: {'FAILED' if status else 'passed'}")
+    for release in arguments.torch or RELEASES:
+        print(f"PyTorch {release}", flush=True)
+        python = python_for(release)
+        statuses[release] = max(environments.run_module(python, module, words) for module, words in commands)
+    for release, status in statuses.items():
+        print(f"PyTorch {release}: {'FAILED' if status else 'passed'}")
     return int(any(statuses.values()))
 
 

@@ -27,6 +27,7 @@ class RowTiler(Tiler):
         kernel = self._kernel
         self._looping = [phase for phase in kernel.phases if phase.inner]
         self._scans = any(isinstance(statement, Fold) and statement.running for statement in kernel.statements)
+        self._columnar = kernel.columnar or (not kernel.shares and self._largest_run_across())
         self._held_per_thread = self._elements_to_hold()
         strip, grid = self._strip(), self._grid()
         persistent = self._persistent() | dict.fromkeys(kernel.accumulated if strip else (), strip)
@@ -34,7 +35,7 @@ class RowTiler(Tiler):
         nested = {phase.inner: block for phase in looped if (block := self._block_of_last_axis(phase))}
         lengths = [nested.get(phase.inner) or power_of_two(self._count(phase.inner)) for phase in looped]
         held = max((strip or self._padded(inner, block) for inner, block in persistent.items()), default=1)
-        if kernel.columnar:
+        if self._columnar:
             widths = self._widths(x=self._vectors(grid["x"]))
             configs = self._column_configs(grid, held, max(lengths, default=0))
         else:
@@ -46,7 +47,7 @@ class RowTiler(Tiler):
     def _grid(self) -> dict[str, tuple[int, ...]]:
         """Columns that fill a block have x to themselves, so that what depends on the slower axes is computed once."""
         outer, axes = self._kernel.outer, tuple(range(len(self._kernel.outer)))
-        has_columns = self._kernel.columnar and len(outer) > 1 and type(outer[-1]) is int
+        has_columns = self._columnar and len(outer) > 1 and type(outer[-1]) is int
         if has_columns and fitting_block(outer[-1], power_of_two(outer[-1]), 2 * self._narrowest):
             return {"b": axes[:-1], "x": axes[-1:]}
         return {"x": axes}
@@ -98,12 +99,12 @@ class RowTiler(Tiler):
     def _persistent(self) -> dict[Shape, int]:
         kernel, target = self._kernel, self._target
         room = target.max_warps * target.warp_size * self._held_per_thread
-        if kernel.columnar:
+        if self._columnar:
             room = self._elements(target.max_warps) // self._narrowest
         static = {phase.inner for phase in self._looping if type(ix.mul(*phase.inner)) is int}
         blocks = {inner: self._holding_block(self._count(inner), room) for inner in static}
         held = {inner: block for inner, block in blocks.items() if self._padded(inner, block) <= room}
-        if kernel.columnar and self._has_many_columns() and len(self._looping) == 1:
+        if self._columnar and self._has_many_columns() and len(self._looping) == 1:
             held = {inner: block for inner, block in held.items() if block <= _SHORT_COLUMN}  # nothing is used twice
         if held and not kernel.shares and not kernel.choose("hold_rows", True, [False]):
             return {}
@@ -111,7 +112,7 @@ class RowTiler(Tiler):
 
     def _holding_block(self, length: int, room: int) -> int:
         whole = power_of_two(length)
-        if self._scans or self._kernel.columnar:
+        if self._scans or self._columnar:
             return whole
         blocks = [block for block in (whole // 4, whole // 8) if 2 * block >= self._narrowest]
         counts = {block: -(-length // block) for block in blocks if -(-length // block) <= _MOST_BLOCKS}
@@ -140,7 +141,7 @@ class RowTiler(Tiler):
     def _block_of_last_axis(self, phase: Phase) -> int | None:
         """Where r can take the last inner axis alone, with a plain loop for the others. No element then needs a
         division, and what is the same along that axis, as a channel's weight is, is loaded once for a block."""
-        if len(phase.inner) < 2 or self._kernel.columnar:
+        if len(phase.inner) < 2 or self._columnar:
             return None
         length = ix.estimate(phase.inner[-1], self._kernel.hints)
         return fitting_block(length, min(power_of_two(length), self._elements(8)), self._elements(1))
@@ -181,6 +182,12 @@ class RowTiler(Tiler):
     def _runs_across(self, access: Access) -> bool:
         last_outer, last_inner = len(self._kernel.outer) - 1, len(access.extents) - 1
         return last_outer >= 0 and access.is_contiguous(last_outer) and not access.is_contiguous(last_inner)
+
+    def _largest_run_across(self) -> bool:
+        """As in a sum of gathered rows, whose small table of positions does run along the inner axis."""
+        accesses = [access for phase in self._looping for access in self._inner_accesses(phase)]
+        most = max((access.points(self._kernel.hints) for access in accesses), default=0)
+        return bool(most) and all(self._runs_across(x) for x in accesses if x.points(self._kernel.hints) == most)
 
     def _has_many_columns(self) -> bool:
         """Whether the device is full with a thread for each few columns, so that no two threads need meet."""
