@@ -19,7 +19,9 @@ for fn in (lambda x: x + 1, lambda x: x * 2):
 
 def test_an_untested_release_gets_one_warning_and_still_compiles():
     process = subprocess.run([sys.executable, "-c", PRETEND], capture_output=True, text=True, check=True)
-    assert process.stderr.count("refcompiler is tested on PyTorch 2.11, 2.13, 2.14 and 2.16, and this is 2.99.0+cpu") == 1
+    assert (
+        process.stderr.count("refcompiler is tested on PyTorch 2.11, 2.13, 2.14 and 2.16, and this is 2.99.0+cpu") == 1
+    )
     assert process.stdout.split() == ["2.0", "2.0"]
 
 

@@ -101,6 +101,8 @@ class RowTiler(Tiler):
         room = target.max_warps * target.warp_size * self._held_per_thread
         if self._columnar:
             room = self._elements(target.max_warps) // self._narrowest
+        elif (rows := self._fewest_rows()) > 1:
+            room = min(room, self._room_for_tiles() // rows)
         static = {phase.inner for phase in self._looping if type(ix.mul(*phase.inner)) is int}
         blocks = {inner: self._holding_block(self._count(inner), room) for inner in static}
         held = {inner: block for inner, block in blocks.items() if self._padded(inner, block) <= room}
@@ -155,9 +157,6 @@ class RowTiler(Tiler):
         per_thread = self._per_thread if looped else min(per_thread, self._held_per_thread)
         if not looped and held < target.warp_size * 16:  # a thread's further elements would be of other rows
             per_thread = min(per_thread, max(self._per_thread, 16 if self._per_thread >= 8 else 0))
-        # An access whose neighbours are in the next rows needs a sector's worth of those.
-        sideways = [a for phase in self._looping for a in self._inner_accesses(phase) if self._runs_across(a)]
-        fewest = max((SECTOR // access.size for access in sideways), default=1)
 
         def config(warps: int, x: int | None = None) -> Config:
             elements = warps * target.warp_size * per_thread
@@ -168,8 +167,7 @@ class RowTiler(Tiler):
                     x = min(x, power_of_two(-(-rows // kernel.shares)))
                 else:
                     x = self._spread(x, rows, least=_power_below(target.warp_size * per_thread // length))
-                # Those rows' values are live together with the ones that Triton turns round, so there is less room.
-                x = max(x, min(fewest, _power_below(target.max_warps * target.warp_size * 8 // held)))
+                x = max(x, min(self._fewest_rows(), _power_below(self._room_for_tiles() // held)))
             room = target.max_warps * target.warp_size * max(per_thread, self._held_per_thread)
             x = min(x, power_of_two(rows), _power_below(room // held))
             r = min(looped, max(elements // x, 2))
@@ -183,6 +181,15 @@ class RowTiler(Tiler):
         last_outer, last_inner = len(self._kernel.outer) - 1, len(access.extents) - 1
         return last_outer >= 0 and access.is_contiguous(last_outer) and not access.is_contiguous(last_inner)
 
+    def _fewest_rows(self) -> int:
+        """An access whose neighbours are in the next rows needs a sector's worth of those in a block."""
+        sideways = [x for phase in self._looping for x in self._inner_accesses(phase) if self._runs_across(x)]
+        return max((SECTOR // access.size for access in sideways), default=1)
+
+    def _room_for_tiles(self) -> int:
+        """The elements that a program can hold where some are transposed, and so live in two layouts at once."""
+        return self._target.max_warps * self._target.warp_size * 8
+
     def _largest_run_across(self) -> bool:
         """As in a sum of gathered rows, whose small table of positions does run along the inner axis."""
         accesses = [access for phase in self._looping for access in self._inner_accesses(phase)]
@@ -191,7 +198,8 @@ class RowTiler(Tiler):
 
     def _has_many_columns(self) -> bool:
         """Whether the device is full with a thread for each few columns, so that no two threads need meet."""
-        return not self._scans and self._count(self._kernel.outer) >= self._target.programs * 4 * NARROWEST_TILE
+        is_wide = self._count(self._kernel.outer) >= self._target.programs * 4 * NARROWEST_TILE
+        return is_wide and not self._scans and self._largest_run_across()
 
     def _column_configs(self, grid: dict[str, tuple[int, ...]], held: int, looped: int) -> list[Config]:
         outer, narrowest = self._kernel.outer, self._narrowest

@@ -62,9 +62,19 @@ def rotate_halves(x):
         (lambda x: F.pixel_shuffle(x, 2), [(2, 64, 64, 64)], BF16, 1.1),
         (lambda x: x.permute(0, 2, 3, 1).contiguous(), [(8, 3, 128, 128)], torch.float32, 1.2),
         (lambda x: x.mT.contiguous(), [(8, 197, 385)], torch.float32, 1.4),
+        (lambda a, b: (a + b.T).sum(-1), [(600, 2048), (2048, 600)], torch.float32, 1.3),
         (rotate_halves, [(4096, 128)], BF16, 1.6),
     ],
-    ids=["odd rows", "odd length", "mixed widths", "pixel shuffle", "three channels", "odd transpose", "halves"],
+    ids=[
+        "odd rows",
+        "odd length",
+        "mixed widths",
+        "pixel shuffle",
+        "three channels",
+        "odd transpose",
+        "sideways",
+        "halves",
+    ],
 )
 def test_no_access_is_spread_out_for_the_sake_of_anothers_vectors(fn, shapes, dtype, most):
     (kernel,) = GPU.check(fn, *(torch.randint(9, shape).to(dtype) for shape in shapes)).kernels
