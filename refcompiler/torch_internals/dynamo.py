@@ -66,7 +66,9 @@ def optimize(
 
 
 def is_part_of_dynamo(module_name: str) -> bool:
-    return module_name.startswith("torch._dynamo.")
+    """Guards run under two of its modules, or under a user's frame, and must see the same under each."""
+    runs_guards = module_name in ("torch._dynamo.guards", "torch._dynamo.eval_frame")
+    return module_name.startswith("torch._dynamo.") and not runs_guards
 
 
 def bare_call(compiled: torch.nn.Module) -> Callable[..., Any]:

@@ -117,7 +117,7 @@ def test_empty_and_zero_dimensional_tensors(target):
     target.check(fn, torch.randn(0, 3), torch.tensor(2.5))
     with pytest.raises((RuntimeError, IndexError)):
         target.compile(lambda x: F.interpolate(x, size=4))(torch.randn(1, 1, 0, device=target.tensors))
-    with pytest.raises(RuntimeError, match="not implemented"):
+    with pytest.raises(RuntimeError, match=r"not implemented|floating point or complex"):
         target.compile(lambda n: n.logcumsumexp(0))(torch.tensor(3, device=target.tensors))
 
 
