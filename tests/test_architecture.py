@@ -126,3 +126,12 @@ def test_the_rule_catches_a_breach(rule, path, code):
 def test_each_folder_of_tests_mirrors_one_of_the_source():
     folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
     assert folders <= {"ir", "backends", *(path.name for path in (ROOT / "refcompiler").iterdir())}
+
+
+def test_no_name_hides_another_in_the_package_of_pytorchs_internals():
+    """It gathers all that its modules define, so the later of two would silently stand for both."""
+    modules = [tree for path, tree in SOURCES.items() if path.startswith("refcompiler/torch_internals/")]
+    definitions = [node for tree in modules for node in tree.body]
+    names = [node.name for node in definitions if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [target.id for node in definitions for target in getattr(node, "targets", ()) if hasattr(target, "id")]
+    assert {name for name in names if not name.startswith("_") and names.count(name) > 1} == set()

@@ -91,7 +91,7 @@ def _computes(node: fx.Node) -> bool:
     """
     if example(node) is None or node.meta.get("unbacked_bindings"):
         return False
-    if any(map(internals.is_transformed, flat(example([node, *node.all_input_nodes])))):
+    if any(map(internals.is_func_wrapper, flat(example([node, *node.all_input_nodes])))):
         return False
     if node.op == "call_method":
         return hasattr(torch.Tensor, str(node.target))

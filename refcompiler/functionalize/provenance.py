@@ -33,7 +33,7 @@ def name_results(joint: fx.GraphModule, captured: fx.GraphModule) -> None:
     if any(isinstance(child, fx.GraphModule) for child in captured.children()):
         return  # a body's nodes have names of their own, and may have a backward of their own
     values = flat(example(list(captured.graph.nodes)))
-    if any(internals.is_transformed(x) for x in values):
+    if any(internals.is_func_wrapper(x) for x in values):
         return  # under a transform of torch.func, a node's result is not what its ATen nodes compute
     traced_from: dict[str, set[fx.Node]] = defaultdict(set)
     for node in joint.graph.nodes:

@@ -119,7 +119,7 @@ def _has_untrue_inverse(views: list[fx.Node]) -> bool:
 
 def _is_transformed(write: fx.Node, views: list[fx.Node]) -> bool:
     """Strides say nothing of the memory of a tensor that `torch.func` has wrapped. So a write to one stays as it is."""
-    if not internals.is_transformed(example(views[-1])):
+    if not internals.is_func_wrapper(example(views[-1])):
         return False
     if any(_loses_elements(source, node) for source, node in itertools.pairwise(views)):
         _refuse(write, "writes through windows or an expansion, inside a transform of torch.func")

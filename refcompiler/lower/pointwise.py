@@ -78,9 +78,19 @@ elementwise(aten.addcdiv, operands=3)(lambda x, y, z, *, value=1: x + y * value 
 elementwise(aten.reciprocal)(lambda x: 1 / x)
 lowers(aten.rsqrt)(lambda b, x: b.rsqrt(promote(x, b.dtype)))
 elementwise(aten.frac)(lambda x: x - trunc(x))
-elementwise(aten.angle)(lambda x: where(x < 0, math.pi, where(x.ne(x), x, 0)))
 elementwise(aten.deg2rad)(lambda x: x * (math.pi / 180))
 elementwise(aten.rad2deg)(lambda x: x * (180 / math.pi))
+
+
+@functools.cache
+def _minus_zero_has_an_angle() -> bool:
+    """Later releases of PyTorch give it pi, and earlier ones 0."""
+    return bool(torch.tensor(-0.0, device="cpu").angle())
+
+
+@elementwise(aten.angle)
+def angle(x: Array) -> Array:
+    return where(x.ne(x), x, where(signbit(x) if _minus_zero_has_an_angle() else x < 0, math.pi, as_array(0, x.dtype)))
 
 
 @elementwise(prims.fma, operands=3)

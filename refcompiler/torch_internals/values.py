@@ -53,14 +53,14 @@ def is_fake(x: object) -> bool:
     return isinstance(x, FakeTensor)
 
 
-def is_transformed(x: object) -> bool:
+def is_func_wrapper(x: object) -> bool:
     """Whether it is a wrapper in which `torch.func` holds a tensor. Its type is Tensor, but it has no memory."""
     return isinstance(x, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 def unwrapped(x: Any) -> Any:
     """The tensor that has the memory, if this is one that `torch.func` has batched or tracks."""
-    while is_transformed(x):
+    while is_func_wrapper(x):
         x = torch._C._functorch.get_unwrapped(x)
     return x
 
@@ -68,7 +68,7 @@ def unwrapped(x: Any) -> Any:
 def is_strided(x: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor, real or traced, of no subclass, with one block of memory and strides into it."""
     is_ordinary = isinstance(x, torch.Tensor) and type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
-    if not is_ordinary or is_transformed(x):
+    if not is_ordinary or is_func_wrapper(x):
         return False
     return x.layout == torch.strided and not (x.is_nested or x.is_quantized)  # type: ignore[attr-defined]
 
