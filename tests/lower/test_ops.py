@@ -268,7 +268,8 @@ def test_a_source_that_is_too_short_for_its_mask_raises(target):
 def test_what_tracing_does_not_check_is_refused_as_in_eager(op):
     with pytest.raises(RuntimeError) as eager:
         op(torch.ones(2, 2))
-    with pytest.raises(RuntimeError, match=re.escape(str(eager.value))):
+    # A release whose tracing does check the mask spells its dtype in Python's way.
+    with pytest.raises(RuntimeError, match=re.escape(str(eager.value).removesuffix("Byte"))):
         CPU.compile(op)(torch.ones(2, 2))
 
 
