@@ -42,7 +42,7 @@ _H100 = SimpleNamespace(
 def _install_h100() -> None:
     driver = SimpleNamespace(get_current_target=lambda: _TARGET, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
-    torch.utils._triton.has_triton = lambda: True
+    torch.utils._triton.has_triton = lambda **kinds: True
     answers = {"get_device_properties": _H100, "get_device_capability": (9, 0), "get_device_name": _H100.name}
     for name, answer in (answers | {"current_device": 0}).items():
         setattr(torch.cuda, name, lambda *_, answer=answer: answer)

@@ -97,7 +97,7 @@ def _writes(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
         sources = (x for x in node.all_input_nodes if x in paths and storages[x] & storages[node])
         if source := next(sources, None):
             paths[node] = paths[source] if value is example(source) else [*paths[source], node]
-        elif internals.is_strided(value):
+        elif internals.is_strided(internals.unwrapped(value)):
             paths[node] = [node]
         for destination in destinations(node):
             if destination in paths and isinstance(example(destination), torch.Tensor):

@@ -62,7 +62,7 @@ def target(request):
     machine.get_benchmarker = lambda: lambda run, quantiles: (run(), run(), [1.0] * 3)[-1]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", machine))
-        stack.enter_context(mock.patch("torch.utils._triton.has_triton", lambda: True))
+        stack.enter_context(mock.patch("torch.utils._triton.has_triton", lambda **kinds: True))
         yield Target("cuda", emulate=True)
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import refcompiler
-from tests.harness import Counted, leaf
+from tests.harness import FROM_TORCH_2_16, Counted, leaf
 
 
 def orders(fn, count, *inputs):
@@ -159,6 +159,9 @@ def test_an_op_with_no_second_derivative_raises_only_when_asked():
     x = leaf(4, 3)
     (first,) = grad(refcompiler.compile(fn)(x).sum(), x, create_graph=True)
     assert_close(first, grad(fn(x).sum(), x)[0])
+    if FROM_TORCH_2_16:  # which has one
+        assert_close(grad(first.sum(), x), grad(grad(fn(x).sum(), x, create_graph=True)[0].sum(), x))
+        return
     with pytest.raises(RuntimeError, match="_cdist_backward"):
         first.sum().backward()
 

@@ -1,5 +1,6 @@
 """Saving and loading by PyTorch's own conventions."""
 
+import contextlib
 import io
 import os
 import subprocess
@@ -26,6 +27,13 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "function.pt"
+
+
+@pytest.fixture
+def saving_enabled():
+    """PyTorch 2.11 asks for this where it is not our `compile` that makes the function."""
+    with torch._dynamo.config.patch(enable_aot_compile=True) if IS_TORCH_2_11 else contextlib.nullcontext():
+        yield
 
 
 def save(compiled, path, *args):
@@ -67,7 +75,7 @@ def test_a_loaded_function_has_second_derivatives(path):
     assert_close(curvature(load(path)), curvature(block), rtol=1e-3, atol=1e-3)
 
 
-def test_a_module_trains_after_loading(monkeypatch):
+def test_a_module_trains_after_loading(monkeypatch, saving_enabled):
     x = torch.randn(3, 2, 6, 6)
     compiled = refcompiler.compile(network(), fullgraph=True)
     compiled._aot_compile([ModelInput((x,), {}, [])])
@@ -181,7 +189,7 @@ def in_a_new_process(code, **environment):
     return done
 
 
-def test_a_new_process_needs_no_compiler_and_no_cache(path, tmp_path):
+def test_a_new_process_needs_no_compiler_and_no_cache(path, tmp_path, saving_enabled):
     save(torch.compile(block, backend="refcompiler", fullgraph=True), path, *inputs(trains=True))
     code = f"check(torch.compiler.load_compiled_function(open({str(path)!r}, 'rb')), trains=True)"
     in_a_new_process(code, PATH="", CC="", REFCOMPILER_CACHE_DIR=str(tmp_path / "empty"))
