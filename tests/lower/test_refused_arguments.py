@@ -79,7 +79,9 @@ def test_sizes_that_stop_fitting_are_caught_on_a_later_call(length):
     fast.compiled(x, mask)
     fast.check(ones(12), flags(12))
     assert not fast.library_ops
-    with pytest.raises((RuntimeError, IndexError), match=r"(?s)(do not fit together|does not match the shape).*x\[mask\] = 0"):
+    with pytest.raises(
+        (RuntimeError, IndexError), match=r"(?s)(do not fit together|does not match the shape).*x\[mask\] = 0"
+    ):
         fast.compiled(ones(12), flags(length))
 
 
