@@ -24,6 +24,8 @@ from refcompiler.lower import generate, library, registry
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
 
+# These arguments say what to copy. Here the copies are steps of the program, and are of whole values.
+_ABOUT_COPIES = ("tensors_to_clone", "tensor_bases")
 _VIEW_OF = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
@@ -48,7 +50,7 @@ class UserKernels:
         aliases = defaultdict(list)
         for name, storage in internals.user_kernel_storages(node).items():
             aliases[storage, env[given[name]].load.value].append(name)
-        call = library.for_host(b, env, {key: x for key, x in node.kwargs.items() if key != "tensors_to_clone"})
+        call = library.for_host(b, env, {key: x for key, x in node.kwargs.items() if key not in _ABOUT_COPIES})
         updates, views = [], {}
         for (_, old), names in aliases.items():
             if any(name in written for name in names):
