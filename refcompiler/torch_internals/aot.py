@@ -93,7 +93,7 @@ def _keeping_linalg_checks() -> Iterator[None]:
 def _compiling() -> contextlib.AbstractContextManager[object]:
     """Makes `torch.compiler.is_compiling()` true. Or a compiled function in another thread thinks that FX traces it."""
     if session := getattr(torch.compiler, "_compile_session_context", None):
-        return session()  # type: ignore[no-any-return]
+        return session()
     return mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # PyTorch 2.11 has only the flag
 
 
