@@ -27,12 +27,8 @@ def _workload(make: Maker, function: Callable[..., Any], *inputs: Tensor, random
     return Workload(function, inputs, torch.empty_like(result).copy_(make.constant(*result.shape)), random)
 
 
-def _sized(make: Maker, *full: int, small: tuple[int, ...]) -> tuple[int, ...]:
-    return small if make.small else full
-
-
 def _images(make: Maker, *full: int, channels_last: bool = False) -> Tensor:
-    count, channels, side = _sized(make, *full, small=(2, 16, 10))
+    count, channels, side = make.sizes_anywhere(*full, small=(2, 16, 10))
     if channels_last:
         return make.constant(count, side, side, channels).permute(0, 3, 1, 2).requires_grad_(make.backward)
     return make.variable(count, channels, side, side)
@@ -60,7 +56,7 @@ def _built_in_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def over_rows(function: Callable[..., Tensor], rows: int, width: int, make: Maker, symbolic: bool = False) -> Workload:
-    rows, width = _sized(make, rows, width, small=(67, min(width, 40 + width % 7)))
+    rows, width = make.sizes_anywhere(rows, width, small=(67, min(width, 40 + width % 7)))
     inputs = make.variable(rows, width), *(make.variable(width) for _ in range(function.__code__.co_argcount - 1))
     for x in inputs if symbolic else ():
         torch._dynamo.mark_dynamic(x, list(range(x.dim())))
@@ -87,7 +83,7 @@ def dropout_layer_norm(make: Maker) -> Workload:
     def program(x: Tensor, shift: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return _layer_norm(F.dropout(x + shift, 0.1) + residual, weight, bias)
 
-    rows, width = _sized(make, 16384, 1024, small=(9, 48))
+    rows, width = make.sizes_anywhere(16384, 1024, small=(9, 48))
     shapes = (rows, width), (width,), (rows, width), (width,), (width,)
     return _workload(make, program, *(make.variable(*shape) for shape in shapes), random=True)
 
@@ -97,7 +93,7 @@ def masked_softmax(make: Maker) -> Workload:
         padding = torch.arange(scores.shape[-1], device=scores.device) > lengths[:, None, None, None]
         return (scores * 0.125).masked_fill(padding, -torch.inf).softmax(-1)
 
-    batch, heads, length = _sized(make, 32, 12, 197, small=(2, 3, 19))
+    batch, heads, length = make.sizes_anywhere(32, 12, 197, small=(2, 3, 19))
     return _workload(make, program, make.variable(batch, heads, length, length), make.integers(batch, below=length))
 
 
@@ -110,7 +106,7 @@ def rotary_halves(make: Maker) -> Workload:
         first, second = x.chunk(2, -1)
         return x * cos + torch.cat((-second, first), -1) * sin
 
-    shape = _, length, _, width = _sized(make, 4, 2048, 32, 128, small=(2, 5, 3, 16))
+    shape = _, length, _, width = make.sizes_anywhere(4, 2048, 32, 128, small=(2, 5, 3, 16))
     tables = make.constant(length, width), make.constant(length, width)
     return _workload(make, program, make.variable(*shape), make.variable(width), *tables)
 
@@ -120,14 +116,16 @@ def rotary_pairs(make: Maker) -> Workload:
         even, odd = x.float().unflatten(-1, (-1, 2)).unbind(-1)
         return torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1).flatten(-2).to(x.dtype)
 
-    shape = _, length, _, width = _sized(make, 4, 2048, 32, 128, small=(2, 5, 3, 16))
+    shape = _, length, _, width = make.sizes_anywhere(4, 2048, 32, 128, small=(2, 5, 3, 16))
     return _workload(
         make, program, make.variable(*shape), *(make.constant(length, 1, width // 2).float() for _ in "cs")
     )
 
 
 def transpose(make: Maker) -> Workload:
-    return _workload(make, lambda x: x.t().contiguous(), make.constant(*_sized(make, 8192, 4096, small=(37, 24))))
+    return _workload(
+        make, lambda x: x.t().contiguous(), make.constant(*make.sizes_anywhere(8192, 4096, small=(37, 24)))
+    )
 
 
 def to_channels_last(channels: int, make: Maker) -> Workload:
@@ -144,7 +142,7 @@ def shifted_windows(make: Maker) -> Workload:
         windows = x.roll((-3, -3), (1, 2)).view(count, side // 7, 7, side // 7, 7, channels)
         return windows.transpose(2, 3).reshape(-1, 49, channels)
 
-    return _workload(make, program, make.constant(*_sized(make, 64, 56, 56, 96, small=(2, 14, 14, 8))))
+    return _workload(make, program, make.constant(*make.sizes_anywhere(64, 56, 56, 96, small=(2, 14, 14, 8))))
 
 
 def pixel_shuffle(make: Maker) -> Workload:
@@ -152,7 +150,7 @@ def pixel_shuffle(make: Maker) -> Workload:
 
 
 def repeat_heads(make: Maker) -> Workload:
-    shape = _sized(make, 4, 8, 2048, 128, small=(2, 2, 5, 16))
+    shape = make.sizes_anywhere(4, 8, 2048, 128, small=(2, 2, 5, 16))
     return _workload(make, lambda x: x.repeat_interleave(4, 1), make.variable(*shape))
 
 
@@ -163,23 +161,23 @@ def embeddings(make: Maker) -> Workload:
     def program(tokens: Tensor, table: Tensor, positions: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return _layer_norm(F.embedding(tokens, table) + positions, weight, bias)
 
-    batch, length, words, width = _sized(make, 32, 512, 30522, 768, small=(2, 7, 50, 24))
+    batch, length, words, width = make.sizes_anywhere(32, 512, 30522, 768, small=(2, 7, 50, 24))
     parameters = make.variable(words, width), make.variable(length, width), make.variable(width), make.variable(width)
     return _workload(make, program, make.integers(batch, length, below=words), *parameters)
 
 
 def gather_rows(width: int, make: Maker) -> Workload:
-    rows, picks = _sized(make, 100_000, (1 << 25) // width, small=(30, 45))
+    rows, picks = make.sizes_anywhere(100_000, (1 << 25) // width, small=(30, 45))
     return _workload(make, lambda x, at: x[at], make.constant(rows, width), make.integers(picks, below=rows))
 
 
 def gather_columns(make: Maker) -> Workload:
-    rows, width = _sized(make, 8192, 4096, small=(7, 40))
+    rows, width = make.sizes_anywhere(8192, 4096, small=(7, 40))
     return _workload(make, lambda x, at: x[:, at], make.constant(rows, width), make.integers(width // 2, below=width))
 
 
 def pooled_embeddings(make: Maker) -> Workload:
-    bags, each, rows, width = _sized(make, 16384, 20, 1_000_000, 128, small=(5, 3, 40, 16))
+    bags, each, rows, width = make.sizes_anywhere(16384, 20, 1_000_000, 128, small=(5, 3, 40, 16))
     inputs = make.integers(bags, each, below=rows), make.constant(rows, width)
     return _workload(make, lambda at, table: F.embedding(at, table).mean(1), *inputs)
 
@@ -188,7 +186,7 @@ def token_log_probabilities(make: Maker) -> Workload:
     def program(logits: Tensor, tokens: Tensor) -> Tensor:
         return logits.float().log_softmax(-1).gather(-1, tokens[:, None])
 
-    rows, words = _sized(make, 2048, 128256, small=(6, 101))
+    rows, words = make.sizes_anywhere(2048, 128256, small=(6, 101))
     return _workload(make, program, make.variable(rows, words), make.integers(rows, below=words))
 
 
@@ -198,7 +196,7 @@ def graph_messages(how: str, width: int, make: Maker) -> Workload:
             return torch.zeros_like(x).index_add(0, to, x[start])
         return torch.zeros_like(x).scatter_reduce(0, to[:, None].expand(-1, width), x[start], how, include_self=False)
 
-    nodes, edges = _sized(make, 100_000, 1_000_000, small=(20, 70))
+    nodes, edges = make.sizes_anywhere(100_000, 1_000_000, small=(20, 70))
     return _workload(make, program, make.variable(nodes, width), *(make.integers(edges, below=nodes) for _ in "st"))
 
 
@@ -206,7 +204,7 @@ def combine_experts(make: Maker) -> Workload:
     def program(x: Tensor, results: Tensor, weights: Tensor, tokens: Tensor) -> Tensor:
         return x.index_add(0, tokens, results * weights[:, None])
 
-    rows, width = _sized(make, 8192, 4096, small=(10, 24))
+    rows, width = make.sizes_anywhere(8192, 4096, small=(10, 24))
     inputs = make.variable(rows, width), make.variable(2 * rows, width), make.variable(2 * rows)
     return _workload(make, program, *inputs, make.integers(2 * rows, below=rows))
 
@@ -215,7 +213,7 @@ def count_tokens(make: Maker) -> Workload:
     def program(counts: Tensor, tokens: Tensor) -> Tensor:
         return counts.scatter_add(1, tokens, torch.ones_like(tokens, dtype=counts.dtype))
 
-    batch, words, length = _sized(make, 256, 32000, 4096, small=(3, 30, 11))
+    batch, words, length = make.sizes_anywhere(256, 32000, 4096, small=(3, 30, 11))
     return _workload(make, program, make.constant(batch, words), make.integers(batch, length, below=words))
 
 
@@ -227,7 +225,7 @@ def route(make: Maker) -> Workload:
         weights, experts = logits.softmax(-1).topk(2)
         return weights / weights.sum(-1, keepdim=True), experts
 
-    return _workload(make, program, make.constant(*_sized(make, 65536, 64, small=(9, 8))))
+    return _workload(make, program, make.constant(*make.sizes_anywhere(65536, 64, small=(9, 8))))
 
 
 def balance_loss(make: Maker) -> Workload:
@@ -235,7 +233,7 @@ def balance_loss(make: Maker) -> Workload:
         load = F.one_hot(experts, logits.shape[-1]).float().mean((0, 1))
         return (load * logits.softmax(-1).mean(0)).sum()
 
-    tokens, experts = _sized(make, 65536, 64, small=(33, 8))
+    tokens, experts = make.sizes_anywhere(65536, 64, small=(33, 8))
     return _workload(make, program, make.variable(tokens, experts), make.integers(tokens, 2, below=experts))
 
 
@@ -243,7 +241,7 @@ def sample(make: Maker) -> Workload:
     def program(logits: Tensor, temperature: Tensor, noise: Tensor) -> Tensor:
         return ((logits / temperature).softmax(-1) / noise).argmax(-1)
 
-    batch, words = _sized(make, 64, 128256, small=(3, 101))
+    batch, words = make.sizes_anywhere(64, 128256, small=(3, 101))
     return _workload(make, program, make.constant(batch, words), *(make.constant(batch, n).exp() for n in (1, words)))
 
 
@@ -251,7 +249,7 @@ def nucleus(make: Maker) -> Workload:
     def program(ordered: Tensor) -> Tensor:
         return ordered.masked_fill(ordered.softmax(-1).cumsum(-1) <= 0.1, -torch.inf)
 
-    return _workload(make, program, make.constant(*_sized(make, 256, 32000, small=(3, 101))))
+    return _workload(make, program, make.constant(*make.sizes_anywhere(256, 32000, small=(3, 101))))
 
 
 # Pooling and resizing
@@ -284,7 +282,7 @@ def update_cache(make: Maker) -> Workload:
         values.index_copy_(2, at, value.transpose(1, 2))
         return ()
 
-    batch, heads, room, new, width = _sized(make, 16, 8, 4096, 512, 128, small=(2, 2, 9, 1, 16))
+    batch, heads, room, new, width = make.sizes_anywhere(16, 8, 4096, 512, 128, small=(2, 2, 9, 1, 16))
     caches, news = ([make.constant(batch, *shape, width) for _ in "kv"] for shape in ((heads, room), (new, heads)))
     return _workload(make, program, *caches, *news, make.integers(new, below=room))
 
@@ -294,20 +292,20 @@ def update_paged_cache(make: Maker) -> Workload:
         cache[slots // 16, slots % 16] = new
         return ()
 
-    pages, tokens, heads, width = _sized(make, 8192, 8192, 8, 128, small=(3, 1, 2, 16))
+    pages, tokens, heads, width = make.sizes_anywhere(8192, 8192, 8, 128, small=(3, 1, 2, 16))
     inputs = make.constant(pages, 16, heads, width), make.constant(tokens, heads, width)
     return _workload(make, program, *inputs, make.integers(tokens, below=16 * pages))
 
 
 def grow_cache(make: Maker) -> Workload:
-    batch, heads, length, width = _sized(make, 16, 8, 2047, 128, small=(2, 2, 5, 16))
+    batch, heads, length, width = make.sizes_anywhere(16, 8, 2047, 128, small=(2, 2, 5, 16))
     inputs = make.constant(batch, heads, length, width), make.constant(batch, heads, 1, width)
     torch._dynamo.mark_dynamic(inputs[0], 2)
     return _workload(make, lambda old, new: torch.cat((old, new), 2), *inputs)
 
 
 def narrow(make: Maker) -> Workload:
-    return _workload(make, lambda x: x.to(BF16), make.constant(*_sized(make, 8191, 4097, small=(5, 37))))
+    return _workload(make, lambda x: x.to(BF16), make.constant(*make.sizes_anywhere(8191, 4097, small=(5, 37))))
 
 
 def quantize_rows(dtype: torch.dtype, make: Maker) -> Workload:
@@ -317,14 +315,14 @@ def quantize_rows(dtype: torch.dtype, make: Maker) -> Workload:
         scaled = (x.float() / scale).clamp(-largest, largest)
         return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scale
 
-    return _workload(make, program, make.constant(*_sized(make, 8192, 4096, small=(5, 48))))
+    return _workload(make, program, make.constant(*make.sizes_anywhere(8192, 4096, small=(5, 48))))
 
 
 def dequantize_blocks(make: Maker) -> Workload:
     def program(weight: Tensor, scales: Tensor) -> Tensor:
         return (weight.float().unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1).to(BF16)
 
-    rows, blocks, each = _sized(make, 8192, 32, 128, small=(5, 3, 16))
+    rows, blocks, each = make.sizes_anywhere(8192, 32, 128, small=(5, 3, 16))
     return _workload(
         make, program, make.constant(rows, blocks * each).to(torch.float8_e4m3fn), make.constant(rows, blocks)
     )

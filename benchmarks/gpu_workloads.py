@@ -18,29 +18,25 @@ from benchmarks.programs import Maker, Program
 from benchmarks.workload import Workload
 
 
-def _sizes(make: Maker, *full: int, small: tuple[int, ...]) -> tuple[int, ...]:
-    return small if make.small else full
-
-
 def batch_norm(make: Maker) -> Workload:
     def program(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.batch_norm(x, mean, variance, weight, bias, training=True)
 
-    images, side, channels = _sizes(make, 64, 56, 256, small=(4, 9, 24))
+    images, side, channels = make.sizes_anywhere(64, 56, 256, small=(4, 9, 24))
     mean, variance, weight, bias = (make.constant(channels).float() for _ in range(4))
     x = make.constant(images, side, side, channels).permute(0, 3, 1, 2)
     return Workload(program, (x, mean, variance.abs(), weight, bias))
 
 
 def column_sums(make: Maker) -> Workload:
-    return Workload(lambda x: x.sum(0), (make.constant(*_sizes(make, 32768, 768, small=(523, 40))),))
+    return Workload(lambda x: x.sum(0), (make.constant(*make.sizes_anywhere(32768, 768, small=(523, 40))),))
 
 
 def layer_norm(make: Maker) -> Workload:
     def program(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x, weight.shape, weight, bias)
 
-    rows, width = _sizes(make, 32768, 768, small=(301, 48))
+    rows, width = make.sizes_anywhere(32768, 768, small=(301, 48))
     inputs = make.variable(rows, width), make.variable(width), make.variable(width)
     return Workload(program, inputs, make.cotangent(rows, width))
 
@@ -49,13 +45,13 @@ def cross_entropy(make: Maker) -> Workload:
     def program(logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels)
 
-    tokens, classes = _sizes(make, 8192, 50257, small=(6, 5003))
+    tokens, classes = make.sizes_anywhere(8192, 50257, small=(6, 5003))
     inputs = make.variable(tokens, classes, scale=3.0), make.integers(tokens, below=classes)
     return Workload(program, inputs, make.cotangent())
 
 
 def cumsum(make: Maker) -> Workload:
-    return Workload(lambda x: x.cumsum(0), (make.constant(*_sizes(make, 1 << 24, small=(20011,))),))
+    return Workload(lambda x: x.cumsum(0), (make.constant(*make.sizes_anywhere(1 << 24, small=(20011,))),))
 
 
 def adamw_many(make: Maker) -> Workload:
@@ -67,7 +63,7 @@ def adamw_many(make: Maker) -> Workload:
         adamw(weights, gradients, means, squares, [], steps, **flags, **settings)
         return ()
 
-    layers, width = _sizes(make, 4, 768, small=(1, 6))
+    layers, width = make.sizes_anywhere(4, 768, small=(1, 6))
     # The twelve parameters of a GPT-2 layer.
     matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     inputs = []

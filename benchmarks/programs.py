@@ -29,6 +29,10 @@ class Maker:
             return small if self.small else full
         return large or (ACCELERATOR_SCALE * full[0], *full[1:])
 
+    def sizes_anywhere(self, *full: int, small: tuple[int, ...]) -> tuple[int, ...]:
+        """For a program whose full sizes are a GPU's already, and so are not scaled for one."""
+        return small if self.small else full
+
     def constant(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.generator) * scale).to(self.device, self.dtype)
 

@@ -40,7 +40,7 @@ def draw_masks_first(program: pg.Program) -> pg.Program:
             (x, probability, is_training), (result, _) = step.args, step.results
             # At 0 and 1 eager draws nothing. A view may be dense in another way than the tensor that stands in for it.
             is_drawn = is_training is not False and type(probability) is float and 0 < probability < 1
-            is_dense = x.value in maps and x.shape == x.value.shape and x.is_whole
+            is_dense = x.value in maps and x.is_whole
             if is_drawn and is_dense and x.value.dtype.is_floating_point and stored.isdisjoint((x.value, result)):
                 _apply_outside(editor, step)
                 continue

@@ -24,9 +24,9 @@ from refcompiler.ir.array import ALWAYS, Array, guarded, in_range
 from refcompiler.ir.index import Shape
 from refcompiler.ir.ops import HALVES
 from refcompiler.schedule.editor import Editor
+from refcompiler.schedule.products import OUT_MATMULS
 from refcompiler.schedule.simplify import remove_dead_steps
 
-_MATMULS = ("aten.mm.out", "aten.bmm.out", "aten.addmm.out", "aten.baddbmm.out")
 # An H100 does 2^30 multiplications in the time of a launch, and about 500 in the time that it copies a half. A product
 # that is not aligned is taken to last twice as long or more.
 _FEWEST_MULTIPLICATIONS, _MULTIPLICATIONS_FOR_A_COPY = 1 << 30, 256
@@ -34,7 +34,7 @@ _FEWEST_MULTIPLICATIONS, _MULTIPLICATIONS_FOR_A_COPY = 1 << 30, 256
 
 def pad_library_products(program: pg.Program, targets: Targets, tf32: Container[str]) -> pg.Program:
     """`tf32` has the device types on which float32 goes to the matrix units too."""
-    calls = [step for step in program.steps if isinstance(step, pg.Extern) and step.op.path in _MATMULS]
+    calls = [step for step in program.steps if isinstance(step, pg.Extern) and step.op.path in OUT_MATMULS]
     wanted = {}
     for call in calls:
         where, dtype = call.results.device, call.results.dtype
@@ -77,7 +77,7 @@ class _Padder(Editor):
         self.padded: dict[tuple[ex.Expr, Shape, Shape], pg.Ref] = {}  # a gradient is an operand of two products
         others = (step for step in program.steps if isinstance(step, pg.Host))
         self.needed_whole = {*program.returned}.union(
-            *(step.reads for step in others if not (isinstance(step, pg.Extern) and step.op.path in _MATMULS))
+            *(step.reads for step in others if not (isinstance(step, pg.Extern) and step.op.path in OUT_MATMULS))
         )
 
     def add(self, step: pg.Step) -> None:

@@ -26,7 +26,8 @@ from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
 from refcompiler.schedule.wide import keep_rows_together
 
-_MATMULS = ("aten.mm.out", "aten.bmm.out", "aten.addmm.out", "aten.baddbmm.out", "aten._int_mm.default")
+OUT_MATMULS = ("aten.mm.out", "aten.bmm.out", "aten.addmm.out", "aten.baddbmm.out")  # they fill a buffer of ours
+_MATMULS = (*OUT_MATMULS, "aten._int_mm.default")
 _DTYPES = HALVES | {torch.float32, torch.int8}
 _SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)  # products in a small network, and multiplications in its largest
 
