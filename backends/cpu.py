@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, launch, library, library_wins, pairs, product, thin, toolchain
+from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, toolchain
+from refcompiler.backends.c.config import CpuConfig
+from refcompiler.backends.c.configure import Machine, configure
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.device import (
     BatchEntry,
     BuildOptions,
@@ -19,31 +21,17 @@ from refcompiler.backends.device import (
     Launcher,
     ProductShape,
 )
+from refcompiler.ir import tile
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.index import Symbol
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES, FLOAT8S
-
-_SMALLEST_PRODUCT = 1 << 22  # multiplications; below this a kernel of its own is not worth its build time
-_SMALLEST_THIN_PRODUCT = 1 << 16  # with few rows it is no more than a reduction
-_BRIEF_PRODUCT = 1 << 20  # multiplications, wasted lanes included, that take no longer than a call of the library
-_LONGEST_TASK = 1 << 13
-_BF16_SPEEDUPS = {"avx512_bf16": 2, "amx_bf16": 8}  # over float32, roughly
+from refcompiler.ir.tile.config import Choose, take_defaults
 
 
 class Cpu(Device):
     name = "cpu"
-    capabilities = Capabilities(
-        dtypes=DTYPES | FLOAT8S,
-        scratch=True,
-        cross_row_reductions=True,
-        cross_row_products=True,
-        parallel_rows=os.cpu_count() or 1,
-        batches=True,
-        most_depthwise_taps=16,
-        most_depthwise_gradient_taps=49,
-    )
     eager = EagerTraits(
         wide_accumulation=True,
         rounds_scalars=True,
@@ -55,6 +43,19 @@ class Cpu(Device):
         sorts_on_host=True,
     )
 
+    @property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        return Capabilities(
+            dtypes=DTYPES | FLOAT8S,
+            scratch=True,
+            cross_row_reductions=True,
+            cross_row_products=True,
+            parallel_rows=torch.get_num_threads(),
+            batches=True,
+            most_depthwise_taps=16,
+            most_depthwise_gradient_taps=49,
+        )
+
     def unavailable(self) -> str | None:
         try:
             toolchain.find()
@@ -65,9 +66,18 @@ class Cpu(Device):
     def fingerprint(self) -> str:
         return toolchain.find().fingerprint
 
-    def emit(self, name: str, kernel: Kernel) -> KernelSource:
+    def configure(self, kernel: Kernel, choose: Choose = take_defaults) -> CpuConfig:
         tools = toolchain.find()
-        return emit.emit(name, kernel, tools.vector_bytes, tools.instruction_sets)
+        return configure(kernel, Machine(tools.vector_bytes, tools.instruction_sets, torch.get_num_threads()), choose)
+
+    def _config_of(self, kernel: Kernel) -> CpuConfig:
+        return kernel.config if isinstance(kernel.config, CpuConfig) else self.configure(kernel)
+
+    def tiles(self, kernel: Kernel) -> list[tile.Step]:
+        return list(tile.lower(kernel, self._config_of(kernel))) if kernel.dots else []
+
+    def emit(self, name: str, kernel: Kernel) -> KernelSource:
+        return emit.emit(name, kernel, self._config_of(kernel))
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # oneDNN converts any other image to a blocked layout and back, on every call.
@@ -78,26 +88,26 @@ class Cpu(Device):
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         tools = toolchain.find()
-        panel = product.panel_width(tools.vector_bytes)
+        panel = gemm.panel_width(tools.vector_bytes)
         saves_a_call = dtype == torch.float32 and shape.among_small
-        if shape.rows <= thin.MOST_ROWS:
-            is_one_long_task = shape.batch * shape.columns <= thin.STRETCH and shape.depth > _LONGEST_TASK
-            pays = (saves_a_call or shape.multiplications >= _SMALLEST_THIN_PRODUCT) and not is_one_long_task
+        if shape.rows <= TUNING.most_skinny_rows:
+            is_one_long_task = shape.batch * shape.columns <= gemv.STRETCH and shape.depth > TUNING.longest_lone_task
+            pays = (saves_a_call or shape.multiplications >= TUNING.smallest_skinny_product) and not is_one_long_task
             return 0 if shape.by_rows or pays else None
         if not panel or not dtype.is_floating_point:
             return None
         if dtype == torch.bfloat16 and shape.along_depth and pairs.has_pairs(tools.instruction_sets):
-            return 0 if shape.expanded or shape.multiplications >= _SMALLEST_PRODUCT else None
+            return 0 if shape.expanded or shape.multiplications >= TUNING.smallest_product else None
         # The library multiplies bf16 without widening it, where the processor can.
-        speedups = (speedup for name, speedup in _BF16_SPEEDUPS.items() if name in tools.instruction_sets)
+        speedups = (speedup for name, speedup in TUNING.bf16_speedups if name in tools.instruction_sets)
         handicap = max(speedups, default=1) if dtype == torch.bfloat16 else 1
         if (shape.by_rows or shape.expanded) and handicap <= 2:
             return panel
-        if handicap > 1 or not (saves_a_call or shape.multiplications >= _SMALLEST_PRODUCT):
+        if handicap > 1 or not (saves_a_call or shape.multiplications >= TUNING.smallest_product):
             return None
         lanes = tools.vector_bytes // 4
         filled = shape.columns / (math.ceil(shape.columns / lanes) * lanes)  # a part-filled vector wastes its lanes
-        is_brief = saves_a_call and shape.multiplications < filled * _BRIEF_PRODUCT
+        is_brief = saves_a_call and shape.multiplications < filled * TUNING.brief_product
         return panel if is_brief or (shape.depth >= 16 and filled >= 0.75) else None
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:

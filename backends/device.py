@@ -18,6 +18,8 @@ from refcompiler.ir.index import Index, Symbol
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES
+from refcompiler.ir.tile import Step
+from refcompiler.ir.tile.config import Choose, TileConfig, take_defaults
 
 # Takes a kernel's tensors and then its scalars. Returns the `Fault` bits that are known so far, or 0.
 Launcher = Callable[..., int]
@@ -136,7 +138,6 @@ class Occupancy(NamedTuple):
     programs: int | None = None  # the size of its grid, where the device has such a thing
     held: int = 0  # the longest row that stays in registers from one phase to the next
     tile: tuple[int, int] | None = None  # the rows and columns of a product that one program computes
-    repeats: Sequence[int] = ()  # how often each Dot is computed, where a device has no scratch to keep its result
 
 
 class Offset(NamedTuple):
@@ -198,6 +199,18 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]: ...
+
+    def configure(self, kernel: Kernel, choose: Choose = take_defaults) -> TileConfig | None:
+        """How to cut a kernel into blocks. `emit` finds the answer in `kernel.config`, if a policy had a say in it."""
+        return None
+
+    def tiles(self, kernel: Kernel) -> list[Step]:
+        """What each pass on the tile IR makes of a kernel, as far as the evaluator can run that."""
+        return []
+
+    def prologue(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+        """A kernel to run first, and the given one with that one's last buffer added to its own, if it needs such."""
+        return None
 
     def export(self, launchers: Sequence[Launcher]) -> Any:
         """What a saved function holds of these kernels beside their source. It must pickle."""

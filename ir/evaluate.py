@@ -24,7 +24,7 @@ from refcompiler.ir.errors import RefcompilerError, raise_fault
 Tensor = torch.Tensor
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "shl": torch.bitwise_left_shift,
     "shr": torch.bitwise_right_shift,
@@ -34,6 +34,20 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "irem": torch.fmod,
     "fma": lambda a, b, c: (a.double() * b.double() + c.double()).to(a.dtype),
 }
+
+
+def arithmetic(node: ex.Expr, value_of: Callable[[ex.Expr], Tensor]) -> Tensor:
+    """The nodes whose value follows from those of their operands alone."""
+    match node:
+        case ex.Const(value, dtype):
+            return torch.tensor(value, dtype=dtype)
+        case ex.Op(name, args):
+            return (FUNCTIONS.get(name) or getattr(torch, name))(*map(value_of, args))
+        case ex.Cast(operand, dtype):
+            return value_of(operand).to(dtype)
+        case ex.Bitcast(operand, dtype):
+            return value_of(operand).contiguous().view(dtype)
+    raise TypeError(f"unknown expression {type(node).__name__}")
 
 
 class _Grid:
@@ -64,8 +78,6 @@ class _Grid:
 
     def _evaluate(self, node: ex.Expr) -> Tensor:
         match node:
-            case ex.Const(value, dtype):
-                return torch.tensor(value, dtype=dtype)
             case ex.Scalar(symbol):
                 return torch.tensor(self.known[symbol], dtype=torch.float64)
             case ex.Var():
@@ -77,12 +89,6 @@ class _Grid:
                 return self.index(index) >= 0
             case ex.Load(value, at):
                 return self._load(value, at)
-            case ex.Op(name, args):
-                return (_FUNCTIONS.get(name) or getattr(torch, name))(*map(self, args))
-            case ex.Cast(operand, dtype):
-                return self(operand).to(dtype)
-            case ex.Bitcast(operand, dtype):
-                return self(operand).contiguous().view(dtype)
             case ex.Guarded(condition, value, otherwise):
                 holds = self(condition)
                 return torch.where(holds, self.where(holds)(value), self.where(~holds)(otherwise))
@@ -90,7 +96,7 @@ class _Grid:
                 if (self.active & ~self(condition)).any():
                     self.faults.append(fault)
                 return torch.where(self(condition), self(value), self(fallback))
-        raise TypeError(f"unknown expression {type(node).__name__}")
+        return arithmetic(node, self)
 
     def _active(self, values: Tensor) -> Tensor:
         values = values.expand(self.shape)
@@ -120,25 +126,28 @@ class _Grid:
             torch.zeros_like(values, dtype=torch.int64),
         )
         result = tensor.flatten().clone()
-        # Points that meet at a position take turns, in order.
-        while len(place):
-            first = torch.full(result.shape, len(place)).scatter_reduce(0, place, torch.arange(len(place)), "amin")
-            now = first[place] == torch.arange(len(place))
-            old = [result[place[now]].to(values.dtype)]
-            result[place[now]] = (_combine(combiner, old, [values[now]])[0] if combiner else values[now]).to(
-                result.dtype
-            )
-            place, values = place[~now], values[~now]
+        scatter(result, place, values, combiner)
         tensor.copy_(result.view(tensor.shape))
 
 
-def _combine(combiner: Combiner, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
+def scatter(result: Tensor, place: Tensor, values: Tensor, combiner: Combiner | None) -> None:
+    """Updates a flat tensor. Values that meet at a place take turns, in order."""
+    while len(place):
+        first = torch.full(result.shape, len(place)).scatter_reduce(0, place, torch.arange(len(place)), "amin")
+        now = first[place] == torch.arange(len(place))
+        old = [result[place[now]].to(values.dtype)]
+        new = combine(combiner, old, [values[now]])[0] if combiner else values[now]
+        result[place[now]] = new.to(result.dtype)
+        place, values = place[~now], values[~now]
+
+
+def combine(combiner: Combiner, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
     names = [[ex.Var(f"{side}{k}", dtype) for k, dtype in enumerate(combiner.dtypes)] for side in "ab"]
     grid = _Grid(a[0].shape, dict(zip(names[0] + names[1], [*a, *b], strict=True)), [])
     return [grid(expr) for expr in combiner.combine(*names)]
 
 
-def _reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tensor]:
+def reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tensor]:
     """Folds all dimensions from number `kept` on, pairwise."""
     shape = state[0].shape[:kept]
     state = [x.reshape(*shape, math.prod(x.shape[kept:])) for x in state]
@@ -147,7 +156,7 @@ def _reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tens
         if length % 2 or not length:
             state = [torch.cat(pair, -1) for pair in zip(state, idle, strict=True)]
         else:
-            state = _combine(combiner, [x[..., ::2] for x in state], [x[..., 1::2] for x in state])
+            state = combine(combiner, [x[..., ::2] for x in state], [x[..., 1::2] for x in state])
     return [x[..., 0] for x in state]
 
 
@@ -166,10 +175,10 @@ def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: Sequence[int]) -> T
     return (torch.einsum(*operands, list(kept)) * repeats).expand([grid.shape[k] for k in kept])
 
 
-def _scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
+def scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
     state, reach = [x.movedim(dim, -1) for x in state], 1
     while reach < state[0].shape[-1]:
-        later = _combine(combiner, [x[..., :-reach] for x in state], [x[..., reach:] for x in state])
+        later = combine(combiner, [x[..., :-reach] for x in state], [x[..., reach:] for x in state])
         state, reach = [torch.cat([x[..., :reach], y], -1) for x, y in zip(state, later, strict=True)], 2 * reach
     return [x.movedim(-1, dim) for x in state]
 
@@ -178,13 +187,18 @@ def _sizes(shape: ix.Shape, known: dict[Any, Any]) -> list[int]:
     return [ix.evaluate(size, known.__getitem__) for size in shape]
 
 
-def evaluate_kernel(kernel: kn.Kernel, *args: Any) -> int:
-    """Runs a kernel as its launcher would, and returns its faults."""
-    known: dict[Any, Any] = dict(zip(kernel.scalars, args[len(kernel.buffers) :], strict=True))
-    memory = {
+def flat_buffers(kernel: kn.Kernel, args: Sequence[Any], known: dict[Any, Any]) -> dict[ex.Value, Tensor]:
+    """The memory behind each of a launch's tensors, as the kernel sees it."""
+    return {
         buffer: tensor.detach().as_strided(_sizes(buffer.shape, known) if tensor.numel() else [0], [1])
         for buffer, tensor in zip(kernel.buffers, args, strict=False)
     }
+
+
+def evaluate_kernel(kernel: kn.Kernel, *args: Any) -> int:
+    """Runs a kernel as its launcher would, and returns its faults."""
+    known: dict[Any, Any] = dict(zip(kernel.scalars, args[len(kernel.buffers) :], strict=True))
+    memory = flat_buffers(kernel, args, known)
     known |= {buffer: tensor.cpu() for buffer, tensor in memory.items()}
     outer, faults = _sizes(kernel.outer, known), list[int]()
     known |= {array: torch.zeros(outer + _sizes(array.shape, known), dtype=array.dtype) for array in kernel.scratch}
@@ -212,7 +226,7 @@ def _execute(statement: kn.Statement, grid: _Grid, outer: int, shares: int) -> N
             grid.known[result] = _contract(grid, statement.exprs, range(outer + isinstance(result, ex.Value)))
         case kn.Fold(variables, combiner, state, running):
             grid.known.update(
-                zip(variables, (_scan if running else _reduce)(combiner, list(map(grid, state)), outer), strict=True)
+                zip(variables, (scan if running else reduce)(combiner, list(map(grid, state)), outer), strict=True)
             )
         case kn.Update(buffer, address, value, condition, how):
             chosen = grid.where(grid(condition))
@@ -235,7 +249,7 @@ def _accumulate(statement: kn.Accumulate, grid: _Grid, outer: int, shares: int) 
     kept = [k for k in inner if ix.axis(k) in ix.symbols(statement.address)]
     order = [*range(outer), *kept, *(k for k in inner if k not in kept)]
     state = _in_shares(statement.combiner, [grid(expr).permute(order) for expr in statement.state], outer, shares)
-    totals = _reduce(statement.combiner, [x.movedim(1, -1) for x in state], 1 + len(kept))
+    totals = reduce(statement.combiner, [x.movedim(1, -1) for x in state], 1 + len(kept))
     results = _Grid(totals[0].shape, grid.known, grid.faults)
     address = ix.substitute(statement.address, dict(zip(map(ix.axis, kept), ix.axes(len(kept), 1), strict=True)))
     for buffer, total in zip(statement.buffers, totals, strict=True):
@@ -355,12 +369,12 @@ class Machine:
         else:
             results = list(map(grid, step.exprs))
         if isinstance(step, pg.Reduce):
-            results = _reduce(step.combiner, results, len(step.extents) - len(step.reduced))
+            results = reduce(step.combiner, results, len(step.extents) - len(step.reduced))
             if isinstance(step, pg.Shares):  # the first share takes every term
                 shares = _in_shares(step.combiner, [x[None] for x in results], 1, step.outputs[0].shape[0])
                 results = [x[:, 0] for x in shares]
         elif isinstance(step, pg.Scan):
-            results = _scan(step.combiner, results, step.dim)
+            results = scan(step.combiner, results, step.dim)
         if faults:
             raise_fault(functools.reduce(operator.or_, faults), str(step.origins[-1]) if step.origins else "")
         for value, result in zip(step.writes, results, strict=True):

@@ -20,17 +20,17 @@ unless it is in a later phase than that store.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.expr import Checked, Expr, Load, Rewriter, Value, Var, indirect_exprs, walk
-from refcompiler.ir.index import Index, Shape, Symbol, axes, symbols
+from refcompiler.ir.index import Index, Shape, Symbol, axes, mul, symbols
 
-T = TypeVar("T")
-Question = tuple[str, int | None]  # a kind of choice, and the number of the phase that it is for, if it is for one
+if TYPE_CHECKING:
+    from refcompiler.ir.tile.config import TileConfig
 
 
 @dataclass(frozen=True)
@@ -186,21 +186,11 @@ class Kernel:
     # into that run's equal part of its buffers.
     shares: int = 0
     is_bundle: bool = False  # whether there is one row, and all iterations of all its phases are independent
-    # A schedule policy's answers to the emitter's questions, and where `choose` notes the options of each question.
-    picks: Mapping[Question, Any] = field(compare=False, default_factory=dict)
-    offers: dict[Question, tuple[Any, ...]] | None = field(compare=False, default=None)
-
-    def choose(self, kind: str, default: T, others: Iterable[T], phase: int | None = None) -> T:
-        """How an emitter picks among ways to write the kernel that all give the same answer."""
-        if self.offers is None or len(options := tuple(dict.fromkeys([default, *others]))) == 1:
-            return default
-        self.offers[kind, phase] = options
-        return self.picks[kind, phase] if self.picks.get((kind, phase)) in options else default
-
-    def withdraw(self, keeping: str) -> None:
-        """For an emitter that starts again: takes back its questions, but for those of one kind."""
-        for question in [question for question in self.offers or () if question[0] != keeping]:
-            del self.offers[question]  # type: ignore[union-attr]
+    # For a chain of products with a mask: a buffer in which an earlier kernel has left, for each batch, some maxima of
+    # the operands that skipping relies on. See ir/tile/prologue.py.
+    maxima: Value | None = None
+    # How to cut it into blocks, if a schedule policy had a say in that. Otherwise the device takes its default.
+    config: TileConfig | None = field(compare=False, default=None)
 
     @property
     def statements(self) -> Iterator[Statement]:
@@ -212,7 +202,8 @@ class Kernel:
 
     @cached_property
     def read(self) -> frozenset[Value]:
-        return frozenset(node.value for node in self.nodes if isinstance(node, Load))
+        loaded = frozenset(node.value for node in self.nodes if isinstance(node, Load))
+        return loaded | {self.maxima} if self.maxima else loaded
 
     @cached_property
     def written(self) -> frozenset[Value]:
@@ -253,6 +244,11 @@ class Kernel:
     @property
     def row_axes(self) -> tuple[int, ...]:
         return tuple(k for k in range(len(self.outer) - self.is_product) if k not in self.batch_axes)
+
+    @property
+    def rows(self) -> Index:
+        """In a kernel with Dots, how many rows a batch has."""
+        return mul(*(self.outer[k] for k in self.row_axes))
 
     def __str__(self) -> str:
         from refcompiler.ir.printer import format_kernel

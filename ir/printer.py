@@ -16,7 +16,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!="
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 
 
-class _Writer:
+class ExprWriter:
     """Writes expressions. One that is used twice is named where it first appears, as in (t0 := a + b) * t0."""
 
     def __init__(self, roots: Iterable[ex.Expr]) -> None:
@@ -73,10 +73,10 @@ class _Writer:
 
 
 def format_expr(node: ex.Expr) -> str:
-    return _Writer([node]).expr(node)
+    return ExprWriter([node]).expr(node)
 
 
-def _declare(value: ex.Value) -> str:
+def declaration(value: ex.Value) -> str:
     return f"{value.name}: {dtype_name(value.dtype)}[{', '.join(map(ix.render, value.shape))}]"
 
 
@@ -87,7 +87,7 @@ def _loops(extents: ix.Shape, start: int = 0) -> str:
 def _argument(x: Any) -> str:
     match x:
         case pg.Ref(value, shape, at, _):
-            return value.name if x.is_whole else f"view({_Writer([]).element(value, at)} for {_loops(shape)})"
+            return value.name if x.is_whole else f"view({ExprWriter([]).element(value, at)} for {_loops(shape)})"
         case pg.Into(value):
             return f"into({value.name})"
         case pg.Constant(name) | pg.Operator(name) | pg.Program(name):
@@ -98,8 +98,8 @@ def _argument(x: Any) -> str:
 
 
 def format_step(step: pg.Step) -> str:
-    targets = ", ".join([*map(_declare, step.writes), *map(str, step.binds)]) or "_"
-    w = _Writer(step.exprs if isinstance(step, pg.Loop) else [])
+    targets = ", ".join([*map(declaration, step.writes), *map(str, step.binds)]) or "_"
+    w = ExprWriter(step.exprs if isinstance(step, pg.Loop) else [])
     match step:
         case pg.Map():
             return f"{targets} = {w.expr(step.body)}"
@@ -126,7 +126,7 @@ def format_step(step: pg.Step) -> str:
 
 
 def format_program(program: pg.Program) -> str:
-    inputs = (_declare(x) if isinstance(x, ex.Value) else str(x or "_") for x in program.inputs)
+    inputs = (declaration(x) if isinstance(x, ex.Value) else str(x or "_") for x in program.inputs)
     lines, bodies, shown = [f"program {program.name}({', '.join(inputs)}):"], list[str](), None
     for step in program.steps:
         if step.origins and step.origins[-1].code and step.origins[-1].code != shown:
@@ -141,7 +141,7 @@ def format_program(program: pg.Program) -> str:
 
 
 def _statement(statement: kn.Statement) -> str:
-    w = _Writer(statement.exprs)
+    w = ExprWriter(statement.exprs)
     match statement:
         case kn.Let(var, value):
             return f"{var.name} = {w.expr(value)}"
@@ -162,10 +162,10 @@ def _statement(statement: kn.Statement) -> str:
 
 
 def format_kernel(kernel: kn.Kernel, name: str = "") -> str:
-    lines = [f"kernel {name}({', '.join([*map(_declare, kernel.buffers), *map(str, kernel.scalars)])}):"]
+    lines = [f"kernel {name}({', '.join([*map(declaration, kernel.buffers), *map(str, kernel.scalars)])}):"]
     lines.append(f"    parallel for {_loops(kernel.outer)}:" if kernel.outer else "    once:")
     lines[-1] += f"  # in {kernel.shares} shares" if kernel.shares else "  # all side by side" * kernel.is_bundle
-    lines += [f"        scratch {_declare(value)}" for value in kernel.scratch]
+    lines += [f"        scratch {declaration(value)}" for value in kernel.scratch]
     for phase in kernel.phases:
         if phase.inner:
             lines.append(f"        for {_loops(phase.inner, len(kernel.outer))}:")

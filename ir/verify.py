@@ -19,7 +19,7 @@ from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES, OPS, compute_dtype
 _UNIFORM_OPERANDS = {"mm": 2, "bmm": 2, "addmm": 3, "baddbmm": 3, "mv": 2, "dot": 2, "convolution": 3}
 
 
-def _expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
+def expr_problems(nodes: Iterable[ex.Expr], rank: int) -> Iterator[str]:
     for node in nodes:
         dtypes = [operand.dtype for operand in node.operands]
         if node.dtype not in DTYPES and (node.dtype not in FLOAT8S or isinstance(node, ex.Op)):
@@ -55,7 +55,7 @@ def _require_one_dtype(step: pg.Extern) -> None:
 def _step_problems(step: pg.Step, program: pg.Program) -> Iterator[str]:
     if not isinstance(step, pg.Loop):
         return
-    yield from _expr_problems(ex.walk(step.exprs), len(step.extents))
+    yield from expr_problems(ex.walk(step.exprs), len(step.extents))
     if any(value.device != step.device or value not in program.strides for value in step.reads):
         yield "it reads a tensor that is opaque or on another device"
     wanted = [value.dtype for value in step.writes]
@@ -106,7 +106,7 @@ def _kernel_problems(kernel: kn.Kernel) -> Iterator[str]:
         known = row | set(ix.axes(rank))
         for statement in phase.statements:
             nodes = list(ex.walk(statement.exprs))
-            yield from _expr_problems(nodes, rank)
+            yield from expr_problems(nodes, rank)
             used = {
                 node.value if isinstance(node, ex.Load) else node for node in nodes if type(node) in (ex.Load, ex.Var)
             }

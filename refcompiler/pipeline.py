@@ -10,7 +10,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from refcompiler.capture.limits import check_size
 from refcompiler.functionalize import Traced, functionalize
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.functionalize.strided_writes import pinned_inputs
+from refcompiler.ir import tile
 from refcompiler.ir.errors import CompileError, RefcompilerError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.plan import Launch, Plan
@@ -64,6 +65,11 @@ class CompiledGraph:
     passed: Sequence[Program] = ()  # what each loop pass made of `program`
     decisions: Sequence[Decision] = ()  # known if it was observed or steered
     captured: fx.GraphModule | None = None  # the graph that `aten` was traced from
+    emitted: Mapping[str, Kernel] = field(default_factory=dict)  # the kernels as the policy left them, if there was one
+
+    def tiles(self, kernel: str, where: torch.device) -> list[tile.Step]:
+        """What each pass on the tile IR made of a kernel. Nothing, if its device writes it in another way."""
+        return self.executable.devices[where].tiles(self.emitted.get(kernel) or self.plan.every_kernel[kernel])
 
 
 Observer = Callable[[CompiledGraph], None]
@@ -229,9 +235,8 @@ def compile_aten(
     log.info(
         "compiled a %s graph to %d kernels in %.2f s", role, sum(map(len, sources.values())), sum(seconds.values())
     )
-    return CompiledGraph(
-        role, aten, program, nodes, scheduled, plan, executable, seconds, versions[1:], steering.decisions
-    )
+    results = role, aten, program, nodes, scheduled, plan, executable, seconds, versions[1:], steering.decisions
+    return CompiledGraph(*results, emitted=steering.emitted)
 
 
 def emit(

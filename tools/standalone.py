@@ -26,7 +26,7 @@ from refcompiler.backends.c import library, loops, toolchain
 from refcompiler.backends.c.emit import emit
 from refcompiler.backends.c.launch import scalar_codes
 from refcompiler.backends.cpu import Cpu
-from refcompiler.backends.device import BuildOptions, Device, KernelSource, Launcher
+from refcompiler.backends.device import BuildOptions, Capabilities, Device, KernelSource, Launcher
 from refcompiler.ir import index as ix
 from refcompiler.ir.evaluate import evaluate_kernel
 from refcompiler.ir.kernel import Kernel
@@ -89,7 +89,10 @@ class _Recorder(Cpu):
     """Gets the kernels that the CPU would, and runs them in the evaluator."""
 
     name, emulated = RECORDER["device"], True
-    capabilities = replace(Cpu.capabilities, batches=False)
+
+    @property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        return replace(super().capabilities, batches=False)
 
     def __init__(self, label: str) -> None:
         self.label, self.kernels, self.launches = label, list[Kernel](), list[Launch]()

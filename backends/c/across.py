@@ -10,12 +10,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from refcompiler.backends.c import turning
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index
-
-_MOST_SHORT_ELEMENTS = 256  # in a row of several short axes
 
 
 class Across(NamedTuple):
@@ -62,7 +61,9 @@ def across_rows(kernel: kn.Kernel, width: int) -> Across | None:
             return Across(candidate)
         inner = max((phase.inner for phase in candidate.phases), key=lambda inner: typical(ix.mul(*inner)))
         length, folds = typical(inner[-1]), any(isinstance(s, kn.Fold) for s in kernel.statements)
-        is_short = length < 2 * width and (folds or length != width) and typical(ix.mul(*inner)) <= _MOST_SHORT_ELEMENTS
+        is_short = (
+            length < 2 * width and (folds or length != width) and typical(ix.mul(*inner)) <= TUNING.most_short_elements
+        )
         if is_short and not any(ex.indirect_exprs([a.address]) for a in stranded) and 2 * len(stranded) <= len(found):
             return Across(candidate, ix.sub(2 * width - 1, inner[-1]))
     return None

@@ -67,8 +67,9 @@ def _steps(index: Index, axis: Symbol) -> tuple[float, float]:
 
 
 class ExpressionWriter:
-    def __init__(self, kernel: Kernel, width: int) -> None:
-        self.kernel, self.width = kernel, width
+    def __init__(self, kernel: Kernel, width: int, prefetches: bool = True) -> None:
+        self.kernel, self.width, self.prefetches = kernel, width, prefetches
+        self.all_lanes = f"ALL_x{width}"
         self.scalar, self.vector = Spelling(0, width), Spelling(width, width)
         self.extents: Shape = kernel.outer  # of the phase being written
         self.widest = 4  # the bytes in the widest lane so far
@@ -77,7 +78,7 @@ class ExpressionWriter:
 
     def with_width(self, width: int) -> ExpressionWriter:
         """Another writer for the same function."""
-        other = ExpressionWriter(self.kernel, width)
+        other = ExpressionWriter(self.kernel, width, self.prefetches)
         other._numbers = self._numbers
         return other
 
@@ -97,7 +98,8 @@ class ExpressionWriter:
         self.widest = max(self.widest, dtype.itemsize)
         return code.text if code.is_vector else self.vector.splat(dtype, code.text)
 
-    def write(self, node: ex.Expr, block: Block) -> Code:
+    def write(self, node: ex.Expr, block: Block, name: str = "") -> Code:
+        """If the node is yet to be computed, and here, its variable gets that name."""
         for outer in block.outward():
             if node in outer.known:
                 return outer.known[node]
@@ -111,9 +113,10 @@ class ExpressionWriter:
             children = [self.write(child, block) for child in node.children]
             home = self._home(node, children, block)
             is_vector, text = self._compute(node, children, home)
-            code = (
-                Code(text, is_vector, home) if text.isidentifier() else self.declare(home, node.dtype, is_vector, text)
-            )
+            if text.isidentifier():
+                code = Code(text, is_vector, home)
+            else:
+                code = self.declare(home, node.dtype, is_vector, text, name if home is block else "")
         (code.block or block).known[node] = code
         return code
 
@@ -167,6 +170,13 @@ class ExpressionWriter:
 
         return ix.render(index, atom)
 
+    def size(self, index: Index) -> str:
+        """An index that reads no data, in a form that binds tightly."""
+        return ix.parenthesize(self.index(index, Block()))
+
+    def address(self, buffer: ex.Value, index: Index, block: Block) -> str:
+        return f"&{buffer.name}[{self.index(index, block)}]"
+
     def lane_stride(self, index: Index, block: Block) -> Index | None:
         """How an index changes from lane to lane: 0 if it does not, and None if not by a constant."""
         if any(self.write(data, block).is_vector for data in ex.indirect_exprs([index])):
@@ -212,9 +222,14 @@ class ExpressionWriter:
             return (1 if stride == 0 else None), f"{self.width}*({first})", f"{self.width}*({each}) + l"
         return stride, first, each
 
+    def prefetch(self, block: Block, pointer: str, for_writing: bool = False, loop: str = "", cache: int = 1) -> None:
+        """`loop` is a heading under which to repeat it. `cache` is the level to fetch into."""
+        hints = f"{int(for_writing)}" + f", {4 - cache}" * (cache > 1)
+        block.lines += [f"{loop} __builtin_prefetch({pointer}, {hints});".lstrip()] * self.prefetches
+
     def _prefetch(self, buffer: ex.Value, address: Index, block: Block, for_writing: bool) -> None:
         if (further := self.ahead.get((buffer, address))) is not None:
-            block.lines.append(f"__builtin_prefetch(&{buffer.name}[{self.index(further, block)}], {int(for_writing)});")
+            self.prefetch(block, self.address(buffer, further, block), for_writing)
 
     def _load(self, node: ex.Load, block: Block) -> tuple[bool, str]:
         name, dtype = node.value.name, node.dtype

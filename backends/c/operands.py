@@ -1,5 +1,7 @@
 """Computes a Dot's right operand a vector at a time, along whichever of its two axes runs along memory.
 
+Those axes are its columns and its *depth*, which is K, the axis that is summed.
+
 The operand is any expression. Its divisions say how to step through it: `k // 32` is the same in all lanes of a
 vector, and `k // 2` moves evenly if one vector takes the even k and the next the odd. So nibbles and scales by group
 need no code of their own.
@@ -15,7 +17,8 @@ from refcompiler.backends.c.expressions import Block, ExpressionWriter
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
-from refcompiler.ir.index import Index, Symbol
+from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.ir.tile import nodes as tl
 
 _LONGEST_PERIOD, _MOST_VECTORS, _CACHE_LINE = 8, 8, 64
 
@@ -27,12 +30,29 @@ class Part(NamedTuple):
     expr: ex.Expr
 
 
-class Operand:
-    def __init__(self, w: ExpressionWriter, phase: kn.Phase, column: Symbol, panel: int, least_span: int = 1) -> None:
+class Matrix(NamedTuple):
+    """A right operand, with the axes of its columns and of K. `extents` are those of all the axes in scope."""
+
+    expr: ex.Expr
+    extents: Shape
+    column: Symbol
+    depth: Symbol
+
+    @classmethod
+    def in_kernel(cls, kernel: kn.Kernel, phase: kn.Phase) -> Matrix:
         assert phase.dot
-        self.w, self.expr, self.extents = w, phase.dot.right, w.kernel.outer + phase.inner
-        self.column, self.depth = column, ix.axis(len(self.extents) - 1)
-        self.columns, self.length = self.extent(column), self.extents[-1]
+        extents = kernel.outer + phase.inner
+        return cls(phase.dot.right, extents, ix.axis(len(kernel.outer) - kernel.is_product), ix.axis(len(extents) - 1))
+
+    @classmethod
+    def of(cls, dot: tl.Dot, extents: Shape) -> Matrix:
+        return cls(dot.right, extents, dot.columns.symbol, dot.twin.symbol)
+
+
+class Operand:
+    def __init__(self, w: ExpressionWriter, matrix: Matrix, panel: int, least_span: int = 1) -> None:
+        self.w, (self.expr, self.extents, column, self.depth), self.column = w, matrix, matrix.column
+        self.columns, self.length = self.extent(column), self.extent(self.depth)
         self.step, self.lane, self.group = ix.axes(3, len(self.extents))
         loads = sorted(ex.loads([self.expr]), key=lambda load: -ix.estimate(load.value.numel, w.kernel.hints))
         self.main = loads[0] if loads else None
@@ -80,7 +100,7 @@ class Operand:
         mapping = {}
         if self.group_length > 1:
             mapping[self.depth] = ix.add(ix.mul(self.group, self.group_length), self.depth)
-            extents[-1] = self.group_length
+            extents[ix.axis_number(self.depth) or 0] = self.group_length
         extents += [ix.ceildiv(self.extent(self.axis), self.span), width, ix.ceildiv(self.length, self.group_length)]
         self.w.extents, found = tuple(extents), []
         for offset in (start + phase for start in range(0, self.span, width * period) for phase in range(period)):
@@ -159,7 +179,7 @@ class Operand:
                 line = offset * load.dtype.itemsize // _CACHE_LINE
                 lines.setdefault((load.value, ix.sub(address, offset), line), address)
         for (value, *_), address in lines.items():
-            block.lines.append(f"__builtin_prefetch(&{value.name}[{self.w.index(address, block)}], 0, 2);")
+            self.w.prefetch(block, self.w.address(value, address, block), cache=2)
 
     def _is_gathered(self, load: ex.Load) -> bool:
         """Then its address would itself take a load, further on, where there may be nothing."""

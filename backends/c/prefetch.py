@@ -8,24 +8,16 @@ gather the rows that it will pick.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import replace
 
+from refcompiler.backends.c.nodes import Lanes, Prefetch
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.c.turning import Window
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index, Symbol
-
-_SMALLEST_BUFFER = 1 << 20  # bytes; smaller ones are in cache already
-_LONGEST_ROW = 1 << 16  # elements; the next row of a longer one would push this one out of cache
-_DISTANCE, _LONG_RUN = 2048, 16384  # bytes
-_COLUMN_STEPS = 8
-
-
-class Prefetch(NamedTuple):
-    buffer: ex.Value
-    address: Index
-    for_writing: bool
+from refcompiler.ir.tile import nodes as tl
 
 
 def _streams(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch]:
@@ -36,7 +28,7 @@ def _streams(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch
 
 
 def _ahead(access: Prefetch, axis: Symbol, steps: int) -> Prefetch:
-    return access._replace(address=ix.substitute(access.address, {axis: ix.add(axis, steps)}))
+    return replace(access, address=ix.substitute(access.address, {axis: ix.add(axis, steps)}))
 
 
 def _further(access: Prefetch, kernel: kn.Kernel, extents: ix.Shape, lanes: int) -> Index | None:
@@ -46,14 +38,14 @@ def _further(access: Prefetch, kernel: kn.Kernel, extents: ix.Shape, lanes: int)
         [ix.stride_of(access.address, axis) for axis in ix.axes(len(extents))],
     )
     if lanes < len(extents) - 1:
-        return ix.add(access.address, ix.mul(strides[-1], _COLUMN_STEPS)) if strides[-1] else None
+        return ix.add(access.address, ix.mul(strides[-1], TUNING.prefetch_steps)) if strides[-1] else None
     run = max(ix.estimate(extents[lanes], kernel.hints), 1) * itemsize
-    if run >= _LONG_RUN or not lanes:
-        return ix.add(access.address, _DISTANCE // itemsize)
+    if run >= TUNING.long_run or not lanes:
+        return ix.add(access.address, TUNING.prefetch_distance // itemsize)
     step = strides[lanes - 1]
     if step is not None and ix.sub(step, extents[lanes]) == 0:
-        return ix.add(access.address, _DISTANCE // itemsize)
-    return ix.add(access.address, ix.mul(step, -(-_DISTANCE // run))) if step else None
+        return ix.add(access.address, TUNING.prefetch_distance // itemsize)
+    return ix.add(access.address, ix.mul(step, -(-TUNING.prefetch_distance // run))) if step else None
 
 
 def picked_rows(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefetch]:
@@ -77,7 +69,7 @@ def picked_rows(kernel: kn.Kernel, phase: kn.Phase, along: Symbol) -> list[Prefe
 
 def _is_large(buffer: ex.Value, kernel: kn.Kernel) -> bool:
     size = ix.estimate(buffer.shape[0], kernel.hints) * buffer.dtype.itemsize
-    return buffer in kernel.buffers and size >= _SMALLEST_BUFFER
+    return buffer in kernel.buffers and size >= TUNING.smallest_prefetched
 
 
 def ahead(kernel: kn.Kernel, lanes_are_rows: bool) -> dict[tuple[ex.Value, Index], Index]:
@@ -104,36 +96,43 @@ def ahead(kernel: kn.Kernel, lanes_are_rows: bool) -> dict[tuple[ex.Value, Index
                 found[access.buffer, access.address] = further
         if lanes > 0 and lanes == len(extents) - 1 and not isinstance(phase.statements[0], kn.Update):
             row, run = ix.axis(lanes - 1), max(ix.estimate(extents[lanes], kernel.hints), 1)
-            for buffer, address, _ in picked_rows(kernel, phase, ix.axis(lanes)):
-                later = ix.add(row, -(-_DISTANCE // (run * buffer.dtype.itemsize)))
-                if run <= _LONG_RUN // buffer.dtype.itemsize and row in ex.index_value(address).symbols:
+            for picked in picked_rows(kernel, phase, ix.axis(lanes)):
+                buffer, address = picked.buffer, picked.address
+                later = ix.add(row, -(-TUNING.prefetch_distance // (run * buffer.dtype.itemsize)))
+                if run <= TUNING.long_run // buffer.dtype.itemsize and row in ex.index_value(address).symbols:
                     within = ix.minimum(later, ix.sub(extents[lanes - 1], 1))
                     found[buffer, address] = ex.Rewriter({row: within}).index(address)
     return found
 
 
-def for_epilogue(kernel: kn.Kernel, rows: int) -> dict[tuple[ex.Value, Index], Index]:
-    """What a product does with its next tile of so many rows arrives while that is summed."""
-    if not kernel.row_axes:
-        return {}
-    column, row = ix.axis(len(kernel.outer) - 1), ix.axis(kernel.row_axes[-1])
-    streams = (
-        x for phase in kernel.phases[1:] for x in _streams(kernel, phase, column) if ix.stride_of(x.address, row)
-    )
-    return {(x.buffer, x.address): _ahead(x, row, rows).address for x in streams}
+def for_later_rows(kernel: kn.Kernel, lanes: Lanes, rows: Symbol, distance: int) -> list[Prefetch]:
+    """For a loop within a block of rows: the same part of a later row, in each large buffer that it walks through."""
+    loads = ex.loads(expr for s in lanes.body for expr in s.exprs)
+    accesses = [Prefetch(load.value, load.at[0], False) for load in loads if not load.children]
+    accesses += [Prefetch(s.buffer, s.address, True) for s in lanes.body if isinstance(s, tl.Store)]
+    streams = (x for x in accesses if _is_large(x.buffer, kernel) and ix.stride_of(x.address, lanes.axis.symbol) == 1)
+    return [_ahead(x, rows, distance) for x in streams if rows in ix.symbols(x.address)]
+
+
+def has_large_buffers(kernel: kn.Kernel) -> bool:
+    return any(_is_large(buffer, kernel) for buffer in kernel.buffers)
 
 
 def for_window(window: Window, kernel: kn.Kernel, width: int) -> Index | None:
     """How far ahead to fetch, if a window's rows are short and follow one another."""
     itemsize, span = window.buffer.dtype.itemsize, ix.estimate(window.span, kernel.hints)
-    if not _is_large(window.buffer, kernel) or window.stride != window.span or width * span * itemsize > _LONG_RUN:
+    if (
+        not _is_large(window.buffer, kernel)
+        or window.stride != window.span
+        or width * span * itemsize > TUNING.long_run
+    ):
         return None
-    return max(_DISTANCE // itemsize, width * span)
+    return max(TUNING.prefetch_distance // itemsize, width * span)
 
 
 def between_rows(kernel: kn.Kernel, busiest: kn.Phase) -> list[Prefetch]:
     """What the busiest phase fetches on behalf of the others that have the same loops."""
-    if not kernel.outer or ix.estimate(ix.mul(*busiest.inner), kernel.hints) > _LONGEST_ROW:
+    if not kernel.outer or ix.estimate(ix.mul(*busiest.inner), kernel.hints) > TUNING.longest_prefetched_row:
         return []
     row, along = ix.axis(len(kernel.outer) - 1), ix.axis(len(kernel.outer) + len(busiest.inner) - 1)
     found, seen, is_later = [], set(), False

@@ -25,14 +25,21 @@ from refcompiler.backends.device import (
     Timer,
 )
 from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
+from refcompiler.backends.triton import passes
+from refcompiler.backends.triton.configure import configure
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
-from refcompiler.backends.triton.product import MOST_THIN_ROWS
+from refcompiler.backends.triton.matrix_tiling import MOST_SKINNY_ROWS
 from refcompiler.backends.triton.spec import LaunchSpec, program_count
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
+from refcompiler.backends.triton.tiling import GpuConfig
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES
+from refcompiler.ir.tile import Step
+from refcompiler.ir.tile.config import Choose, take_defaults
+from refcompiler.ir.tile.prologue import with_prologue
+from refcompiler.ir.tile.strip_mine import strip_mine
 
 _MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
 _SMALLEST_TILE, _LARGEST_PRODUCT = 32, 1 << 32
@@ -80,14 +87,27 @@ class _TritonDevice(Device):
             product_alignment=self.target.vector_bytes,
         )
 
+    def configure(self, kernel: Kernel, choose: Choose = take_defaults) -> GpuConfig:
+        return configure(kernel, self.target, choose)
+
+    def _config_of(self, kernel: Kernel) -> GpuConfig:
+        return kernel.config if isinstance(kernel.config, GpuConfig) else self.configure(kernel)
+
+    def prologue(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+        is_chain = kernel.dots and not kernel.is_product
+        return with_prologue(strip_mine(kernel, self.configure(kernel)), self.target.programs) if is_chain else None
+
+    def tiles(self, kernel: Kernel) -> list[Step]:
+        return list(passes.lower(kernel, self._config_of(kernel)))
+
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
-        return emit(name, kernel, self.target)
+        return emit(name, kernel, self._config_of(kernel), self.target)
 
     def occupancy(self, source: KernelSource) -> Occupancy:
         spec = LaunchSpec.from_text(source.text)
-        config, repeats = spec.main.configs[0], source.settings.get("repeats", ())
-        tile = (config["YBLOCK"], config.get("XBLOCK", 1)) if repeats else None
-        return Occupancy(program_count(spec.main, config, spec.hints), spec.main.held, tile, repeats)
+        config = spec.main.configs[0]
+        tile = (config["YBLOCK"], config.get("XBLOCK", 1)) if source.settings.get("has_dots") else None
+        return Occupancy(program_count(spec.main, config, spec.hints), spec.main.held, tile)
 
     def fingerprint(self) -> str:
         target = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in vars(self.target).items()}
@@ -96,7 +116,7 @@ class _TritonDevice(Device):
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         if shape.by_rows:  # a program for each few rows of a batch would leave most of a tile idle
             return 0 if shape.rows >= _SMALLEST_TILE // 2 else None
-        if shape.expanded and dtype.is_floating_point and shape.rows <= MOST_THIN_ROWS:
+        if shape.expanded and dtype.is_floating_point and shape.rows <= MOST_SKINNY_ROWS:
             return 0
         # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.
         fits = (

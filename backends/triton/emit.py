@@ -1,4 +1,4 @@
-"""Turns a kernel into a self-contained Python file of Triton.
+"""Turns a kernel into a self-contained Python file of Triton, by way of the tile IR.
 
     parallel for i0 < 64:             x = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)[:, None]
         for i1 < 8:                   r = tl.arange(0, 8)[None, :]
@@ -14,82 +14,47 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
 from refcompiler.backends.device import KernelSource
-from refcompiler.backends.triton import scatter, spelling
-from refcompiler.backends.triton.chain import ChainWriter
+from refcompiler.backends.triton import passes, spelling
 from refcompiler.backends.triton.expressions import Code
-from refcompiler.backends.triton.function import FunctionWriter, size_of
-from refcompiler.backends.triton.product import TileWriter
-from refcompiler.backends.triton.row_tiling import RowTiler
+from refcompiler.backends.triton.printer import Printer, size_of
 from refcompiler.backends.triton.spec import FAULTS, INT32_REACH, LaunchSpec, Size
 from refcompiler.backends.triton.target import Target
-from refcompiler.backends.triton.tiling import Tiler, Tiling, chosen_first
+from refcompiler.backends.triton.tiling import GpuConfig
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.errors import CompileError
-from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.ir.index import Index, Symbol
 from refcompiler.ir.kernel import Accumulate, Kernel, Store, Update
+from refcompiler.ir.tile import nodes as tl
 
 
-def emit(name: str, kernel: Kernel, target: Target) -> KernelSource:
+def emit(name: str, kernel: Kernel, config: GpuConfig, target: Target) -> KernelSource:
     arguments, floats = _arguments(kernel)
     if not target.fp64 and _computes_in_float64(kernel, arguments):
         raise CompileError(
             f"kernel {name} computes in float64, which this GPU lacks. Use float32, or run it on the CPU."
         )
-    functions = _functions(kernel, target, list(arguments), floats)
+    functions = [passes.for_printing(kernel, each) for each in (config, config.ordered) if each]
+    printers = [Printer(function, target, list(arguments), floats) for function in functions]
     identifier = re.sub(r"\W|^(?=\d)", "_", name)
-    names = [identifier, f"{identifier}_ordered"]
-    texts, entries = zip(*map(FunctionWriter.finish, functions, names), strict=True)
-    main, *ordered = entries
+    texts, entries = zip(*map(Printer.print, printers, [identifier, f"{identifier}_ordered"]), strict=True)
     spec = LaunchSpec(
         arguments,
         [buffer.name for buffer in kernel.buffers if buffer in kernel.written],
         _reach(kernel),
         {symbol.name: ix.estimate(symbol, kernel.hints) for symbol in kernel.scalars if symbol.is_integer},
-        replace(main, configs=chosen_first(kernel, main, target)),
-        *ordered,
+        *entries,
     )
-    helpers = {helper: text for function in functions for helper, text in function.body.helpers.items()}
+    helpers = {helper: text for printer in printers for helper, text in printer.body.helpers.items()}
     code = "\n".join([*helpers.values(), *texts])
     imports = "import triton\nimport triton.language as tl\n"
     if "libdevice." in code:
         imports += "from triton.language.extra import libdevice\n"
-    settings = {"repeats": [functions[0].repeats[dot.result] for dot in kernel.dots]} if kernel.dots else {}
-    return KernelSource(name, f"{imports}\n{code}\n{spec.to_text()}", settings)
-
-
-def _functions(
-    kernel: Kernel, target: Target, parameters: list[str], floats: dict[ex.Expr, Code]
-) -> list[FunctionWriter]:
-    """The kernel's function, and then a deterministic one if that one is not."""
-
-    def start(tiling: Tiling, extents: Shape) -> FunctionWriter:
-        return FunctionWriter(kernel, target, tiling, extents, parameters, floats)
-
-    function: FunctionWriter
-    if kernel.dots:
-        function = (TileWriter if kernel.is_product else ChainWriter)(kernel, target, parameters, floats)
-        function.phases()
-        return [function]
-    if not isinstance(update := next(kernel.statements, None), Update):
-        has_rows = not kernel.is_bundle and any(phase.inner for phase in kernel.phases)
-        function = start((RowTiler if has_rows else Tiler)(kernel, target).tile(), kernel.outer)
-        function.phases()
-        return [function]
-    tiler, functions, inner = Tiler(kernel, target), [], kernel.phases[0].inner
-    if scatter.can_run_in_parallel(update, target):
-        functions.append(start(tiler.tile_parallel_scatter(), kernel.outer + inner))
-        scatter.write_parallel(functions[-1], update)
-    order_shows = bool(inner) and (update.combiner is None or update.buffer.dtype.is_floating_point)
-    if order_shows or not functions:
-        functions.append(start(tiler.tile_ordered_scatter(), kernel.outer))
-        scatter.write_ordered(functions[-1], update, inner)
-    return functions
+    return KernelSource(name, f"{imports}\n{code}\n{spec.to_text()}", {"has_dots": True} if kernel.dots else {})
 
 
 def _arguments(kernel: Kernel) -> tuple[dict[str, str], dict[ex.Expr, Code]]:

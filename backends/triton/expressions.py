@@ -1,17 +1,16 @@
 """Writes the IR's expressions as Triton assignments, one op to a line.
 
 Each value is a block over just the lanes that it depends on, so a row's mean is a column and a weight is a row. Equal
-text is assigned once, which is how a persistent phase comes to reuse the work of the one before, and what does not
-depend on a loop's lane is written before that loop.
+text is assigned once within a scope.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -25,10 +24,13 @@ from refcompiler.ir.errors import Fault
 from refcompiler.ir.expr import Expr, Var
 from refcompiler.ir.index import Atom, Index, Shape, Symbol
 from refcompiler.ir.ops import FLOAT8S, HALVES
+from refcompiler.ir.tile.hoist import stays_in_bounds
 
 
 @dataclass(frozen=True, eq=False)
 class Lane:
+    """The variable that holds the current block of an axis."""
+
     name: str
     dimension: int | None  # its place in a block's shape; None if it takes one value at a time
     block: str
@@ -40,6 +42,13 @@ class Code(NamedTuple):
 
     text: str
     lanes: frozenset[Lane] = frozenset()
+
+
+ALWAYS = Code("True")
+
+
+class HardwareExp2(ex.Op):
+    """An exp2 for which the hardware's approximation will do."""
 
 
 # The conditions under which an expression is evaluated, from the outermost in.
@@ -56,18 +65,16 @@ def define(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
 
 
 class Body:
-    """The lines of one Triton function. A line goes into the innermost open loop over one of its lanes."""
+    """The lines of one Triton function."""
 
     def __init__(self, parameters: Iterable[str], rank: int, target: Target) -> None:
         self.lines: list[str] = []
         self.helpers: dict[str, str] = {}  # the text of each function that it calls
         self.rank, self.target = rank, target
         self.converts_float8 = False
-        self.rough_exp = False  # whether the hardware's approximation will do for now
         self._names = {*parameters, "tl", "triton", "libdevice", "range", "float", *spelling.HELPERS}
         self._assigned: dict[str, Code] = {}
         self._temporaries = itertools.count()
-        self._open: list[tuple[frozenset[Lane], list[str]]] = []
 
     def fresh(self, stem: str | None = None) -> str:
         name, suffixes = stem, itertools.count(1)
@@ -84,7 +91,7 @@ class Body:
         """A helper that computes some expressions of its parameters."""
         if name not in self.helpers:
             body = Body([var.name for var in parameters], 0, self.target)
-            writer = ExpressionWriter(body, Space(), {var: Code(var.name) for var in parameters})
+            writer = ExpressionWriter(body, {var: Code(var.name) for var in parameters})
             returned = ", ".join(writer.value(result).text for result in results)
             self.helpers[name] = define(name, [var.name for var in parameters], [*body.lines, f"return {returned}"])
 
@@ -97,35 +104,34 @@ class Body:
         self.converts_float8 = True
         return name
 
-    def write(self, line: str, lanes: frozenset[Lane] = frozenset()) -> None:
-        next((lines for own, lines in reversed(self._open) if own & lanes), self.lines).append(line)
+    def write(self, line: str) -> None:
+        self.lines.append(line)
 
-    def assign(self, text: str, lanes: frozenset[Lane], stem: str | None = None) -> Code:
+    def assign(self, text: str, lanes: frozenset[Lane] = frozenset(), stem: str | None = None) -> Code:
         if text.isidentifier():
             return Code(text, lanes)
         if text not in self._assigned:
             self._assigned[text] = Code(self.fresh(stem), lanes)
-            self.write(f"{self._assigned[text].text} = {text}", lanes)
-        return self._assigned[text]
+            self.write(f"{self._assigned[text].text} = {text}")
+        return Code(self._assigned[text].text, lanes)
 
-    def write_once(self, line: str, lanes: frozenset[Lane]) -> None:
+    def write_once(self, line: str) -> None:
         if line not in self._assigned:
-            self._assigned[line] = Code(line, lanes)
-            self.write(line, lanes)
+            self._assigned[line] = Code(line)
+            self.write(line)
+
+    def forget_loads(self, buffer: ex.Value) -> None:
+        """After a store, so that a later load is made anew."""
+        load = re.compile(rf"tl\.load\((tl\.broadcast_to\()?{buffer.name}\b")
+        self._assigned = {text: code for text, code in self._assigned.items() if not load.match(text)}
 
     @contextlib.contextmanager
-    def loop(self, header: str, *lanes: Lane) -> Iterator[None]:
-        self._open.append((frozenset(lanes), []))
-        yield
-        inside = self._open.pop()[1] or ["pass"]
-        (self._open[-1][1] if self._open else self.lines).extend([header, *(f"    {line}" for line in inside)])
-
-    @contextlib.contextmanager
-    def branch(self, header: str) -> Iterator[None]:
-        """Keeps all that is written meanwhile, whatever its lanes."""
+    def scope(self, header: str) -> Iterator[None]:
+        """The body of a loop or a branch."""
         around, assigned, self.lines = self.lines, dict(self._assigned), []
         yield
-        self.lines, self._assigned = [*around, header, *(f"    {line}" for line in self.lines)], assigned
+        self.lines = [*around, header, *(f"    {line}" for line in self.lines or ["pass"])]
+        self._assigned = {text: code for text, code in assigned.items() if text in self._assigned}
 
     def shape(self, lanes: Iterable[Lane]) -> str:
         blocks = {lane.dimension: lane.block for lane in lanes}
@@ -143,28 +149,13 @@ class Body:
         return self.assign(" & ".join(term.text for term in terms), lanes_of(terms), "mask") if terms else None
 
 
-@dataclass
-class Space:
-    """How the axes of one phase follow from lanes. In `positions` and `extents`, axis k stands for lanes[k]."""
-
-    lanes: Sequence[Lane] = ()
-    extents: Shape = ()
-    positions: Mapping[Symbol, Index] = field(default_factory=dict)
-
-
 class ExpressionWriter:
-    """Writes the expressions of one phase. `bound` has the code of each variable, and of each scalar argument."""
+    """`bound` has the code of each variable, of each float argument, and of each axis, whose extents are given."""
 
-    def __init__(self, body: Body, space: Space, bound: dict[Expr, Code]) -> None:
-        self._body, self._space, self._bound = body, space, bound
+    def __init__(self, body: Body, bound: Mapping[Expr | Symbol, Code], extents: Shape = ()) -> None:
+        self._body, self._bound, self._extents = body, bound, extents
         self._written: dict[tuple[Expr, Guards], Code] = {}
         self._reported: set[tuple[Fault, Code, Guards]] = set()
-
-    def bind(self, var: Var, value: Expr, guards: Guards) -> None:
-        self.define(var, self.value(value, guards, var.name))
-
-    def define(self, var: Var, code: Code) -> None:
-        self._bound[var] = code
 
     def value(self, node: Expr, guards: Guards = (), name: str | None = None) -> Code:
         """A variable that holds the value of `node` wherever the guards hold."""
@@ -197,11 +188,13 @@ class ExpressionWriter:
         match node:
             case ex.Const():
                 return Code(spelling.typed_constant(node))
+            case ex.Op("where", (condition, value, _)) | ex.Guarded(condition, value) if self._is_true(condition):
+                return self.value(value, guards)
             case ex.Op("where", (condition, *choices)):
                 return self._select(self.value(condition, guards), choices, [guards, guards])
-            case ex.Op("exp", (operand,)) if self._body.rough_exp and node.dtype == torch.float32:
+            case HardwareExp2(_, (operand,)):
                 code = self.value(operand, guards)
-                return Code(f"tl.exp2({code.text} * {math.log2(math.e)})", code.lanes)
+                return Code(call("tl.exp2", code), code.lanes)
             case ex.Op(name, args):
                 dtype = args[0].dtype
                 codes = self._operands(args, [guards] * len(args), spelling.takes_literals(name, dtype))
@@ -222,13 +215,17 @@ class ExpressionWriter:
                 code = self.index(index, guards)
                 return Code(f"tl.cast({code.text}, {spelling.type_name(dtype)})", code.lanes)
             case ex.NonNegative(index):
-                if type(position := self._on_lanes(index)) is int:
-                    return self.value(ex.TRUE if position >= 0 else ex.FALSE)
-                return self._non_negative(position, guards)
+                if type(index) is int:
+                    return self.value(ex.TRUE if index >= 0 else ex.FALSE)
+                return self._non_negative(index, guards)
             case ex.Load(buffer, (address,)):
                 # A load that is safe anywhere needs no guards, which would spread it over their lanes.
-                pointer, mask = self.access(buffer, address, () if self._is_inside(buffer, address) else guards)
+                pointer, mask = self.access(buffer, address, () if stays_in_bounds(node, self._extents) else guards)
                 return self.load(buffer, pointer, mask)
+            case ex.Guarded(Var() as inside, ex.Load(buffer, (address,)), ex.Const(0)) if self._is_mask(inside):
+                # The load itself gives zeros past the end, so a product's operand can go straight to shared memory.
+                pointer, mask = self.access(buffer, address, guards, self._bound[inside].lanes)
+                return Code(call("tl.load", pointer, mask, "0.0"), pointer.lanes)
             case ex.Guarded(condition, value, otherwise):
                 taken = self.value(condition, guards)
                 return self._select(taken, [value, otherwise], [(*guards, taken), (*guards, self._negation(taken))])
@@ -238,13 +235,20 @@ class ExpressionWriter:
                 return self._select(holds, [value, fallback], [guards, guards])
         raise TypeError(f"a Triton kernel cannot hold {node!r} here")
 
+    def _is_true(self, condition: Expr) -> bool:
+        """As the mask of a lane that fills its blocks is."""
+        return self._bound.get(condition) == ALWAYS
+
+    def _is_mask(self, var: Var) -> bool:
+        return any(lane.mask == self._bound[var].text for lane in self._bound[var].lanes)
+
     def _non_negative(self, position: Index, guards: Guards) -> Code:
         """Triton sees that a test is the same for a vector's elements only if the lane counts upwards in it."""
         steps = [step for atom, step in ix.linear(position)[0].items() if ix.is_symbol(atom)]
         if -1 in steps and 1 not in steps:
-            code = self._render(ix.sub(-1, position), guards)
+            code = self.index(ix.sub(-1, position), guards)
             return Code(f"{code.text} < 0", code.lanes)
-        code = self._render(position, guards)
+        code = self.index(position, guards)
         return Code(f"{code.text} >= 0", code.lanes)
 
     def _report(self, fault: Fault, holds: Code, guards: Guards) -> None:
@@ -263,7 +267,7 @@ class ExpressionWriter:
             where = f"tl.sum({failed.text}.to(tl.int32)) > 0"
         else:
             flag = body.broadcast(flag, failed.lanes)
-        body.write_once(f"{call('tl.store', flag, '1', where)}  # Fault.{fault.name}", failed.lanes)
+        body.write_once(f"{call('tl.store', flag, '1', where)}  # Fault.{fault.name}")
 
     # Memory
 
@@ -276,11 +280,6 @@ class ExpressionWriter:
         pointer = self._body.broadcast(Code(text, offset.lanes), lanes | lanes_of(guards))
         return pointer, self._body.mask(pointer.lanes, guards)
 
-    def _is_inside(self, buffer: ex.Value, address: Index) -> bool:
-        if type(buffer.numel) is not int or ex.indirect_exprs([address]):
-            return False
-        return ix.proves_within(self._on_lanes(address), buffer.numel, self._space.extents)
-
     def load(self, buffer: ex.Value, pointer: Code, mask: Code | None) -> Code:
         text = call("tl.load", pointer, mask)
         return Code(f"{text} != 0" if buffer.dtype == torch.bool else text, pointer.lanes)
@@ -288,33 +287,25 @@ class ExpressionWriter:
     # Indices
 
     def index(self, index: Index, guards: Guards = ()) -> Code:
-        return self._render(self._on_lanes(index), guards)
-
-    def _on_lanes(self, index: Index) -> Index:
-        return ix.substitute(index, self._space.positions, self._space.extents)
-
-    def _render(self, position: Index, guards: Guards) -> Code:
         used: list[Code] = []
 
         def spell(atom: Atom) -> str:
             used.append(self._atom(atom, guards))
             return used[-1].text
 
-        return Code(ix.render(position, spell), lanes_of(used))
+        return Code(ix.render(index, spell), lanes_of(used))
 
     def _atom(self, atom: Atom, guards: Guards) -> Code:
         if isinstance(atom, ix.Indirect):
             data = self.value(atom.expr, guards)
             return self._body.assign(f"{data.text}.to(INDEX)", data.lanes, "index")
         if ix.is_symbol(atom):
-            number = ix.axis_number(atom)
-            lane = None if number is None else self._space.lanes[number]
-            return Code(lane.name, frozenset({lane})) if lane else Code(atom.name)
+            return self._bound.get(atom, Code(atom.name))
         first, second = ix.operands(atom)
-        a, b = self._render(first, guards), self._render(second, guards)
+        a, b = self.index(first, guards), self.index(second, guards)
         if isinstance(atom, ix.Min | ix.Max):
             text = f"tl.{'minimum' if isinstance(atom, ix.Min) else 'maximum'}({a.text}, {b.text})"
-        elif ix.proves_le(0, first, self._space.extents):
+        elif ix.proves_le(0, first, self._extents):
             text = f"{ix.parenthesize(a.text)} {'%' if isinstance(atom, ix.Mod) else '//'} {ix.parenthesize(b.text)}"
         else:
             helper = self._body.helper("floor_mod" if isinstance(atom, ix.Mod) else "floor_div")

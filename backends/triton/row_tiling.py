@@ -10,11 +10,12 @@ from __future__ import annotations
 from refcompiler.backends.triton.accesses import Access, Vectors
 from refcompiler.backends.triton.spec import Config
 from refcompiler.backends.triton.target import NARROWEST_TILE, SECTOR
-from refcompiler.backends.triton.tiling import Tiler, Tiling, distinct, fitting_block, power_of_two
+from refcompiler.backends.triton.tiling import GpuConfig, Tiler, fitting_block, gpu_config, power_of_two
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Shape
 from refcompiler.ir.kernel import Accumulate, Fold, Let, Phase, Store
+from refcompiler.ir.tile.config import Blocking, Choose, tuned
 
 _REGISTERS = 96  # of the 128 that a thread of the largest program has, those for a row's values
 _MOST_HELD = 32  # elements in one thread
@@ -23,14 +24,14 @@ _SHORT_COLUMN = 4  # rows of a columnar loop that one thread takes in a turn
 
 
 class RowTiler(Tiler):
-    def tile(self) -> Tiling:
+    def tile_rows(self, choose: Choose) -> GpuConfig:
         kernel = self._kernel
         self._looping = [phase for phase in kernel.phases if phase.inner]
         self._scans = any(isinstance(statement, Fold) and statement.running for statement in kernel.statements)
         self._columnar = kernel.columnar or (not kernel.shares and self._largest_run_across())
         self._held_per_thread = self._elements_to_hold()
         strip, grid = self._strip(), self._grid()
-        persistent = self._persistent() | dict.fromkeys(kernel.accumulated if strip else (), strip)
+        persistent = self._persistent(choose) | dict.fromkeys(kernel.accumulated if strip else (), strip)
         looped = [phase for phase in self._looping if phase.inner not in persistent]
         nested = {phase.inner: block for phase in looped if (block := self._block_of_last_axis(phase))}
         lengths = [nested.get(phase.inner) or power_of_two(self._count(phase.inner)) for phase in looped]
@@ -41,8 +42,11 @@ class RowTiler(Tiler):
         else:
             widths = self._widths(r=self._row_vectors(nested))
             configs = self._row_configs(held, min(nested.values(), default=max(lengths, default=0)))
-        configs = [({"BBLOCK": 1} if "b" in grid else {}) | config for config in distinct(configs)]
-        return Tiling(grid, configs, widths, 0, persistent, frozenset(nested), strip)
+        inner = {phase.inner: Blocking(tuned("RBLOCK"), nested=phase.inner in nested) for phase in looped}
+        for shape, block in persistent.items():
+            is_strip = strip and shape in kernel.accumulated
+            inner[shape] = Blocking(strip if is_strip else self._padded(shape, block), held=True)
+        return gpu_config(grid, configs, widths=widths, inner=inner, strip=strip)
 
     def _grid(self) -> dict[str, tuple[int, ...]]:
         """Columns that fill a block have x to themselves, so that what depends on the slower axes is computed once."""
@@ -96,7 +100,7 @@ class RowTiler(Tiler):
         words = max(words, 12) if self._scans or is_gathered else words
         return max(min(_REGISTERS // words, _MOST_HELD, 4 * self._per_thread), 1)
 
-    def _persistent(self) -> dict[Shape, int]:
+    def _persistent(self, choose: Choose) -> dict[Shape, int]:
         kernel, target = self._kernel, self._target
         room = target.max_warps * target.warp_size * self._held_per_thread
         if self._columnar:
@@ -108,7 +112,7 @@ class RowTiler(Tiler):
         held = {inner: block for inner, block in blocks.items() if self._padded(inner, block) <= room}
         if self._columnar and self._has_many_columns() and len(self._looping) == 1:
             held = {inner: block for inner, block in held.items() if block <= _SHORT_COLUMN}  # nothing is used twice
-        if held and not kernel.shares and not kernel.choose("hold_rows", True, [False]):
+        if held and not kernel.shares and not choose("hold_rows", True, [False]):
             return {}
         return held | {inner: blocks[inner] for inner in kernel.accumulated}
 

@@ -1,23 +1,21 @@
-"""Writes scatters, in which several iterations may meet at one address.
+"""Writes the atomic updates of a scatter, in which several iterations may meet at one address.
 
-The parallel form runs all iterations at once, with atomics. The ordered form gives each row to one thread, which takes
-its iterations in turn. That is deterministic, and it serves too where a GPU has no fitting atomic: for products, for
-integers narrower than 32 bits, and for minima and maxima of halves.
+A scatter also has an ordered form, which gives each row to one thread. That is deterministic, and it serves too where a
+GPU has no fitting atomic: for products, for integers narrower than 32 bits, and for minima and maxima of halves.
 """
 
 import torch
 
-from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, call
-from refcompiler.backends.triton.function import FunctionWriter
+from refcompiler.backends.triton.expressions import Body, Code, ExpressionWriter, Guards, Lane, call
 from refcompiler.backends.triton.target import WORD_DTYPES, Target
 from refcompiler.ir import expr as ex
-from refcompiler.ir.index import Shape
-from refcompiler.ir.kernel import Update
+from refcompiler.ir import kernel as kn
+from refcompiler.ir.tile import nodes as tl
 
 _RELAXED = 'sem="relaxed"'
 
 
-def can_run_in_parallel(update: Update, target: Target) -> bool:
+def can_run_in_parallel(update: kn.Update, target: Target) -> bool:
     dtype, combiner = update.buffer.dtype, update.combiner
     if combiner is None or dtype == torch.bool:
         return True
@@ -26,13 +24,10 @@ def can_run_in_parallel(update: Update, target: Target) -> bool:
     return combiner.name in ("min", "max") and dtype in WORD_DTYPES
 
 
-def _where_wanted(writer: ExpressionWriter, update: Update, guards: Guards) -> Guards:
-    return guards if update.condition is ex.TRUE else (*guards, writer.value(update.condition, guards))
-
-
-def write_parallel(function: FunctionWriter, update: Update) -> None:
-    body, writer, dtype = function.body, function.expressions(function.rows), update.buffer.dtype
-    guards, lanes = _where_wanted(writer, update, ()), frozenset(function.rows.lanes)
+def write_update(body: Body, writer: ExpressionWriter, update: tl.Update, lanes: frozenset[Lane]) -> None:
+    """One that combines must be atomic by now."""
+    guards: Guards = () if update.condition is ex.TRUE else (writer.value(update.condition),)
+    dtype = update.buffer.dtype
     # Eager's atomics also round each addend to the buffer's dtype.
     value = writer.value(ex.cast(update.value, dtype), guards)
     operation = update.combiner and update.combiner.op
@@ -67,22 +62,3 @@ def _write_float_extreme(body: Body, is_max: bool, width: int, pointer: Code, va
         mask = body.mask(lanes, (*guards, Code(f"({bits.text} {sign} 0)", lanes)))
         target, operand = f"{pointer.text}.to(tl.pointer_type(tl.{kind}{width}))", f"{bits.text}.to(tl.{kind}{width})"
         body.write(call(f"tl.atomic_{operation}", target, operand, mask, _RELAXED))
-
-
-def write_ordered(function: FunctionWriter, update: Update, inner: Shape) -> None:
-    if 0 in inner:
-        return
-    body, not_empty = function.body, function.unless_empty(inner)
-    with function.one_by_one(inner) as space:
-        writer, lanes = function.expressions(space), frozenset(space.lanes)
-        guards = _where_wanted(writer, update, not_empty)
-        value = update.value
-        pointer, mask = writer.access(update.buffer, update.address, guards, lanes)
-        if update.combiner:
-            old = ex.Var("old", update.buffer.dtype)
-            loaded = Code(body.fresh(old.name), lanes)
-            body.write(f"{loaded.text} = {writer.load(update.buffer, pointer, mask).text}", lanes)
-            writer.define(old, loaded)
-            (value,) = update.combiner.combine([ex.cast(old, value.dtype)], [value])
-        body.write(call("tl.store", pointer, writer.value(ex.cast(value, update.buffer.dtype), guards), mask), lanes)
-        body.write("tl.debug_barrier()  # the next step may meet this one", lanes)

@@ -15,18 +15,19 @@ has one value. Sizes that are symbolic are judged by their hints, which affects 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from refcompiler.backends.triton.accesses import Access, Vectors, accesses_of, choose_vectors, power_dividing
-from refcompiler.backends.triton.spec import Config, Entry
+from refcompiler.backends.triton.spec import Config
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.ir import index as ix
 from refcompiler.ir.expr import Op, walk
 from refcompiler.ir.index import Shape
-from refcompiler.ir.kernel import Accumulate, Dot, Fold, Kernel, Phase, Update
+from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Phase
 from refcompiler.ir.ops import OPS
+from refcompiler.ir.tile.config import Blocking, GridAxis, TileConfig, tuned
 
 _SHORTEST_TRANSPOSE = 8
 _SMALLEST_TILE = 128  # elements
@@ -36,16 +37,25 @@ _DIVISION_COST = 4  # in instructions, of finding an element's row in a flat lan
 Axes = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Tiling:
-    grid: dict[str, Axes]  # for those of "b", "y" and "x" that it has, in that order, the numbers of their axes
-    configs: list[Config]
-    widths: Mapping[str, int] = field(default_factory=dict)  # for some lanes, the most neighbours that a thread takes
-    run: int = 0  # if not 0, the last axis is cut into runs of so many. x is the place in a run, and y counts them too
-    # For the inner extents of each persistent phase, the size of the blocks that together hold them.
-    persistent: Mapping[Shape, int] = field(default_factory=dict)
-    nested: frozenset[Shape] = frozenset()  # those of the looped phases whose r takes only the last inner axis
-    strip: int = 0  # if not 0, each of a kernel's shares is cut into strips of so many columns, with a program each
+@dataclass(frozen=True, kw_only=True)
+class GpuConfig(TileConfig):
+    # Block sizes with their warps and stages. The first has `sizes`, and autotuning times them all.
+    candidates: Sequence[Config]
+    # For some lanes, by the first letter of their name, the most neighbours that a thread takes.
+    widths: Mapping[str, int] = field(default_factory=dict)
+    # For a scatter whose atomics meet in no fixed order, the form to run when PyTorch asks for determinism.
+    ordered: GpuConfig | None = None
+
+    def with_first(self, candidate: Config) -> GpuConfig:
+        sizes = {name: size for name, size in candidate.items() if name.endswith("BLOCK")}
+        return replace(self, sizes=sizes, candidates=distinct([candidate, *self.candidates]))
+
+
+def gpu_config(grid: Mapping[str, Axes], candidates: Sequence[Config], **others: Any) -> GpuConfig:
+    """`grid` has the numbers of the axes for those of "b", "y" and "x" that there are, in that order."""
+    axes = (GridAxis(name, own, None if name == "b" else tuned(f"{name.upper()}BLOCK")) for name, own in grid.items())
+    candidates = [({"BBLOCK": 1} if "b" in grid else {}) | candidate for candidate in candidates]
+    return GpuConfig(grid=tuple(axes), candidates=candidates, **others).with_first(candidates[0])
 
 
 def power_of_two(n: int) -> int:
@@ -73,10 +83,10 @@ class Tiler:
         self._narrowest = NARROWEST_TILE // (largest.size if largest else 4)
         self._per_thread = self._elements_per_thread()
 
-    def tile(self) -> Tiling:
+    def tile(self) -> GpuConfig:
         return self._bundle() if self._kernel.is_bundle else self._pointwise(tuple(range(len(self._kernel.outer))))
 
-    def tile_parallel_scatter(self) -> Tiling:
+    def tile_parallel_scatter(self) -> GpuConfig:
         """As a pointwise kernel over outer and inner axes alike. The last is the one along which most memory is
         contiguous. The destination counts twice, as no cache gathers up atomics."""
         hints, destination = self._kernel.hints, self._accesses[-1]
@@ -84,12 +94,14 @@ class Tiler:
         def contiguous_points(axis: int) -> int:
             return sum(access.points(hints) for access in (*self._accesses, destination) if access.is_contiguous(axis))
 
-        return self._pointwise(tuple(sorted(range(len(destination.extents)), key=contiguous_points)))
+        order = tuple(sorted(range(len(destination.extents)), key=contiguous_points))
+        return replace(self._pointwise(order), atomic=True)
 
-    def tile_ordered_scatter(self) -> Tiling:
+    def tile_ordered_scatter(self) -> GpuConfig:
         """One warp for each program, since every step ends in a barrier."""
         block = min(power_of_two(self._count(self._kernel.outer)), self._target.warp_size)
-        return Tiling({"x": tuple(range(len(self._kernel.outer)))}, [{"XBLOCK": block, "num_warps": 1}])
+        rows, one_by_one = {"x": tuple(range(len(self._kernel.outer)))}, {self._kernel.phases[0].inner: Blocking(None)}
+        return gpu_config(rows, [{"XBLOCK": block, "num_warps": 1}], inner=one_by_one)
 
     def _accesses_of(self, phase: Phase) -> list[Access]:
         return list(dict.fromkeys(accesses_of(phase, self._kernel.outer, self._target)))
@@ -152,24 +164,24 @@ class Tiler:
 
     # Pointwise kernels
 
-    def _bundle(self) -> Tiling:
+    def _bundle(self) -> GpuConfig:
         phases = self._kernel.phases
         counts = [self._count(phase.inner) for phase in phases]
         configs = [{"XBLOCK": size, "num_warps": warps} for size, warps in self._sizes(sum(counts), max(counts))]
         largest = phases[counts.index(max(counts))]
         vectors = self._vectors(range(len(largest.inner)), self._accesses_of(largest))
-        return Tiling({"x": ()}, distinct(configs), self._widths(x=vectors))
+        return gpu_config({"x": ()}, configs, widths=self._widths(x=vectors))
 
-    def _pointwise(self, axes: Axes) -> Tiling:
+    def _pointwise(self, axes: Axes) -> GpuConfig:
         """The axes are in order from slowest to fastest."""
         extents = self._kernel.outer + self._kernel.phases[0].inner
         sizes, flat = self._sizes(self._count(extents)), self._vectors(axes)
         if len(axes) > 1 and (tiling := self._transposed(axes, extents) or self._by_rows(axes, extents, sizes, flat)):
             return tiling
         configs = [{"XBLOCK": size, "num_warps": warps} for size, warps in sizes]
-        return Tiling({"x": axes}, distinct(configs), self._widths(x=flat))
+        return gpu_config({"x": axes}, configs, widths=self._widths(x=flat))
 
-    def _by_rows(self, axes: Axes, extents: Shape, sizes: list[tuple[int, int]], flat: Vectors) -> Tiling | None:
+    def _by_rows(self, axes: Axes, extents: Shape, sizes: list[tuple[int, int]], flat: Vectors) -> GpuConfig | None:
         """A row takes whole blocks if they fit it well. Otherwise it is cut into the longest runs that divide it, and a
         block takes as many runs as it has room for, of one row or of several."""
         length, along_rows = extents[axes[-1]], self._vectors(axes[-1:])
@@ -197,7 +209,7 @@ class Tiler:
             x = min(widest, size)
             y = min(size // x, power_of_two(rows))
             configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": max(warps * x * y // size, 1)})
-        return Tiling({"y": axes[:-1], "x": axes[-1:]}, distinct(configs), self._widths(x=along_rows), run)
+        return gpu_config({"y": axes[:-1], "x": axes[-1:]}, configs, widths=self._widths(x=along_rows), run=run)
 
     def _shared_among_rows(self, axes: Axes) -> float:
         """Of the bytes that a row touches, the part that the next row may touch too."""
@@ -205,7 +217,7 @@ class Tiler:
         shared = sum(access.size for access in along if access.repeats_along(axes[-2]))
         return shared / max(sum(access.size for access in along), 1)
 
-    def _transposed(self, axes: Axes, extents: Shape) -> Tiling | None:
+    def _transposed(self, axes: Axes, extents: Shape) -> GpuConfig | None:
         """Where an access is contiguous along an axis other than the last, a tile gives it neighbours along that."""
         *slow, last = axes
         across = [access for access in self._accesses if access.moves(last) and not access.is_contiguous(last)]
@@ -224,8 +236,7 @@ class Tiler:
         down = [access for access in across if access.is_contiguous(axis)]
         along = [access for access in self._accesses if access not in down]
         widths = self._widths(y=self._vectors(grid["y"], down), x=self._vectors(grid["x"], along))
-        batch = {"BBLOCK": 1} if "b" in grid else {}
-        return Tiling(grid, [batch | config for config in self._tile_configs(height, width)], widths)
+        return gpu_config(grid, self._tile_configs(height, width), widths=widths)
 
     def _tile_configs(self, height: int, width: int) -> list[Config]:
         configs: list[Config] = []
@@ -238,15 +249,3 @@ class Tiler:
             x = min(elements // y, power_of_two(width))
             configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": self._warps(x * y)})
         return distinct(configs)
-
-
-def chosen_first(kernel: Kernel, entry: Entry, target: Target) -> list[Config]:
-    """An entry's configurations, with the one that a schedule policy asks for in front."""
-    by_tile = {tuple(config[block] for block in entry.blocks): config for config in reversed(entry.configs)}
-    usual, *others = (tuple(config[block] for block in entry.blocks) for config in entry.configs)
-    config = by_tile[tile := kernel.choose("tile", usual, others)]
-    # Threads with no element of their own would repeat another's work. Products and scatters count on their warps.
-    is_free = not any(isinstance(statement, Dot | Update) for statement in kernel.statements)
-    most = min(math.prod(tile) // target.warp_size, target.max_warps) * is_free
-    warps = kernel.choose("warps", config["num_warps"], (2**k for k in range(most.bit_length())))
-    return distinct([{**config, "num_warps": warps}, *entry.configs])

@@ -12,7 +12,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import operator
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -56,7 +55,7 @@ RELEASE = _release()
 
 def _digest(parts: Iterator[object], traced: Any, options: Options) -> str | None:
     try:
-        text = repr([RELEASE, os.cpu_count(), options, options.autotune and torch.get_num_threads(), *parts])
+        text = repr([RELEASE, torch.get_num_threads(), options, *parts])
     except _NoKey:
         return None
     devices = {x.device for x in flat(traced) if isinstance(x, torch.Tensor)}

@@ -87,7 +87,7 @@ def _schedule(
         )
         return bodies[-1].plan
 
-    plan = make_plan(program, groups, names, schedule_body, boundary.checks_inputs)
+    plan = make_plan(program, targets, groups, names, schedule_body, boundary.checks_inputs)
     plan = bundle_launches(plan, program, targets, names) if options.fusion else plan
     return Schedule(
         plan_memory(replace(plan, reuses_memory=options.buffer_reuse)),

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from refcompiler.backends.device import Targets
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
@@ -22,12 +25,13 @@ _OPS_IN_A_NAME = 4
 
 def make_plan(
     program: pg.Program,
+    targets: Targets,
     work: list[Group | pg.Step],
     kernel_names: dict[tuple[str, Kernel], str],
     schedule_body: Callable[[pg.Program], pl.Plan],
     checks_inputs: bool,
 ) -> pl.Plan:
-    planner = _Planner(program, kernel_names, schedule_body)
+    planner = _Planner(program, targets, kernel_names, schedule_body)
     input_sizes = [item for item in work if isinstance(item, pg.Bind) and not item.origins]
     for bind in input_sizes:
         planner.step(bind)
@@ -47,9 +51,14 @@ def make_plan(
 
 class _Planner:
     def __init__(
-        self, program: pg.Program, names: dict[tuple[str, Kernel], str], schedule_body: Callable[[pg.Program], pl.Plan]
+        self,
+        program: pg.Program,
+        targets: Targets,
+        names: dict[tuple[str, Kernel], str],
+        schedule_body: Callable[[pg.Program], pl.Plan],
     ) -> None:
-        self.program, self.names, self.schedule_body = program, names, schedule_body
+        self.program, self.targets, self.names, self.schedule_body = program, targets, names, schedule_body
+        self.prologues: dict[tuple[str, Kernel], tuple[Kernel, Kernel] | None] = {}
         self.instructions: list[pl.Instruction] = []
         self.kernels: dict[str, Kernel] = {}
         self.order = {step: position for position, step in enumerate(program.steps)}
@@ -79,17 +88,41 @@ class _Planner:
         kernel, roots = assemble(group, self.program, self.order, escapes)
         kernel = side_by_side(kernel)
         origins = tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
-        device = steps[0].device
-        if (device.type, kernel) not in self.names:
-            verify_kernel(kernel, origins)
-            ops = list(dict.fromkeys(map(short_name, origins)))[-_OPS_IN_A_NAME:]
-            half = ["bwd"] * self.program.name.startswith("backward")  # so that no name is the forward's too
-            self.names[device.type, kernel] = "_".join([f"kernel{len(self.names)}", *half, *ops])
-        name = self.names[device.type, kernel]
-        self.kernels[name] = kernel
+        device, tensors = steps[0].device, dict(zip(kernel.buffers, (root.name for root in roots), strict=True))
+        ops = list(dict.fromkeys(map(short_name, origins)))[-_OPS_IN_A_NAME:]
         for value in (value for step in steps for value in step.writes if value in roots):
             self.allocate(value)
-        self.instructions.append(pl.Launch(name, tuple(root.name for root in roots), kernel.scalars, device, origins))
+        if both := self._with_prologue(kernel, device):
+            first, kernel = both
+            result = first.buffers[-1]
+            tensors[result] = steps[-1].writes[0].derived(result.name).name
+            self.instructions.append(pl.Allocate(tensors[result], result.shape, (1,), result.dtype, device))
+            self._launch(first, [result.name], tensors, device, origins)
+        self._launch(kernel, ops, tensors, device, origins)
+
+    def _with_prologue(self, kernel: Kernel, device: torch.device) -> tuple[Kernel, Kernel] | None:
+        if (key := (device.type, kernel)) not in self.prologues:
+            target = self.targets(device)
+            self.prologues[key] = target.prologue(kernel) if target else None
+        return self.prologues[key]
+
+    def _launch(
+        self,
+        kernel: Kernel,
+        words: list[str],
+        tensors: Mapping[Value, str],
+        device: torch.device,
+        origins: tuple[pg.Origin, ...],
+    ) -> None:
+        """`words` name the kernel, if it is new. `tensors` has the one for each of its buffers."""
+        if (device.type, kernel) not in self.names:
+            verify_kernel(kernel, origins)
+            half = ["bwd"] * self.program.name.startswith("backward")  # so that no name is the forward's too
+            self.names[device.type, kernel] = "_".join([f"kernel{len(self.names)}", *half, *words])
+        name = self.names[device.type, kernel]
+        self.kernels[name] = kernel
+        given = tuple(tensors[buffer] for buffer in kernel.buffers)
+        self.instructions.append(pl.Launch(name, given, kernel.scalars, device, origins))
 
     def step(self, step: pg.Step) -> None:
         match step:

@@ -1,7 +1,6 @@
 """Puts the choices of the scheduler and of the emitters before a policy. Every option gives the same answer.
 
-The scheduler asks as it goes. An emitter has no policy to ask: it finds the answers in its kernel, and leaves its
-questions there. So a kernel is emitted with its defaults, and again after each answer that is not one.
+The scheduler asks as it goes. A device asks while it works out a kernel's `TileConfig`, before it emits anything.
 """
 
 from __future__ import annotations
@@ -24,8 +23,6 @@ from refcompiler.ir.printer import format_kernel
 
 T = TypeVar("T")
 
-# The answers to these shape an emitter's other questions, so they come first.
-_EARLY_KINDS = ("across_rows", "hold_rows", "vector", "tile")
 _MOST_PERMUTED = 3  # axes; of more, the one that is innermost is chosen
 
 
@@ -68,6 +65,7 @@ class Steering:
     def __init__(self, policy: Policy | None = None) -> None:
         self.policy = policy
         self.decisions: list[Decision] = []
+        self.emitted: dict[str, kn.Kernel] = {}  # each with its loop order and its configuration
         self._answers: dict[Choice, Any] = {}
 
     def __bool__(self) -> bool:
@@ -119,21 +117,18 @@ class Steering:
             choice = describe(kernel, "loop_order", phase, _orders(rank))
             taken[choice] = self._ask(choice)
             kernel = _reordered(kernel, phase, taken[choice])
-        picks: dict[kn.Question, Any] = {}
-        settled: set[Choice] = set()
-        while True:
-            offers: dict[kn.Question, tuple[Any, ...]] = {}
-            source, used = device.emit(name, replace(kernel, picks=picks, offers=offers)), {}
-            for question in sorted(offers, key=lambda question: (*_EARLY_KINDS, question[0]).index(question[0])):
-                choice = describe(kernel, *question, options := offers[question])
-                used[choice] = picks[question] if picks.get(question) in options else options[0]
-                if self._ask(choice) != used[choice] and choice not in settled:  # or two could undo each other for ever
-                    picks[question] = self._ask(choice)
-                    settled.add(choice)
-                    break
-            else:
-                self.decisions += [Decision(*each, origins, name) for each in (taken | used).items()]
-                return source
+
+        def choose(kind: str, default: T, others: Iterable[T], phase: int | None = None) -> T:
+            if len(options := tuple(dict.fromkeys([default, *others]))) == 1:
+                return default
+            choice = describe(kernel, kind, phase, options)
+            taken[choice] = self._ask(choice)
+            return taken[choice]
+
+        kernel = replace(kernel, config=device.configure(kernel, choose))
+        self.decisions += [Decision(*each, origins, name) for each in taken.items()]
+        self.emitted[name] = kernel
+        return device.emit(name, kernel)
 
 
 UNSTEERED = Steering()

@@ -10,7 +10,6 @@ import ast
 import hashlib
 import logging
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -26,7 +25,7 @@ from refcompiler.backends.registry import HOST
 from refcompiler.cache.keys import RELEASE
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.kernel import Kernel, Question
+from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.printer import format_kernel
 from refcompiler.options import Options
 from refcompiler.schedule import Schedule, schedule
@@ -50,6 +49,7 @@ _FEWEST_ITERATIONS = 1 << 14  # less work than this takes as long as a launch, h
 _LEAST_SHARE = 0.02  # of the time of all kernels
 _KINDS = ("generate", "stream", "split", "inline", "fuse")  # the scheduler's, by how often another option wins
 
+Question = tuple[str, int | None]  # a kind of choice, and the number of the phase that it is for, if it is for one
 Picks = dict[Question, Any]
 
 
@@ -99,7 +99,7 @@ def _iterations(program: pg.Program) -> int:
 
 
 def _remembered(device: Device, about: object, find: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
-    key = repr([RELEASE, device.fingerprint(), os.cpu_count(), torch.get_num_threads(), about])
+    key = repr([RELEASE, device.fingerprint(), torch.get_num_threads(), about])
     name = f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.tuned"
     if (known := store.read(cache.directory(), name)) is not None:
         return ast.literal_eval(known.decode())

@@ -109,12 +109,12 @@ def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list
         for source in sources:
             own, kernel = launches[source.name, where], kernels[source.name]
             origins = tuple(dict.fromkeys(origin for launch in own for origin in launch.origins))
-            occupancy = device.occupancy(source)
-            programs, (read, reread, written) = occupancy.programs, kernel_bytes(kernel, occupancy)
+            occupancy, tiles = device.occupancy(source), graph.tiles(source.name, where) if kernel.dots else []
+            programs, (read, reread, written) = occupancy.programs, kernel_bytes(kernel, occupancy, tiles)
             about = source.name, device.name, source.text, graph.role, len(own), origins
             loops = format_kernel(kernel, source.name)
             choices = _choices(deciding[source.name], [d for origin in own[0].origins for d in deciding[origin]])
-            cost = Cost(flops := kernel_flops(kernel, occupancy), read + written, _arithmetic_dtype(kernel), where)
+            cost = Cost(flops := kernel_flops(kernel, tiles), read + written, _arithmetic_dtype(kernel), where)
             timing = stopwatch.of_kernel(graph.executable, source.name, cost) if stopwatch else Timing()
             found.append(
                 KernelReport(*about, loops, read + written, written, reread, programs, flops, *timing, choices)

@@ -14,6 +14,7 @@ from refcompiler.ir.ops import dtype_name
 from refcompiler.ir.plan import Call, Launch, Plan
 from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Extern, Origin, Program
+from refcompiler.ir.tile.text import format_function
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import printer
 from refcompiler.torch_internals import example
@@ -118,6 +119,13 @@ def _loops(graph: CompiledGraph) -> Stage:
     return Stage(kernels, "\n\n".join(format_kernel(kernel, name) for name, kernel in kernels.items()))
 
 
+def _tiles(graph: CompiledGraph) -> Stage:
+    """The value has, for each kernel that is printed from the tile IR, what each pass made. The text has the last."""
+    kernels = ((source.name, where) for where, sources in graph.executable.sources.items() for source in sources)
+    steps = {name: dict(found) for name, where in kernels if (found := graph.tiles(name, where))}
+    return Stage(steps, "\n\n".join(format_function([*each.values()][-1], name) for name, each in steps.items()))
+
+
 def _source(graph: CompiledGraph) -> Stage:
     sources = [source for on_device in graph.executable.sources.values() for source in on_device]
     return Stage(sources, "\n".join(source.text for source in sources))
@@ -129,6 +137,7 @@ STAGES: dict[str, Callable[[CompiledGraph], Stage]] = {
     "lowered": _listed("lowered", lambda graph: graph.program),
     "scheduled": _listed("scheduled", lambda graph: graph.schedule.programs[0]),
     "loops": _loops,
+    "tiles": _tiles,
     "source": _source,
     "host": _listed("host", lambda graph: graph.plan),
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.program import Origin
 
-STAGES = ("functionalize", "pass", "lower", "schedule", "emit", "build", "run")
+STAGES = ("functionalize", "pass", "lower", "schedule", "tiles", "emit", "build", "run")
 
 
 @dataclass(eq=False)

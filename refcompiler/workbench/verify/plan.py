@@ -1,11 +1,13 @@
 """Checks scheduling, emitting and running, by going through a plan with each launch and library call intercepted.
 
-A kernel in the evaluator must give what the lowered program did, or scheduling is wrong. The built kernel must give
-what the evaluator does, or emitting is. Then its results are set to the program's, so that each kernel is judged alone.
+A kernel in the evaluator must give what the lowered program did, or scheduling is wrong. Its tile IR must give the same,
+or a pass on that is. So must the built kernel, or emitting is. Then its results are set to the program's, so that each
+kernel is judged alone.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,9 +19,12 @@ import torch
 from refcompiler.ir import expr as ex
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
+from refcompiler.ir import tile
 from refcompiler.ir.errors import raise_fault
 from refcompiler.ir.evaluate import Machine, evaluate_kernel
 from refcompiler.ir.kernel import Kernel, Update
+from refcompiler.ir.tile.evaluate import evaluate_function
+from refcompiler.ir.tile.verify import verify_function
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host, printer
 from refcompiler.runtime.draws import Draws
@@ -97,6 +102,17 @@ def _settled(graph: CompiledGraph, count: int) -> list[int]:
     return [k for k in range(count) if k >= len(names) or names[k] not in loose]
 
 
+def _blame_first(steps: Sequence[tile.Step], check: Callable[[tile.Step], None]) -> None:
+    """If what the last pass on the tile IR made is wrong, names the first pass whose result is."""
+    with contextlib.suppress(Finding):
+        return check(steps[-1]) if steps else None
+    for step in steps:
+        try:
+            check(step)
+        except Finding as finding:
+            raise replace(finding, stage="tiles", culprit=step.name) from finding
+
+
 class _Interception:
     def __init__(self, graph: CompiledGraph, machine: Machine) -> None:
         self.graph, self.right = graph, dict(machine.known)
@@ -151,9 +167,9 @@ class _Interception:
             args[k].fill_(torch.nan if args[k].is_floating_point() else 1)
         before = [copied(x) if k in written else x for k, x in enumerate(args)]
 
-        def evaluate(given: Sequence[Any]) -> list[Any]:
+        def evaluate(given: Sequence[Any], run: Callable[..., int] | None = None) -> list[Any]:
             given = [copied(x) if k in written else x for k, x in enumerate(given)]
-            if fault := evaluate_kernel(kernel, *given):
+            if fault := run(*given) if run else evaluate_kernel(kernel, *given):
                 raise_fault(fault, launch.kernel)
             return given
 
@@ -179,7 +195,17 @@ class _Interception:
             return got
 
         evaluated = check("schedule", lambda: evaluate(before), right, "its loops differ from the lowered program")
-        check("emit", run_built, {k: evaluated[k] for k in written}, "the built kernel differs from its loops")
+        want = {k: evaluated[k] for k in written}
+
+        def check_step(step: tile.Step) -> None:
+            def run() -> Sequence[Any]:
+                verify_function(step.function, step.name)
+                return evaluate(before, functools.partial(evaluate_function, step.function))
+
+            check("tiles", run, want, f"its tiles differ from its loops after the pass '{step.name}'")
+
+        _blame_first(self.graph.tiles(launch.kernel, launch.device), check_step)
+        check("emit", run_built, want, "the built kernel differs from its loops")
         for k, value in right.items():
             args[k].copy_(value)
         return 0

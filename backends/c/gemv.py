@@ -1,4 +1,4 @@
-"""Writes a Dot for a few rows, where the time goes to reading the right operand.
+"""The micro-kernel for a GEMV or a skinny GEMM: a few rows, whose time goes to reading the right operand.
 
 That operand is widened in registers and multiplied at once. The left one is copied first, in the order in which the
 right one's vectors take the depth.
@@ -7,70 +7,124 @@ right one's vectors take the depth.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
-from refcompiler.backends.c.operands import Operand, Part
+from refcompiler.backends.c.nodes import Routine, each_row
+from refcompiler.backends.c.operands import Matrix, Operand, Part
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
-from refcompiler.ir import kernel as kn
-from refcompiler.ir.index import Index, Symbol
+from refcompiler.ir.index import Index, Shape, Symbol
+from refcompiler.ir.tile import nodes as tl
+from refcompiler.ir.tile.builder import Builder
 
-MOST_ROWS = 16
 STRETCH = 64  # a stretch of its columns starts at a multiple of this, or of 16 if its lanes run along the depth
-_AHEAD_BYTES, _AHEAD_IN_A_STREAM = 4096, 1024
-_STREAMS = 8
 
 
-class ThinProduct:
-    def __init__(self, w: ExpressionWriter, phase: kn.Phase, column: Symbol, rows: int, name: str) -> None:
-        assert phase.dot
-        self.dot, most = phase.dot, 6 if w.width == 16 else 4
+def routines(b: Builder, dot: tl.Dot, sums: ex.Value, pitch: Index) -> tuple[CopyLeft, Multiply]:
+    """What is done once for a block of rows, and what for each block of columns. `pitch` is that of `sums`."""
+    kernel = Gemv.of(ExpressionWriter(b.kernel, b.config.lanes), dot, b.extents)  # type: ignore[attr-defined]
+    left = b.local("left", ix.mul(kernel.block, kernel.pitch), torch.int16 if kernel.pairs else kernel.dtype)
+    return CopyLeft(dot, b.extents, left), Multiply(dot, b.extents, left, sums, pitch)
+
+
+@dataclass(frozen=True)
+class CopyLeft(Routine):
+    dot: tl.Dot
+    extents: Shape
+    left: ex.Value
+
+    @cached_property
+    def reads(self) -> frozenset[tl.Name]:
+        return self.dot.reads
+
+    @cached_property
+    def writes(self) -> frozenset[tl.Name]:
+        return frozenset({self.left})
+
+    def write(self, w: ExpressionWriter, block: Block) -> None:
+        kernel = Gemv.of(w, self.dot, self.extents, self.left)
+        each_row(w, block, self.dot.rows, lambda row: kernel.copy_left(row, "r"), kernel.block)
+
+
+@dataclass(frozen=True)
+class Multiply(Routine):
+    dot: tl.Dot
+    extents: Shape
+    left: ex.Value
+    sums: ex.Value
+    pitch: Index
+
+    @cached_property
+    def reads(self) -> frozenset[tl.Name]:
+        return self.dot.reads | {self.left}
+
+    @cached_property
+    def writes(self) -> frozenset[tl.Name]:
+        return frozenset({self.sums})
+
+    def write(self, w: ExpressionWriter, block: Block) -> None:
+        rows, columns, kernel = self.dot.rows, self.dot.columns, Gemv.of(w, self.dot, self.extents, self.left)
+        count = f"{rows.end} - {rows.first}"
+        kernel.multiply(block, self.sums.name, w.size(self.pitch), count, str(columns.first), str(columns.end))
+
+
+class Gemv:
+    """`together` rows and `across` vectors of sums stay in registers. `left` is the array that the rows are copied to."""
+
+    @classmethod
+    def of(cls, w: ExpressionWriter, dot: tl.Dot, extents: Shape, left: ex.Value | None = None) -> Gemv:
+        on_twin = ex.Rewriter({dot.axis.symbol: dot.twin.symbol}, extents)(dot.left)
+        return cls(w, on_twin, Matrix.of(dot, extents), dot.rows.block, left)
+
+    def __init__(
+        self, w: ExpressionWriter, rows_of: ex.Expr, matrix: Matrix, rows: int, left: ex.Value | None = None
+    ) -> None:
+        self.rows_of, self.left, column, most = rows_of, left, matrix.column, 6 if w.width == 16 else 4
         self.w, self.together = w, -(-rows // -(-rows // most))
         self.block = -(-rows // self.together) * self.together
         self.across = 4 if w.width == 16 or self.together <= 2 else 2  # columns, or vectors of them, at once
         self.across = min(self.across, w.width)
-        self.right = right = Operand(w, phase, column, self.across * w.width)
+        self.right = right = Operand(w, matrix, self.across * w.width)
         if right.along_depth and w.width >= 8 and self.together <= w.width // 8:
             self.across = 8
         # Where each step of the depth has its own long run of memory, a few steps at a time cross the whole stretch.
-        steps, columns = (self._ahead(axis, _AHEAD_IN_A_STREAM) for axis in (right.depth, column))
+        steps, columns = (self._ahead(axis, TUNING.gemv_ahead_in_a_stream) for axis in (right.depth, column))
         has_long_runs = steps == 1 and 0 < columns <= ix.estimate(right.columns, w.kernel.hints)
-        self.slab = math.lcm(_STREAMS, right.group_length) if has_long_runs and not right.along_depth else 0
-        self.dtype = self.dot.left.dtype
+        self.slab = math.lcm(TUNING.gemv_streams, right.group_length) if has_long_runs and not right.along_depth else 0
+        self.dtype = rows_of.dtype
         # Bytes are multiplied as pairs of 16-bit numbers, which doubles the lanes.
-        narrow = [ex.unwidened(x) for x in self.dot.exprs]
+        narrow = [ex.unwidened(x) for x in (rows_of, matrix.expr)]
         are_bytes = self.dtype == torch.int32 and all(isinstance(x, ex.Load) and x.dtype == torch.int8 for x in narrow)
         self.pairs = are_bytes and right.along_depth and ix.stride_of(narrow[1].indices[0], right.depth) == 1
         self.pairs = self.pairs and not right.is_ragged and right.span % (2 * w.width) == 0
         self.pitch: Index = ix.mul(ix.ceildiv(right.length, right.grain), right.grain)
-        kind = torch.int16 if self.pairs else self.dtype
-        self.left = ex.Value(name, kind, (ix.mul(self.block, self.pitch),), torch.device("cpu"))
-
-    def _size(self, index: Index) -> str:
-        return ix.parenthesize(self.w.index(index, Block()))
 
     def copy_left(self, row: Block, number: str) -> None:
         """Within a block that is in one row, which is that `number` of the block."""
+        assert self.left is not None
         w, right = self.w, self.right
-        w.extents, period, length = right.extents, right.period, self._size(right.length)
-        into, scope = f"{self.left.name} + {number} * {self._size(self.pitch)}", row.child(conditional=True)
+        w.extents, period, length = right.extents, right.period, self.w.size(right.length)
+        into, scope = f"{self.left.name} + {number} * {self.w.size(self.pitch)}", row.child(conditional=True)
         if period > 1:
             loop, run = scope.child([right.depth], conditional=True), w.width * period
             k = right.depth
             place = f"{k} / {run} * {run} + {k} % {period} * {w.width} + {k} % {run} / {period}"
-            scope.lines.append(f"__builtin_memset({into}, 0, 4 * {self._size(self.pitch)});")
-            loop.lines.append(f"({into})[{place}] = {w.write(self.dot.left, loop).text};")
+            scope.lines.append(f"__builtin_memset({into}, 0, 4 * {self.w.size(self.pitch)});")
+            loop.lines.append(f"({into})[{place}] = {w.write(self.rows_of, loop).text};")
             loop.close(f"for (i64 {right.depth} = 0; {right.depth} < {length}; {right.depth}++)")
             return scope.close("")
         is_even = self.pitch == right.length
         on = f"ALL_x{w.width}" if is_even else "on"
         loop = scope.child([right.depth], right.depth, on, conditional=True)
         if not is_even:
-            scope.lines.append(f"__builtin_memset({into}, 0, 4 * {self._size(self.pitch)});")
+            scope.lines.append(f"__builtin_memset({into}, 0, 4 * {self.w.size(self.pitch)});")
             loop.lines.append(f"lanes on = first_x{w.width}({length} - {right.depth});")
-        x = w.as_vector(w.write(self.dot.left, loop), self.dtype)
+        x = w.as_vector(w.write(self.rows_of, loop), self.dtype)
         loop.lines.append(f"store_{w.vector.in_memory(self.left.dtype)}({into} + {right.depth}, {x}, {on});")
         loop.close(f"for (i64 {right.depth} = 0; {right.depth} < {length}; {right.depth} += {w.width})")
         scope.close("")
@@ -79,7 +133,7 @@ class ThinProduct:
         """sums[row * pitch + column - start], for whole groups of rows and of columns."""
         w, right, group = self.w, self.right, parent.child(conditional=True)
         parts, vector = right.parts(), w.vector.type(self.dtype)
-        length, slabs = self._size(right.length), ""
+        length, slabs = self.w.size(right.length), ""
         tile = group.child([] if right.along_depth else [right.step])
         tile.lines.append(f"{vector} acc[{self.together}][{self.across}] = {{0}};")
         into, each = f"{sums} + (few + r) * {pitch} + at - {start}", f"UNROLL for (int c = 0; c < {self.across}; c++)"
@@ -117,7 +171,8 @@ class ThinProduct:
         block.lines.append(f"{self._each_row} {total} = {new};")
 
     def _left_at(self, depth: str) -> str:
-        return f"{self.left.name}[(few + r) * {self._size(self.pitch)} + {depth}]"
+        assert self.left is not None
+        return f"{self.left.name}[(few + r) * {self.w.size(self.pitch)} + {depth}]"
 
     def _ahead(self, axis: Symbol, size: int) -> int:
         """How far along an axis the largest tensor moves by that many bytes."""
@@ -131,7 +186,7 @@ class ThinProduct:
         def steps(step: Block, masked: bool) -> None:
             column = step.child([right.column])
             column.lines.append(f"i64 {right.column} = min_index(at + c * gap, {stop} - 1);")
-            if not masked and (ahead := self._ahead(right.column, _AHEAD_IN_A_STREAM)):
+            if not masked and (ahead := self._ahead(right.column, TUNING.gemv_ahead_in_a_stream)):
                 right.prefetch(column, parts, right.column, ahead)
             lanes = right.lanes(column)
             for k, part in list(enumerate(parts))[:: 1 + self.pairs]:
@@ -167,8 +222,8 @@ class ThinProduct:
                 return w.declare(block, self.dtype, True, right.vector(part, block, masked)).text
 
             def row(block: Block, depth: str) -> None:
-                if ahead := self._ahead(right.depth, _AHEAD_BYTES):
-                    right.prefetch(block, parts, right.depth, max(ahead, _STREAMS))
+                if ahead := self._ahead(right.depth, TUNING.gemv_ahead):
+                    right.prefetch(block, parts, right.depth, max(ahead, TUNING.gemv_streams))
                 left = w.vector.splat(self.dtype, self._left_at(depth))
                 for k in range(len(parts)):
                     self._add(block, str(k), left, value(k, 0, block), "in_group" if is_affine else "acc")
@@ -192,6 +247,6 @@ class ThinProduct:
             lanes.close("")
             branch.close(test)
 
-        sweep(False, f"if (at + {right.span} <= {self._size(right.columns)})" * right.is_ragged)
+        sweep(False, f"if (at + {right.span} <= {self.w.size(right.columns)})" * right.is_ragged)
         if right.is_ragged:
             sweep(True, "else")

@@ -1,0 +1,131 @@
+"""Every number that steers the CPU's kernels, with its reason. None of them can change an answer but by rounding.
+
+`python -m benchmarks.sweep` and `python -m benchmarks` show the effect of changing one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_KB, _MB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # Threads. Work is counted in additions of one element.
+
+    # Waking a thread takes about as long as this much work.
+    grain: int = 200_000
+    # Taking a piece from a shared counter, to even out the threads, is negligible beside this much.
+    piece: int = 800_000
+    # A load or a store takes about as long as so many additions.
+    access_cost: int = 4
+    # A task of a pointwise kernel has so many elements, so that finding its place costs nothing.
+    stretch: int = 4096
+    # Where each lane is a row, a task has about so many elements in each lane, which then stay in the first cache.
+    lane_elements: int = 256
+    # An output of this many bytes asks for huge pages, since faulting it in would take longer than filling it.
+    large_output: int = 4 * _MB
+    # The threads' own arrays lie on the stack up to this many bytes, which saves a call of malloc.
+    largest_stack: int = 32 * _KB
+
+    # Vectors
+
+    # A loop that folds waits on its accumulator. Up to these costs, it gets four accumulators, or two.
+    light_loop: int = 24
+    medium_loop: int = 48
+    # Lanes run across rows if those are short, and have at most so many elements over all their axes.
+    most_short_elements: int = 256
+    # A scatter whose lanes would have to take turns is a vector loop only if its arithmetic costs more than this.
+    heavy_update: int = 60
+    # A masked load and store take longer than updating fewer elements than this one by one.
+    shortest_masked_update: int = 5
+
+    # Prefetching. A processor's own prefetcher stops at each page.
+
+    # A smaller buffer, in bytes, is in cache already.
+    smallest_prefetched: int = 1 * _MB
+    # So many bytes ahead hide the latency of memory.
+    prefetch_distance: int = 2 * _KB
+    # A run of memory that is this long, in bytes, is fetched along itself. For a shorter one, a later run is fetched.
+    long_run: int = 16 * _KB
+    # The next row of a longer one, in elements, would push this one out of the cache.
+    longest_prefetched_row: int = 1 << 16
+    # Where each step of a loop is a new cache line, so many steps hide the latency.
+    prefetch_steps: int = 8
+    # Between the products of a chain, the work on so many rows does.
+    rows_ahead: int = 2
+
+    # Scatters of whole rows
+
+    # With so many batches, each thread takes some. With fewer, each owns a part of the destination.
+    enough_batches: int = 16
+    # Every thread reads all the indices, which pays only for rows of so many elements.
+    narrowest_owned_row: int = 16
+    # Rows that start within so many bytes have one owner, so that threads seldom write to one cache line.
+    owned_bytes: int = 1 * _KB
+    # A thread lists its own among so many updates, and fetches so many lines of the one that is so many ahead.
+    listed_updates: int = 512
+    lines_of_an_update: int = 8
+    updates_ahead: int = 6
+
+    # Which products are generated, in multiplications
+
+    # Below this, a kernel of its own is not worth its build time.
+    smallest_product: int = 1 << 22
+    # With few rows it is no more than a reduction, and builds as quickly.
+    smallest_skinny_product: int = 1 << 16
+    # So many, wasted lanes included, take no longer than a call of the library.
+    brief_product: int = 1 << 20
+    # A skinny product with one task and a longer K than this would leave the other threads idle.
+    longest_lone_task: int = 1 << 13
+    # How much faster than float32 the library multiplies bf16, with each set of instructions.
+    bf16_speedups: tuple[tuple[str, int], ...] = (("avx512_bf16", 2), ("amx_bf16", 8))
+
+    # GEMM
+
+    # So many steps of K keep a panel in the second cache.
+    deepest_slice: int = 1024
+    # Or so many, when each step is a new cache line of the rows.
+    strided_slice: int = 256
+    # So many rows pay for packing a panel. More would push their sums out of the cache.
+    most_rows: int = 528
+    # A panel that is packed already needs no such number, and rows of this many bytes stay in cache across panels.
+    row_block_bytes: int = 256 * _KB
+    # The most bytes of rows that are packed, where their steps lie far apart.
+    packed_row_bytes: int = 2 * _MB
+    # A right operand of up to this many bytes stays in cache between calls, and is not fetched ahead.
+    cached_bytes: int = 512 * _KB
+
+    # GEMV
+
+    # Up to so many rows, reading the right operand takes longer than multiplying, so packing it cannot pay.
+    most_skinny_rows: int = 16
+    # Memory is read fastest in so many distant streams at once, each fetched so many bytes ahead.
+    gemv_streams: int = 8
+    gemv_ahead_in_a_stream: int = 1 * _KB
+    # A single stream needs more.
+    gemv_ahead: int = 4 * _KB
+    # The most columns in a task, with lanes along K or along the columns. More would leave too few tasks to share.
+    gemv_stretch: int = 384
+    gemv_run: int = 1024
+
+    # bf16 in pairs
+
+    # With fewer rows, widening to float32 is as fast.
+    fewest_paired_rows: int = 7
+    # The bytes of packed rows that stay in the second cache while the columns pass.
+    paired_row_bytes: int = 512 * _KB
+
+    # Chains of products
+
+    # Fewer rows in a block would read the panels too often, and more would blunt a mask's window. Online softmax holds
+    # only a block of each row, and so has room for more.
+    chain_rows: int = 48
+    streamed_chain_rows: int = 96
+    # Longer rows would push each other out of the cache, so they are taken so many columns at a time.
+    longest_held_row: int = 384
+    chain_columns: int = 256
+
+
+TUNING = Tuning()

@@ -1,0 +1,85 @@
+"""Chooses the blocks of a kernel that has matrix products. A program's rows all belong to one batch.
+
+In a single product, a program owns YBLOCK rows and XBLOCK columns, and steps through K by RBLOCK. In a chain, as in
+FlashAttention, it owns YBLOCK rows, holds the narrow axes whole, and steps through the wide one by RBLOCK.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from refcompiler.backends.triton.matrices import operand_dtype
+from refcompiler.backends.triton.spec import Config
+from refcompiler.backends.triton.target import Target
+from refcompiler.backends.triton.tiling import GpuConfig, gpu_config, power_of_two
+from refcompiler.ir import index as ix
+from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.ops import HALVES
+from refcompiler.ir.program import NARROW
+from refcompiler.ir.tile.config import Blocking, held_extents, tuned
+
+SMALLEST_BLOCK = 16  # the least that tl.dot takes
+MOST_SKINNY_ROWS = 64
+# Rows, columns, K, warps and stages. The first is the default.
+_TILES = [(64, 64, 32, 4, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 4), (64, 128, 32, 4, 4), (64, 64, 64, 4, 3)]
+# In a skinny product one tile has all the rows, and what counts is how much of the right operand is on its way.
+_SKINNY_TILES = [(64, 128, 4, 3), (32, 128, 4, 4), (16, 128, 2, 4), (32, 64, 4, 3), (16, 64, 2, 2)]
+# Rows, columns and warps of a chain, from the largest.
+_CHAIN_TILES = [(128, 64, 8), (64, 64, 4), (64, 32, 4), (64, 16, 4), (32, 16, 8), (16, 16, 8)]
+
+
+def _config(
+    kernel: Kernel, target: Target, candidates: Sequence[Config], inner: Mapping[ix.Shape, Blocking]
+) -> GpuConfig:
+    grid = {"b": kernel.batch_axes, "y": kernel.row_axes} | (
+        {"x": (len(kernel.outer) - 1,)} if kernel.is_product else {}
+    )
+    candidates = [{**each, "num_warps": min(each["num_warps"], target.max_warps)} for each in candidates]
+    return gpu_config(grid, candidates, inner=inner)
+
+
+def tile_product(kernel: Kernel, target: Target) -> GpuConfig:
+    names = "YBLOCK", "XBLOCK", "RBLOCK", "num_warps", "num_stages"
+    candidates = [dict(zip(names, tile, strict=True)) for tile in _product_tiles(kernel, target)]
+    return _config(kernel, target, candidates, {kernel.phases[0].inner: Blocking(tuned("RBLOCK"))})
+
+
+def _product_tiles(kernel: Kernel, target: Target) -> list[tuple[int, ...]]:
+    rows, batch = (ix.mul(*(kernel.outer[k] for k in axes)) for axes in (kernel.row_axes, kernel.batch_axes))
+    rows, columns = (ix.estimate(count, kernel.hints) for count in (rows, ix.mul(batch, kernel.outer[-1])))
+    if rows > MOST_SKINNY_ROWS:
+        return list(_TILES)
+    height, is_half = max(power_of_two(rows), SMALLEST_BLOCK), operand_dtype(kernel, kernel.dots[0]) in HALVES
+    first = 0 if columns >= 64 * target.programs // 2 else 1 if columns >= 32 * target.programs // 2 else 2
+    tiles = [_SKINNY_TILES[first], *_SKINNY_TILES[:first], *_SKINNY_TILES[first + 1 :]]
+    return [(height, width, k if is_half else k // 2, *rest) for width, k, *rest in tiles]
+
+
+def tile_chain(kernel: Kernel, target: Target) -> GpuConfig:
+    held = held_extents(kernel, lambda extent: ix.proves_le(extent, NARROW))
+    looped = Blocking(tuned("RBLOCK"), skip=tuned("RBLOCK"))
+    inner = {(extent,): looped for phase in kernel.phases for extent in phase.inner}
+    inner |= {(extent,): Blocking(max(power_of_two(extent), SMALLEST_BLOCK), held=True) for extent in held}
+    registers, in_halves = 0.0, True
+    for phase in kernel.phases:
+        if phase.dot:
+            (columns, depth), is_half = phase.inner, operand_dtype(kernel, phase.dot) != torch.float32
+            registers += power_of_two(columns) * (1 if is_half else 1.5) if columns in held else 0
+            registers += power_of_two(depth) * (0.5 if is_half else 2) if depth in held else 0
+            in_halves &= is_half
+    return _config(kernel, target, _chain_candidates(registers, in_halves and max(held) <= 128), inner)
+
+
+def _chain_candidates(registers: float, is_light: bool) -> list[Config]:
+    """`registers` is how many a row takes. A step is light with halves and heads of up to 128.
+
+    The default is the largest tile that builds with no spill. An H100's fastest matrix instructions need 64 rows.
+    """
+    limits = (128, 400, 512, 800) if is_light else (0, 128, 512, 800)
+    first = 1 + sum(registers > limit for limit in limits)
+    sizes = [_CHAIN_TILES[first], _CHAIN_TILES[first - 1], *_CHAIN_TILES[first + 1 : first + 2], (32, 32, 4)]
+    usual, *others = ({"YBLOCK": y, "RBLOCK": r, "num_warps": warps, "num_stages": 2} for y, r, warps in sizes)
+    smallest = {**usual, "YBLOCK": SMALLEST_BLOCK, "RBLOCK": SMALLEST_BLOCK, "num_stages": 1}
+    return [usual, {**usual, "num_stages": 3}, *others, smallest]
