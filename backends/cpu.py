@@ -9,7 +9,7 @@ import torch
 
 from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, toolchain
 from refcompiler.backends.c.config import CpuConfig
-from refcompiler.backends.c.configure import Machine, configure
+from refcompiler.backends.c.configure import Machine, config_of, configure
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.device import (
     BatchEntry,
@@ -66,18 +66,19 @@ class Cpu(Device):
     def fingerprint(self) -> str:
         return toolchain.find().fingerprint
 
-    def configure(self, kernel: Kernel, choose: Choose = take_defaults) -> CpuConfig:
+    @property
+    def _machine(self) -> Machine:
         tools = toolchain.find()
-        return configure(kernel, Machine(tools.vector_bytes, tools.instruction_sets, torch.get_num_threads()), choose)
+        return Machine(tools.vector_bytes, tools.instruction_sets, torch.get_num_threads())
 
-    def _config_of(self, kernel: Kernel) -> CpuConfig:
-        return kernel.config if isinstance(kernel.config, CpuConfig) else self.configure(kernel)
+    def configure(self, kernel: Kernel, choose: Choose = take_defaults) -> CpuConfig:
+        return configure(kernel, self._machine, choose)
 
     def tiles(self, kernel: Kernel) -> list[tile.Step]:
-        return list(tile.lower(kernel, self._config_of(kernel))) if kernel.dots else []
+        return list(tile.lower(kernel, config_of(kernel, self._machine))) if kernel.dots else []
 
     def emit(self, name: str, kernel: Kernel) -> KernelSource:
-        return emit.emit(name, kernel, self._config_of(kernel))
+        return emit.emit(name, kernel, self._machine)
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # oneDNN converts any other image to a blocked layout and back, on every call.

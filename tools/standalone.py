@@ -22,9 +22,11 @@ from unittest import mock
 import torch
 
 import refcompiler
-from refcompiler.backends.c import library, loops, toolchain
+from refcompiler.backends.c import library, toolchain
+from refcompiler.backends.c.configure import Machine
 from refcompiler.backends.c.emit import emit
 from refcompiler.backends.c.launch import scalar_codes
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.cpu import Cpu
 from refcompiler.backends.device import BuildOptions, Capabilities, Device, KernelSource, Launcher
 from refcompiler.ir import index as ix
@@ -154,8 +156,8 @@ def problems(launches: Sequence[Launch], build: Build) -> Iterator[str]:
 
 def _source(kernels: Sequence[Kernel], vector_bytes: int) -> str:
     # Private arrays go on the heap, where their end is watched, and the least work is shared among threads.
-    with mock.patch.object(loops, "_LARGEST_STACK", 0), mock.patch.object(loops, "_GRAIN", 1):
-        sources = [emit(f"kernel{k}", kernel, vector_bytes) for k, kernel in enumerate(kernels)]
+    with mock.patch.dict(vars(TUNING), largest_stack=0, grain=1):
+        sources = [emit(f"kernel{k}", kernel, Machine(vector_bytes)) for k, kernel in enumerate(kernels)]
     table = f"static i32 (*const kernels[])(const i64 *) = {{{', '.join(source.name for source in sources)}}};"
     main = Path(__file__).with_suffix(".c").read_text()
     return "\n".join([library.translation_unit(sources), library.header("threads.h"), table, main])

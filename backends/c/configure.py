@@ -33,6 +33,11 @@ def configure(kernel: kn.Kernel, machine: Machine, choose: Choose = take_default
     return replace(config, for_long_rows=long_rows)
 
 
+def config_of(kernel: kn.Kernel, machine: Machine) -> CpuConfig:
+    """The one that a policy chose, or else the default."""
+    return kernel.config if isinstance(kernel.config, CpuConfig) else configure(kernel, machine)
+
+
 def _grain(kernel: kn.Kernel, work: Index, tasks: Index, threads: int, choose: Choose) -> int:
     """The work for which a thread is woken. It is chosen as the count of threads at the sizes that were traced."""
     work, most = (ix.estimate(x, kernel.hints) for x in (work, tasks))

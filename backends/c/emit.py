@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcompiler.backends.c import gemm, passes, scatter
 from refcompiler.backends.c.config import CpuConfig
-from refcompiler.backends.c.configure import vectorized
+from refcompiler.backends.c.configure import Machine, config_of, vectorized
 from refcompiler.backends.c.launch import scalar_codes
 from refcompiler.backends.c.loops import KernelWriter
 from refcompiler.backends.c.printer import Printer
@@ -13,7 +13,8 @@ from refcompiler.backends.device import KernelSource
 from refcompiler.ir.kernel import Kernel
 
 
-def emit(name: str, kernel: Kernel, config: CpuConfig) -> KernelSource:
+def emit(name: str, kernel: Kernel, machine: Machine) -> KernelSource:
+    config = config_of(kernel, machine)
     settings = {"lanes": config.lanes, "tensors": len(kernel.buffers), "scalars": scalar_codes(kernel.scalars)}
     if config.microkernel in ("pairs", "amx"):
         settings["has_tiles"] = int(config.microkernel == "amx")

@@ -122,9 +122,9 @@ class _Chain:
         assert isinstance(b.config, CpuConfig)
         self.b, self.config, statements = b, b.config, list(tl.walk(b.function.body))
         dots = [s for s in statements if isinstance(s, tl.Dot)]
-        self.rows = next(dot.rows if dot.twin != dot.axis else dot.axis for dot in dots)
+        self.rows = next(dot.rows if not dot.sums_rows else dot.axis for dot in dots)
         self.results: dict[ex.Expr, ex.Load] = {}
-        for dot in (dot for dot in dots if dot.twin != dot.axis and dot.var not in self.results):
+        for dot in (dot for dot in dots if not dot.sums_rows and dot.var not in self.results):
             self.results[dot.var] = self._array(dot.var, dot.columns)
         # A sum that is carried through a loop is added to in place.
         carries = (carry for s in statements if isinstance(s, tl.Loop) for carry in s.carries)
@@ -142,7 +142,7 @@ class _Chain:
         return ex.Load(array, (ix.add(ix.mul(self.rows.place, pitch), along.place),))
 
     def _place_operands(self, dot: tl.Dot) -> None:
-        if dot.twin == dot.axis:
+        if dot.sums_rows:
             wanted = [(dot.left, dot.rows), (dot.right, dot.columns)]
         else:
             has_variables = any(isinstance(node, ex.Var) for node in ex.walk([dot.left]))
@@ -162,7 +162,7 @@ class _Chain:
 
     def _in_body(self, body: tl.Body) -> Iterator[tl.Statement]:
         stored: set[ex.Load] = set()
-        crossing = {s.var: s for s in body if isinstance(s, tl.Dot) and s.twin == s.axis}
+        crossing = {s.var: s for s in body if isinstance(s, tl.Dot) and s.sums_rows}
 
         def operand(x: ex.Expr, along: tl.Axis) -> Iterator[tl.Statement]:
             if (array := self.operands.get((x, along))) and x not in self.lets and array not in stored:

@@ -127,7 +127,8 @@ class _Grouper:
             return plain
 
         def fits(s: tl.Statement, group: Statements) -> bool:
-            if (self.rows in (axes := self._axes(s))) != within_a_row or (group and axes != self._axes(group[0])):
+            axes = self._axes(s)
+            if not axes or axes[:-1] != around or axes[-1] == self.rows or (group and axes != self._axes(group[0])):
                 return False
             return _sees_no_partial_result(s, group, axes[-1]) and _keeps_its_order(s, group)
 

@@ -56,7 +56,7 @@ class _Hoister(ex.Rewriter):
     def _defined_inside(loop: tl.Loop) -> set[tl.Name]:
         found = set(loop.declared).union(*(s.writes for s in tl.walk(loop.body)))
         found.update(name for s in tl.walk(loop.body) if isinstance(s, tl.Compound) for name in s.declared)
-        return found.union(s.twin.symbol for s in tl.walk(loop.body) if isinstance(s, tl.Dot) and s.twin != s.axis)
+        return found.union(s.twin.symbol for s in tl.walk(loop.body) if isinstance(s, tl.Dot) and not s.sums_rows)
 
     def run(self) -> list[tl.Statement]:
         body = []
@@ -77,7 +77,7 @@ class _Hoister(ex.Rewriter):
 
     def _around_operands(self, dot: tl.Dot) -> tl.Dot:
         """The device reads a matrix in memory where it lies, and computes a right operand as it packs it."""
-        if dot.twin == dot.axis:
+        if dot.sums_rows:
             return dot.rewritten(self)
         addend = None if dot.addend is None else self(dot.addend)
         return replace(dot, left=dot.left if isinstance(dot.left, ex.Load) else self(dot.left), addend=addend)

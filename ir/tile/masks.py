@@ -193,7 +193,7 @@ class _Reasoning:
         return needs
 
     def _right_operand(self, dot: tl.Dot) -> Needs:
-        if dot.twin == dot.axis:  # it sums over the rows
+        if dot.sums_rows:
             return Needs((is_bounded(dot.right),))
         return Needs((), (ex.Rewriter({dot.twin.symbol: dot.axis.symbol})(dot.right),))
 

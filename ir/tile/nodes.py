@@ -292,6 +292,11 @@ class Dot(Statement):
     tf32: bool = False
 
     @property
+    def sums_rows(self) -> bool:
+        """Whether it sums over the kernel's rows, as the gradient of attention's keys does. It then needs no twin."""
+        return self.twin == self.axis
+
+    @property
     def exprs(self) -> tuple[Expr, ...]:
         return (self.left, self.right) if self.addend is None else (self.left, self.right, self.addend)
 

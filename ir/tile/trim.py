@@ -52,7 +52,7 @@ def trim(function: tl.Function) -> tl.Function:
 
 def window_of(function: tl.Function) -> tuple[tl.Loop, masks.Window] | None:
     """The loop over the blocks of rows, and their window."""
-    dots = [s for s in tl.walk(function.body) if isinstance(s, tl.Dot) and s.twin != s.axis]
+    dots = [s for s in tl.walk(function.body) if isinstance(s, tl.Dot) and not s.sums_rows]
     for rows, axis in dict.fromkeys((dot.rows, dot.columns) for dot in dots):
         blocking = function.config.inner.get((axis.extent,))
         if blocking and blocking.skip and not function.kernel.is_product:
@@ -64,6 +64,10 @@ def window_of(function: tl.Function) -> tuple[tl.Loop, masks.Window] | None:
 
 def _all(conditions: Sequence[ex.Expr]) -> ex.Expr:
     return functools.reduce(functools.partial(op, "and"), conditions, ex.TRUE)
+
+
+def _adds_across_rows(s: tl.Statement) -> bool:
+    return isinstance(s, tl.Update) or (isinstance(s, tl.Dot) and s.sums_rows)
 
 
 def _number(value: Index) -> ex.Expr:
@@ -189,7 +193,7 @@ class _Trimmer:
 
     def _is_repeatable(self, statement: tl.Statement) -> bool:
         is_read = not self.b.kernel.read.isdisjoint(statement.writes)
-        return not is_read and not any(isinstance(s, tl.Update) for s in tl.walk([statement]))
+        return not is_read and not any(map(_adds_across_rows, tl.walk([statement])))
 
     def _chosen(self, into: list[tl.Statement], may_skip: ex.Expr, ends: Sequence[ex.Expr]) -> list[ex.Expr]:
         whole = _number(0), _number(self.steps)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import refcompiler
 from refcompiler.backends.c import library, toolchain, vector_math
+from refcompiler.backends.c.configure import Machine
 from refcompiler.backends.c.emit import emit
 from tests.harness import CPU
 
@@ -153,7 +154,7 @@ def test_sixteen_bit_floats_round_as_eager_does(any_toolchain):
 def test_it_compiles_for_aarch64(monkeypatch):
     monkeypatch.setenv("CC", "gcc -march=x86-64" if IS_X86 else "")
     kernels = CPU.explain(a_bit_of_everything)(*inputs()).graphs[0].plan.kernels
-    unit = library.translation_unit([emit(name, kernel, 16) for name, kernel in kernels.items()])
+    unit = library.translation_unit([emit(name, kernel, Machine(16)) for name, kernel in kernels.items()])
     command = ["clang", "--target=aarch64-linux-gnu", "-O2", "-w", "-S", "-xc", "-", "-o", "-"]
     assert "fmla" in subprocess.run(command, input=unit, text=True, capture_output=True, check=True).stdout
 
@@ -162,7 +163,7 @@ def test_it_compiles_for_aarch64(monkeypatch):
 @pytest.mark.parametrize("compiler", list(filter(shutil.which, ["gcc", "clang"])))
 def test_it_compiles_for_avx512(compiler):
     kernels = CPU.explain(a_bit_of_everything)(*inputs()).graphs[0].plan.kernels
-    unit = library.translation_unit([emit(name, kernel, 64) for name, kernel in kernels.items()])
+    unit = library.translation_unit([emit(name, kernel, Machine(64)) for name, kernel in kernels.items()])
     command = [compiler, "-march=cooperlake", "-O1", "-w", "-c", "-xc", "-", "-o", os.devnull]
     for text in unit, library._routines_unit(16):
         assert subprocess.run(command, input=text, text=True, capture_output=True).stderr == ""

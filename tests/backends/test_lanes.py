@@ -4,13 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from refcompiler.backends.c.configure import Machine
 from refcompiler.backends.c.emit import emit
 from tests.backends.test_cpu import any_toolchain  # noqa: F401
 from tests.harness import CPU, Counted, leaf
 
 
 def sources(report):
-    return "".join(emit("k", kernel, 32).text for graph in report.graphs for kernel in graph.plan.kernels.values())
+    return "".join(emit("k", kernel, Machine(32)).text for graph in report.graphs for kernel in graph.plan.kernels.values())
 
 
 def short_rows(x, y, columns):

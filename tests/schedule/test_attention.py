@@ -1,7 +1,6 @@
 """Attention in every spelling: the answer is eager's, and no matrix of scores is stored."""
 
 import math
-import os
 
 import pytest
 import torch
@@ -11,7 +10,9 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 from refcompiler.backends import cpu
 from refcompiler.backends.device import ProductShape
+from refcompiler.ir.tile import nodes as tl
 from tests.harness import CPU, Target, leaf
+from tests.tiles import chains, every, loops_with_products, passes
 from tools import cubins
 
 pytestmark = [
@@ -93,15 +94,15 @@ def test_scaled_dot_product(shape, keywords):
     assert not report.library_calls
 
 
-@pytest.mark.parametrize(("fn", "count"), [(causal, 1), (causal, 16 * os.cpu_count()), (by_hand, 16 * os.cpu_count())])
-def test_long_rows_are_swept_in_chunks(fn, count):
+@pytest.mark.parametrize(("fn", "count"), [(causal, 1), (causal, 32), (by_hand, 32)])
+def test_long_rows_are_taken_a_block_at_a_time(fn, count):
     report = CPU.check(fn, *(leaf(count, 1, length, 8) for length in (100, 530, 530)), tolerance=5 * CLOSE)
     assert_stores_no_scores(report, count * 100 * 530)
-    assert "from += 256" in report.kernels[0].source
-    assert count == 1 or [kernel.source.count("add_across") for kernel in report.kernels][1] == 2
+    assert [len(loops_with_products(function)) for function in chains(report)] == [1]
+    assert count == 1 or sum(dot.sums_rows for dot in every(tl.Dot, *chains(report, graph=1))) == 2
 
 
-def test_sweeps_meet_chunks_that_keep_nothing_and_nan():
+def test_online_softmax_meets_blocks_that_keep_nothing_and_nan():
     q, k, v = heads(500, 24, keys=700)
     keep = (torch.arange(700) // 300 == torch.arange(500)[:, None] % 4) & (torch.arange(700) < 690)
     with torch.no_grad():
@@ -134,11 +135,11 @@ def test_written_out_rows_that_keep_nothing(one_target, fill):
     one_target.check(fn, *heads(gradients=False), tolerance=CLOSE)
 
 
-def test_skipping_hides_no_nan():
+def test_skipping_hides_no_nan(one_target):
     q, k, v = heads()
     with torch.no_grad():
         v[0, 0, -1, 3], q[0, 1, 2] = math.nan, math.inf
-    assert "low" in CPU.check(causal, q, k, v, tolerance=CLOSE).kernels[0].source
+    assert "trim" in passes(one_target.check(causal, q, k, v, tolerance=CLOSE))
 
 
 def test_very_large_scores():
@@ -251,9 +252,8 @@ def test_triton_kernels_use_matrix_units_and_pipeline_their_loads(architecture):
     inputs = heads(256 + 64, 64, dtype=torch.bfloat16)
     report = Target("cuda", emulate=True).explain(lambda *qkv: flex_attention(*qkv, lambda s, *_: s.tanh()))(*inputs)
     report.result.sum().backward()
-    chains = [kernel.source for kernel in report.kernels if "tl.dot" in kernel.source]
-    assert [source.count("for ") for source in chains] == [1, 1, 1]
-    for source in chains:
+    assert [len(loops_with_products(each)) for graph in (0, 1) for each in chains(report, graph)] == [1, 1, 1]
+    for source in (kernel.source for kernel in report.kernels if "dot(" in kernel.loops):
         cubin = cubins.build(source, architecture)
         assert not cubin.problems
         assert "mma" in cubin.ptx
