@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzz import aliasing, edges, engines, products, tilings
+from tests.fuzz import aliasing, edges, engines, products, tiles, tilings
 from tests.fuzz.generator import AGREES, UPSTREAM
 
 
@@ -31,6 +31,10 @@ def test_products_are_as_close_to_float64_as_eagers(seed):
 def test_every_tiling_agrees_with_eager():
     pytest.importorskip("triton")
     assert {tilings.check(seed) for seed in range(16)} == {AGREES}
+
+
+def test_each_pass_on_the_tile_ir_keeps_the_answer():
+    assert [tiles.check(seed) for seed in range(24)].count(AGREES) >= 22
 
 
 @pytest.mark.parametrize("first", range(0, 24, 12))

@@ -56,6 +56,9 @@ class Verbatim(Routine):
     def write(self, w: ExpressionWriter, block: Block) -> None:
         block.lines.append(self.line)
 
+    def __str__(self) -> str:
+        return self.line
+
 
 @dataclass(frozen=True)
 class Prefetch(Routine):

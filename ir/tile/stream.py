@@ -31,6 +31,8 @@ def stream(function: tl.Function) -> tl.Function:
     if not function.kernel.dots or function.kernel.is_product:
         return function
     b = Builder(function)
+    if not any(_is_plain(b, s) for s in tl.walk(function.body)):
+        return function
     return b.finish(tl.each_body(function.body, lambda body: _merged(b, body)))
 
 
@@ -55,16 +57,18 @@ class _Task:
         )
 
 
-def _is_plain(s: tl.Statement) -> bool:
-    is_serial = isinstance(s, tl.Loop) and not (s.parallel or s.carries or s.until or s.axis.is_single)
-    return is_serial and not any(isinstance(x, tl.Compound | tl.Block) for x in s.body)  # type: ignore[attr-defined]
+def _is_plain(b: Builder, s: tl.Statement) -> bool:
+    """Whether it is a loop along a wide axis, as strip-mining made it."""
+    if not isinstance(s, tl.Loop) or s.axis.is_single or s.axis in b.axes[: len(b.config.grid)]:
+        return False
+    return not s.carries and not any(isinstance(x, tl.Compound | tl.Block) for x in s.body)
 
 
 def _merged(b: Builder, body: tl.Body) -> Iterator[tl.Statement]:
-    if not any(map(_is_plain, body)):
+    tasks = [task for s in body for task in (_effects(s) if isinstance(s, tl.Loop) and _is_plain(b, s) else [_Task(s)])]
+    if not any(task.effect for task in tasks):
         yield from body
         return
-    tasks = [task for s in body for task in (_effects(s) if isinstance(s, tl.Loop) and _is_plain(s) else [_Task(s)])]
     pending = _made_relative(b, tasks)
 
     def is_ready(task: _Task, beside: _Task | None = None) -> bool:

@@ -12,13 +12,14 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.fuzz import aliasing, edges, engines, products, tilings
+from tests.fuzz import aliasing, edges, engines, products, tiles, tilings
 
 CHECKS = {
     "engines": engines.check,
     "edges": edges.check,
     "products": products.check,
     "tilings": tilings.check,
+    "tiles": tiles.check,
     "aliasing": aliasing.check,
 }
 

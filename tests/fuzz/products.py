@@ -155,7 +155,7 @@ class ProductProgram:
     def heads(self, lead):
         self.sizes = {"B": self.pick(1, 2), "H": self.pick(1, 2, 3, 4), "M": self.pick(*LENGTHS)}
         self.keys = self.pick("M", "N")
-        self.sizes["N"], self.depth = self.pick(*LENGTHS[3:], 520), self.pick(*DEPTHS)
+        self.sizes["N"], self.depth = self.pick(*LENGTHS[3:], 400, 520, 530), self.pick(*DEPTHS)
         shared = [*lead[:-1], self.pick("H", "H", 1, 2 if self.sizes["H"] == 4 else 1)] if lead else []
         q = self.new("q", [*lead, "M", self.depth], scale=self.pick(1, 1, 1, 1, 20))
         k = self.new("k", [*shared, self.keys, self.depth])
@@ -198,7 +198,11 @@ class ProductProgram:
             self.add(f"s = {self.pick(f's.masked_fill(~{kept}, {low})', f'torch.where({kept}, s, {low})', added)}")
         softmaxes = ["s.softmax(-1)"] * 5 + ["s.softmax(-1, dtype=wide).to(dtype)"] * 2 + ["s.log_softmax(-1).exp()"]
         spelled = "(e := (s - s.amax(-1, True).detach()).exp()) / e.sum(-1, True)"
-        self.add(f"p = {self.pick(*softmaxes, spelled, 's.sigmoid()', 's.relu().square() / 99', 's.softmax(-2)')}")
+        in_base_two = "(e := ((s - s.amax(-1, True).detach()) * 1.5).exp2()) / e.sum(-1, True)"
+        heated = "(e := (s / 2 - s.amax(-1, True).detach() / 2).exp()) * e.sum(-1, True).reciprocal()"
+        linear = "(e := s.relu()) / e.sum(-1, True)"  # a row that keeps nothing is 0 / 0
+        others = in_base_two, heated, linear, "s.sigmoid()", "s.relu().square() / 99", "s.softmax(-2)"
+        self.add(f"p = {self.pick(*softmaxes, spelled, *others)}")
         if self.chance(0.2):
             self.add(f"p = {self.pick('F.dropout(p, 0.25)', 'p.masked_fill(i < j, 0)', 'p * (i >= j)')}")
         spelled = "torch.einsum('...ij,...jd->...id', p, v)"
