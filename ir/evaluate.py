@@ -370,7 +370,7 @@ class Machine:
             results = list(map(grid, step.exprs))
         if isinstance(step, pg.Reduce):
             results = reduce(step.combiner, results, len(step.extents) - len(step.reduced))
-            if isinstance(step, pg.Shares):  # the first share takes every term
+            if isinstance(step, pg.SplitReduce):  # the first share takes every term
                 shares = _in_shares(step.combiner, [x[None] for x in results], 1, step.outputs[0].shape[0])
                 results = [x[:, 0] for x in shares]
         elif isinstance(step, pg.Scan):

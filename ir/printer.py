@@ -105,7 +105,7 @@ def format_step(step: pg.Step) -> str:
             return f"{targets} = {w.expr(step.body)}"
         case pg.Reduce():
             loops = _loops(step.reduced, len(step.extents) - len(step.reduced))
-            how = "shares of " * isinstance(step, pg.Shares) + step.combiner.name
+            how = "shares of " * isinstance(step, pg.SplitReduce) + step.combiner.name
             return f"{targets} = {how} over {loops} of {w.exprs(step.body)}"
         case pg.Product():
             loops = _loops(step.reduced, len(step.output.shape))

@@ -211,7 +211,7 @@ class Reduce(Folding):
 
 
 @dataclass(frozen=True, eq=False)
-class Shares(Reduce):
+class SplitReduce(Reduce):
     """Leaves a reduction unfinished. Its outputs have a first dimension more, over which they combine to the result.
 
     Which terms go into which share is for the kernel to say, so a kernel with other work on the same rows can do it.

@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONT
 RUNNABLE = [
     "README.md",
     "docs/tour.md",
+    "docs/tiles.md",
     "docs/extending.md",
     "docs/debugging.md",
     "docs/saving.md",

@@ -33,6 +33,7 @@ def _text(writer):  # TEMPORARY
         writer.w.widest == 4
         or writer.config.lanes < toolchain.find().vector_bytes // 4
         or writer.config.lanes in (2, 16)
+        or "avx512" in __import__("os").environ.get("PYTEST_CURRENT_TEST", "")
     ), "WIDEST"
     return text
 

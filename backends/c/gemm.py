@@ -152,9 +152,10 @@ class PackSlice(Routine):
         )
         onward = f"({last} ? {width} * {along} - {axis.first} * {down} : depth * {down})"
         here = w.address(main.value, product.at_slice(main), block)
+        next_width = f"min_index({columns.block}, {w.size(columns.extent)} - {columns.end})"
         block.lines += [
             f"i64 next_depth = min_index({axis.block}, {last} ? {length} : {length} - {axis.first} - depth);",
-            f"i64 next_width = {last} ? min_index({columns.block}, {w.size(columns.extent)} - {columns.end}) : {width};",
+            f"i64 next_width = {last} ? {next_width} : {width};",
             f"ahead = look_at({here} + {onward}, {extents}, {stride}, {main.dtype.itemsize});",
         ]
 

@@ -74,7 +74,7 @@ class Multiply(Routine):
 
 
 class Gemv:
-    """`together` rows and `across` vectors of sums stay in registers. `left` is the array that the rows are copied to."""
+    """`together` rows and `across` vectors of sums stay in registers. The rows are copied to the array `left`."""
 
     @classmethod
     def of(cls, w: ExpressionWriter, dot: tl.Dot, extents: Shape, left: ex.Value | None = None) -> Gemv:

@@ -71,7 +71,7 @@ class Prefetch(Routine):
 
 
 def each_row(w: ExpressionWriter, parent: Block, rows: tl.Axis, body: Callable[[Block], None], count: int = 0) -> None:
-    """A loop in which `r` counts the rows of the current block. With a count, it takes the last row again to make it up."""
+    """A loop in which `r` counts the rows of the current block. To make up a count, it takes the last row again."""
     block, row = parent.child(conditional=True), f"{rows.first} + r"
     block.lines.append(f"i64 {rows.symbol} = {f'min_index({row}, {rows.end} - 1)' if count else row};")
     body(block)

@@ -1,4 +1,4 @@
-"""The micro-kernel for a product of bf16 numbers, on the instructions that take them in pairs: AMX, or else `vdpbf16ps`.
+"""The micro-kernel for bf16 numbers, on the instructions that take them in pairs: AMX, or else `vdpbf16ps`.
 
 A task is a block of rows times 32 columns. Those columns are computed once, whatever their expression, and kept as
 pairs in the first cache while the rows pass them. Few rows take each step of the columns as soon as it is computed, so

@@ -36,6 +36,10 @@ class Tuning:
     medium_loop: int = 48
     # Lanes run across rows if those are short, and have at most so many elements over all their axes.
     most_short_elements: int = 256
+    # Rows of up to so many elements are transposed into the lanes. Their copies should stay in the second cache.
+    longest_transposed_row: int = 4096
+    # So many reads that go lane by lane cost as much as transposing one square.
+    reads_for_a_square: int = 3
     # A scatter whose lanes would have to take turns is a vector loop only if its arithmetic costs more than this.
     heavy_update: int = 60
     # A masked load and store take longer than updating fewer elements than this one by one.

@@ -16,13 +16,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index, Shape
-
-_LONGEST_SPAN = 4096  # elements of a row; its lanes' copies should stay in the second cache
-_READS_PER_SQUARE = 3  # reads that go lane by lane, and cost as much as turning one square
 
 
 class Window(NamedTuple):
@@ -76,7 +74,7 @@ def _window(kernel: kn.Kernel, start: Index, group: list[Access], name: str, wid
     if isinstance(statement, kn.Store):
         pays = count == span  # all of the window is written back
     else:
-        pays = span == stride == count == 2 or ix.estimate(count, kernel.hints) >= _READS_PER_SQUARE * -(
+        pays = span == stride == count == 2 or ix.estimate(count, kernel.hints) >= TUNING.reads_for_a_square * -(
             -typical // width
         )
     if isinstance(statement, kn.Update):
@@ -88,7 +86,7 @@ def _window(kernel: kn.Kernel, start: Index, group: list[Access], name: str, wid
             atom in outer or isinstance(atom, ix.Indirect) or outer.isdisjoint(ix.symbols(atom))
             for atom in ix.linear(statement.address)[0]
         )
-    if not pays or not 1 < typical <= _LONGEST_SPAN:
+    if not pays or not 1 < typical <= TUNING.longest_transposed_row:
         return None
     copy = ex.Value(name, buffer.dtype, (ix.maximum(span, 0),), buffer.device)
     return Window(buffer, copy, ix.add(start, low), stride, span, not isinstance(statement, kn.Store), bool(statement))

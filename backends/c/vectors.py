@@ -30,7 +30,7 @@ def work_of(kernel: kn.Kernel) -> Index:
 
 
 def accumulators_for(cost: int, vectors: int) -> int:
-    """How many vectors a loop that folds should take at once. A light one waits on its accumulator, so it gets several."""
+    """How many vectors a loop that folds takes at once. A light one waits on its accumulator, so it gets several."""
     return 1 if vectors < 8 or cost > TUNING.medium_loop else 2 if cost > TUNING.light_loop else 4
 
 

@@ -18,15 +18,11 @@ from typing import NamedTuple
 
 from refcompiler.backends.triton.spec import ALIGNMENT
 from refcompiler.backends.triton.target import SECTOR, Target
+from refcompiler.backends.triton.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.ir.kernel import Phase, Store, Update
-
-# In issued instructions. A multiprocessor issues four in the time that it takes two sectors, and a request comes with
-# an address and a mask to compute.
-_SECTOR_COST, _REQUEST_COST = 2, 3
-_SHORT_AXIS = 8  # neighbouring threads come back to the same sectors after so few elements
 
 
 class Access(NamedTuple):
@@ -111,7 +107,7 @@ def _distance(access: Access, axes: Sequence[int], hints: Mapping[Symbol, int]) 
         return SECTOR  # a position that is data could be anywhere
     steps = {atom: step for atom, step in ix.linear(access.address)[0].items() if ix.axis(axes[-1]) in ix.symbols(atom)}
     distance = min((abs(ix.estimate(step, hints)) for step in steps.values()), default=0) * access.size
-    is_short = len(axes) > 1 and ix.estimate(access.extents[axes[-1]], hints) < _SHORT_AXIS
+    is_short = len(axes) > 1 and ix.estimate(access.extents[axes[-1]], hints) < TUNING.short_axis
     return min(distance or SECTOR, _distance(access, axes[:-1], hints)) if is_short else distance
 
 
@@ -133,11 +129,11 @@ def choose_vectors(
 
     def cost(width: int) -> float:
         # What does not move along the lane is loaded once for all of a thread's elements.
-        total = (len(accesses) - len(moving)) * (_REQUEST_COST + _SECTOR_COST) / most
+        total = (len(accesses) - len(moving)) * (TUNING.request_cost + TUNING.sector_cost) / most
         for access, alignment, distance in facts:
             sectors = target.warp_size * min(width * distance, SECTOR) / SECTOR + (alignment * access.size < SECTOR)
             each = 1 if access.is_scalar else min(width, widest(access, alignment))
-            total += (_REQUEST_COST + _SECTOR_COST * sectors) / each
+            total += (TUNING.request_cost + TUNING.sector_cost * sectors) / each
         return total
 
     useful = min(max((widest(access, alignment) for access, alignment, _ in facts), default=1), most)

@@ -29,10 +29,10 @@ from refcompiler.backends.triton import passes
 from refcompiler.backends.triton.configure import configure
 from refcompiler.backends.triton.emit import emit
 from refcompiler.backends.triton.faults import FaultFlags
-from refcompiler.backends.triton.matrix_tiling import MOST_SKINNY_ROWS
 from refcompiler.backends.triton.spec import LaunchSpec, program_count
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
 from refcompiler.backends.triton.tiling import GpuConfig
+from refcompiler.backends.triton.tuning import TUNING
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES
@@ -40,9 +40,6 @@ from refcompiler.ir.tile import Step
 from refcompiler.ir.tile.config import Choose, take_defaults
 from refcompiler.ir.tile.prologue import with_prologue
 from refcompiler.ir.tile.strip_mine import strip_mine
-
-_MOST_ARGUMENTS = 120  # with a few sizes, they fill the 1024 bytes that every driver allows
-_SMALLEST_TILE, _LARGEST_PRODUCT = 32, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class _TritonDevice(Device):
             shared_rows=True,
             widest_cross_row_result=self.target.longest_held_row,
             longest_held_row=self.target.longest_held_row,
-            most_bundled_tensors=_MOST_ARGUMENTS,
+            most_bundled_tensors=TUNING.most_arguments,
             casts_float8=self.target.converts_float8,
             widened_scatters=HALVES - self.target.atomic_add,
             product_alignment=self.target.vector_bytes,
@@ -115,14 +112,14 @@ class _TritonDevice(Device):
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         if shape.by_rows:  # a program for each few rows of a batch would leave most of a tile idle
-            return 0 if shape.rows >= _SMALLEST_TILE // 2 else None
-        if shape.expanded and dtype.is_floating_point and shape.rows <= MOST_SKINNY_ROWS:
+            return 0 if shape.rows >= TUNING.smallest_product_side // 2 else None
+        if shape.expanded and dtype.is_floating_point and shape.rows <= TUNING.most_skinny_rows:
             return 0
         # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.
         fits = (
             shape.batch == 1
-            and min(shape.columns, shape.depth) >= _SMALLEST_TILE
-            and shape.multiplications <= _LARGEST_PRODUCT
+            and min(shape.columns, shape.depth) >= TUNING.smallest_product_side
+            and shape.multiplications <= TUNING.largest_product
         )
         return 0 if autotune and fits and dtype in HALVES else None
 

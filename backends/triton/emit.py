@@ -29,7 +29,6 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.errors import CompileError
 from refcompiler.ir.index import Index, Symbol
 from refcompiler.ir.kernel import Accumulate, Kernel, Store, Update
-from refcompiler.ir.tile import nodes as tl
 
 
 def emit(name: str, kernel: Kernel, config: GpuConfig, target: Target) -> KernelSource:

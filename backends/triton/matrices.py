@@ -103,7 +103,8 @@ def load_runs_once(function: tl.Function, shortest_block: int) -> tl.Function:
     """Packed weights and their scales stay the same over runs of K. Each element is then loaded once, so that loads
     are wide enough to be pipelined, and is repeated in registers.
 
-    sums = dot of .., q[..] * scale[k // 32]     ->     each = repeat scale[k32], 32 times;  sums = dot of .., q[..] * each
+    sums = dot of .., q[..] * scale[k // 32]     ->     each = repeat scale[k32], 32 times
+                                                        sums = dot of .., q[..] * each
     """
     if not function.kernel.is_product:
         return function

@@ -14,6 +14,7 @@ from refcompiler.backends.triton.matrices import operand_dtype
 from refcompiler.backends.triton.spec import Config
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import GpuConfig, gpu_config, power_of_two
+from refcompiler.backends.triton.tuning import TUNING
 from refcompiler.ir import index as ix
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import HALVES
@@ -21,13 +22,6 @@ from refcompiler.ir.program import NARROW
 from refcompiler.ir.tile.config import Blocking, held_extents, tuned
 
 SMALLEST_BLOCK = 16  # the least that tl.dot takes
-MOST_SKINNY_ROWS = 64
-# Rows, columns, K, warps and stages. The first is the default.
-_TILES = [(64, 64, 32, 4, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 4), (64, 128, 32, 4, 4), (64, 64, 64, 4, 3)]
-# In a skinny product one tile has all the rows, and what counts is how much of the right operand is on its way.
-_SKINNY_TILES = [(64, 128, 4, 3), (32, 128, 4, 4), (16, 128, 2, 4), (32, 64, 4, 3), (16, 64, 2, 2)]
-# Rows, columns and warps of a chain, from the largest.
-_CHAIN_TILES = [(128, 64, 8), (64, 64, 4), (64, 32, 4), (64, 16, 4), (32, 16, 8), (16, 16, 8)]
 
 
 def _config(
@@ -49,11 +43,11 @@ def tile_product(kernel: Kernel, target: Target) -> GpuConfig:
 def _product_tiles(kernel: Kernel, target: Target) -> list[tuple[int, ...]]:
     rows, batch = (ix.mul(*(kernel.outer[k] for k in axes)) for axes in (kernel.row_axes, kernel.batch_axes))
     rows, columns = (ix.estimate(count, kernel.hints) for count in (rows, ix.mul(batch, kernel.outer[-1])))
-    if rows > MOST_SKINNY_ROWS:
-        return list(_TILES)
+    if rows > TUNING.most_skinny_rows:
+        return list(TUNING.product_tiles)
     height, is_half = max(power_of_two(rows), SMALLEST_BLOCK), operand_dtype(kernel, kernel.dots[0]) in HALVES
     first = 0 if columns >= 64 * target.programs // 2 else 1 if columns >= 32 * target.programs // 2 else 2
-    tiles = [_SKINNY_TILES[first], *_SKINNY_TILES[:first], *_SKINNY_TILES[first + 1 :]]
+    tiles = [TUNING.skinny_tiles[first], *TUNING.skinny_tiles[:first], *TUNING.skinny_tiles[first + 1 :]]
     return [(height, width, k if is_half else k // 2, *rest) for width, k, *rest in tiles]
 
 
@@ -73,13 +67,15 @@ def tile_chain(kernel: Kernel, target: Target) -> GpuConfig:
 
 
 def _chain_candidates(registers: float, is_light: bool) -> list[Config]:
-    """`registers` is how many a row takes. A step is light with halves and heads of up to 128.
-
-    The default is the largest tile that builds with no spill. An H100's fastest matrix instructions need 64 rows.
-    """
-    limits = (128, 400, 512, 800) if is_light else (0, 128, 512, 800)
+    """`registers` is how many a row takes. The default is the largest tile that builds with no spill."""
+    limits = TUNING.light_chain_registers if is_light else TUNING.chain_registers
     first = 1 + sum(registers > limit for limit in limits)
-    sizes = [_CHAIN_TILES[first], _CHAIN_TILES[first - 1], *_CHAIN_TILES[first + 1 : first + 2], (32, 32, 4)]
+    sizes = [
+        TUNING.chain_tiles[first],
+        TUNING.chain_tiles[first - 1],
+        *TUNING.chain_tiles[first + 1 : first + 2],
+        (32, 32, 4),
+    ]
     usual, *others = ({"YBLOCK": y, "RBLOCK": r, "num_warps": warps, "num_stages": 2} for y, r, warps in sizes)
     smallest = {**usual, "YBLOCK": SMALLEST_BLOCK, "RBLOCK": SMALLEST_BLOCK, "num_stages": 1}
     return [usual, {**usual, "num_stages": 3}, *others, smallest]

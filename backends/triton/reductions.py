@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from refcompiler.backends.triton.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.combiner import Combiner
@@ -17,10 +18,6 @@ from refcompiler.ir.tile import nodes as tl
 from refcompiler.ir.tile.builder import Builder
 from refcompiler.ir.tile.carry import Accumulation, carry_with, zero
 from refcompiler.ir.tile.config import tuned
-
-# The most terms that are added in order with no care for the roundings, which then stay near those of eager's sums.
-# Terms that come from halves have a much larger error of their own.
-_MOST_PLAIN_TERMS, _MOST_PLAIN_TERMS_OF_HALVES = 32, 1024
 
 
 def defer_reductions(function: tl.Function) -> tl.Function:
@@ -60,7 +57,7 @@ class _Partials:
         kernel, s = self.b.kernel, self.s
         read = [buffer for buffer in kernel.buffers if buffer in kernel.read]
         largest = max(read, key=lambda buffer: ix.estimate(buffer.numel, kernel.hints), default=None)
-        most = _MOST_PLAIN_TERMS_OF_HALVES if largest and largest.dtype in HALVES else _MOST_PLAIN_TERMS
+        most = TUNING.most_plain_terms_of_halves if largest and largest.dtype in HALVES else TUNING.most_plain_terms
         length = ix.mul(*(axis.extent for axis in s.across))
         if s.axis.symbol not in s.vars[0].axes and s.across[0].name == "x":  # each program has a part of the rows
             length = ix.ceildiv(length, kernel.shares)

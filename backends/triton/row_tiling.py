@@ -11,16 +11,12 @@ from refcompiler.backends.triton.accesses import Access, Vectors
 from refcompiler.backends.triton.spec import Config
 from refcompiler.backends.triton.target import NARROWEST_TILE, SECTOR
 from refcompiler.backends.triton.tiling import GpuConfig, Tiler, fitting_block, gpu_config, power_of_two
+from refcompiler.backends.triton.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Shape
 from refcompiler.ir.kernel import Accumulate, Fold, Let, Phase, Store
 from refcompiler.ir.tile.config import Blocking, Choose, tuned
-
-_REGISTERS = 96  # of the 128 that a thread of the largest program has, those for a row's values
-_MOST_HELD = 32  # elements in one thread
-_MOST_BLOCKS = 7  # that hold one row; each repeats the source
-_SHORT_COLUMN = 4  # rows of a columnar loop that one thread takes in a turn
 
 
 class RowTiler(Tiler):
@@ -98,7 +94,7 @@ class RowTiler(Tiler):
         # A scan keeps partial results for each element, and a gather an address.
         is_gathered = any(a.is_gathered_along(len(a.extents) - 1) for p in self._looping for a in self._accesses_of(p))
         words = max(words, 12) if self._scans or is_gathered else words
-        return max(min(_REGISTERS // words, _MOST_HELD, 4 * self._per_thread), 1)
+        return max(min(TUNING.row_registers // words, TUNING.most_held, 4 * self._per_thread), 1)
 
     def _persistent(self, choose: Choose) -> dict[Shape, int]:
         kernel, target = self._kernel, self._target
@@ -111,7 +107,9 @@ class RowTiler(Tiler):
         blocks = {inner: self._holding_block(self._count(inner), room) for inner in static}
         held = {inner: block for inner, block in blocks.items() if self._padded(inner, block) <= room}
         if self._columnar and self._has_many_columns() and len(self._looping) == 1:
-            held = {inner: block for inner, block in held.items() if block <= _SHORT_COLUMN}  # nothing is used twice
+            held = {
+                inner: block for inner, block in held.items() if block <= TUNING.short_column
+            }  # nothing is used twice
         if held and not kernel.shares and not choose("hold_rows", True, [False]):
             return {}
         return held | {inner: blocks[inner] for inner in kernel.accumulated}
@@ -121,7 +119,7 @@ class RowTiler(Tiler):
         if self._scans or self._columnar:
             return whole
         blocks = [block for block in (whole // 4, whole // 8) if 2 * block >= self._narrowest]
-        counts = {block: -(-length // block) for block in blocks if -(-length // block) <= _MOST_BLOCKS}
+        counts = {block: -(-length // block) for block in blocks if -(-length // block) <= TUNING.most_blocks}
         best = min(counts, key=lambda block: block * counts[block], default=whole)
         return best if best < whole and (4 * best * counts[best] <= 3 * whole or whole > room) else whole
 
@@ -209,16 +207,16 @@ class RowTiler(Tiler):
         outer, narrowest = self._kernel.outer, self._narrowest
         rows, width = self._count(outer), self._count([outer[axis] for axis in grid["x"]])
         widest = ("b" in grid and fitting_block(width, power_of_two(width), narrowest)) or power_of_two(width)
-        depth = min(looped, _SHORT_COLUMN if self._has_many_columns() else 32)
+        depth = min(looped, TUNING.short_column if self._has_many_columns() else 32)
 
         def config(warps: int, x: int | None = None) -> Config:
             elements = self._elements(warps)
             if x is None:
                 x = max(self._spread(max(elements // max(held, depth), 1), rows, least=narrowest), narrowest)
             x = min(x, widest, max(self._elements(self._target.max_warps) // held, 1))
-            r = min(depth if depth == _SHORT_COLUMN else looped, max(elements // x, 2))
+            r = min(depth if depth == TUNING.short_column else looped, max(elements // x, 2))
             warps = self._warps(x * max(r, held))
-            if self._has_many_columns() and max(r, held) <= _SHORT_COLUMN:  # all threads lie along x
+            if self._has_many_columns() and max(r, held) <= TUNING.short_column:  # all threads lie along x
                 warps = self._warps(x, self._target.vector_bytes * narrowest // NARROWEST_TILE)
             return {"XBLOCK": x, **({"RBLOCK": max(r, 2)} if r else {}), "num_warps": warps}
 

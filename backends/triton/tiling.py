@@ -22,17 +22,13 @@ from typing import Any
 from refcompiler.backends.triton.accesses import Access, Vectors, accesses_of, choose_vectors, power_dividing
 from refcompiler.backends.triton.spec import Config
 from refcompiler.backends.triton.target import NARROWEST_TILE, Target
+from refcompiler.backends.triton.tuning import TUNING
 from refcompiler.ir import index as ix
 from refcompiler.ir.expr import Op, walk
 from refcompiler.ir.index import Shape
 from refcompiler.ir.kernel import Accumulate, Fold, Kernel, Phase
 from refcompiler.ir.ops import OPS
 from refcompiler.ir.tile.config import Blocking, GridAxis, TileConfig, tuned
-
-_SHORTEST_TRANSPOSE = 8
-_SMALLEST_TILE = 128  # elements
-_LEAST_SYMBOLIC_COUNT = 128  # a tiny first call must not fix tiny blocks for the calls to come
-_DIVISION_COST = 4  # in instructions, of finding an element's row in a flat lane
 
 Axes = tuple[int, ...]
 
@@ -108,7 +104,7 @@ class Tiler:
 
     def _count(self, extents: Sequence[ix.Index]) -> int:
         count = ix.mul(*extents)
-        return max(ix.estimate(count, self._kernel.hints), 1 if type(count) is int else _LEAST_SYMBOLIC_COUNT)
+        return max(ix.estimate(count, self._kernel.hints), 1 if type(count) is int else TUNING.least_symbolic_count)
 
     def _words(self, phases: Sequence[Phase]) -> int:
         """About how many registers one element takes."""
@@ -186,10 +182,10 @@ class Tiler:
         block takes as many runs as it has room for, of one row or of several."""
         length, along_rows = extents[axes[-1]], self._vectors(axes[-1:])
         # A flat lane can make vectors across the ends of rows.
-        if flat.cost + _DIVISION_COST < along_rows.cost:
+        if flat.cost + TUNING.division_cost < along_rows.cost:
             return None
         typical, rows = ix.estimate(length, self._kernel.hints), self._count([extents[axis] for axis in axes[:-1]])
-        most = max(size for size, _ in sizes) if type(length) is int else 2 * _LEAST_SYMBOLIC_COUNT
+        most = max(size for size, _ in sizes) if type(length) is int else 2 * TUNING.least_symbolic_count
         # A block that starts in the middle of a sector shares it with its neighbour, so it had better be wide.
         least = self._narrowest * (1 if power_dividing(length, 16) == 16 else 4)
         # Where neighbouring rows read much the same, such as weights, a warp that spans several asks for it once.
@@ -228,10 +224,12 @@ class Tiler:
         split = axes.index(axis) + 1
         grid = {"y": axes[:split], "x": axes[split:]}
         # Triton sees neighbours in a lane of several axes only if a block cannot straddle two rows of the last one.
-        if any(len(own) > 1 and power_dividing(extents[own[-1]], _SHORTEST_TRANSPOSE) < 8 for own in grid.values()):
+        if any(
+            len(own) > 1 and power_dividing(extents[own[-1]], TUNING.shortest_transpose) < 8 for own in grid.values()
+        ):
             grid = {"b": tuple(other for other in slow if other != axis), "y": (axis,), "x": (last,)}
         height, width = (self._count([extents[axis] for axis in grid[name]]) for name in "yx")
-        if power_of_two(height) * power_of_two(width) < _SMALLEST_TILE:
+        if power_of_two(height) * power_of_two(width) < TUNING.smallest_tile:
             return None
         down = [access for access in across if access.is_contiguous(axis)]
         along = [access for access in self._accesses if access not in down]
@@ -244,7 +242,7 @@ class Tiler:
             if not configs:  # by default, both sides are a full line wide
                 elements = min(max(elements, self._narrowest**2), self._elements(self._target.max_warps))
                 widest = self._narrowest
-            x = min(widest, power_of_two(width), max(elements // _SHORTEST_TRANSPOSE, 1))
+            x = min(widest, power_of_two(width), max(elements // TUNING.shortest_transpose, 1))
             y = min(elements // x, power_of_two(height))
             x = min(elements // y, power_of_two(width))
             configs.append({"YBLOCK": y, "XBLOCK": x, "num_warps": self._warps(x * y)})

@@ -64,7 +64,7 @@ def carry_with(rule: Rule, function: tl.Function) -> tl.Function:
 def _carried(
     b: Builder, rule: Rule, body: tl.Body, pending: list[tuple[tuple[tl.Axis, ...], Accumulation]]
 ) -> Iterator[tl.Statement]:
-    """Adds to `pending` the state that the loop around this body must carry, with the loops that it has yet to cross."""
+    """Adds to `pending` what the loop around this body must carry, with the loops that it has yet to cross."""
     for s in body:
         if isinstance(s, tl.Reduce | tl.Dot) and s.across and (accumulation := rule(b, s)):
             pending.append((s.across, accumulation))

@@ -7,7 +7,7 @@ whole block. This is attention, after all the shared passes:
     parallel for y < 512 by 64:
         block r < 32
         for r1 < 512 by 64, carrying top = -inf, total = 0, sums = 0:
-            scores = dot over r of q[32*y + r], k[32*r1 + k]
+            scores = dot over r = k of q[32*y + r], k[32*r1 + k]
             part = max over r1 of scores
             new = max(top, part)
             weight = exp(scores - new)

@@ -36,7 +36,7 @@ def with_prologue(function: tl.Function, programs: int) -> tuple[kn.Kernel, kn.K
     if (found := window_of(function)) is None or not found[1].needs.bounded:
         return None
     kernel, (rows, window), shape_of = function.kernel, found, Builder(function).shape_of
-    batch = [axis for axis in function.axes[: ix.axis_number(rows.axis.symbol)]]
+    batch = function.axes[: ix.axis_number(rows.axis.symbol)]
     batches, length = ix.mul(*(axis.extent for axis in batch)), window.axis.extent
     wanted = min(
         programs // max(ix.estimate(batches, kernel.hints), 1), ix.estimate(length, kernel.hints) // _SHORTEST_PART

@@ -33,14 +33,17 @@ def _range(axis: tl.Axis, span: tl.Span, w: ExprWriter) -> str:
 
 def _over(statement: tl.Reduce | tl.Dot) -> str:
     across = f", across {' and '.join(axis.name for axis in statement.across)}," if statement.across else ""
-    return f"over {statement.axis.name}{across} of"
+    twin = f" = {statement.twin.name}" if isinstance(statement, tl.Dot) and not statement.sums_rows else ""
+    return f"over {statement.axis.name}{twin}{across} of"
 
 
 def _lines(s: tl.Statement) -> Iterator[str]:
     w = ExprWriter(s.exprs)
     match s:
         case tl.Block(axis, span):
-            yield f"block {_range(axis, span, w)}"
+            yield f"block {_range(axis, span, w)}" + f", in a block of {ix.render(axis.block)}" * (
+                axis.block != span.stop
+            )
         case tl.Let(var, value):
             yield f"{var.name} = {w.expr(value)}"
         case tl.Store(buffer, address, value):

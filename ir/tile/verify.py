@@ -1,4 +1,4 @@
-"""The verifier of the tile IR: everything is in scope where it is used, and has the shape and the dtype that it should."""
+"""The verifier of the tile IR: everything is in scope where it is used, and has the right shape and dtype."""
 
 from __future__ import annotations
 

@@ -153,7 +153,9 @@ class _Fuser:
         for flow in sorted(flows, key=lambda flow: -self._size(flow.value)):  # type: ignore[arg-type]
             yield (nest, flow.later_address), (flow.earlier, flow.earlier_address)
             producer = self.unit_of[flow.earlier.step].work
-            if isinstance(flow.earlier.step, pg.Shares) and isinstance(producer, Group):  # what finishes its other sums
+            if isinstance(flow.earlier.step, pg.SplitReduce) and isinstance(
+                producer, Group
+            ):  # what finishes its other sums
                 others = (d for each in producer.members if each in producer.crossing for d in self.dependencies[each])
                 alike = (
                     d for d in others if d.value and d.later.extents == nest.extents and d.later not in producer.members

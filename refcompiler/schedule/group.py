@@ -57,7 +57,7 @@ def across_rows(nest: Nest) -> bool:
 def crosses_rows(nest: Nest, capabilities: Capabilities, hints: Mapping[Symbol, int]) -> tuple[bool, ...]:
     """Whether a reduction should stream through memory, with its reduced axes as the rows. The default is first."""
     if type(nest.step) is not pg.Reduce or not capabilities.cross_row_reductions:
-        return (isinstance(nest.step, pg.Shares),)
+        return (isinstance(nest.step, pg.SplitReduce),)
     kept = len(nest.extents) - nest.folded
     width, length = (ix.estimate(ix.mul(*part), hints) for part in (nest.extents[:kept], nest.extents[kept:]))
     if not nest.folded or not nest.folds_slowest_axes or width > capabilities.widest_cross_row_result:
@@ -119,7 +119,7 @@ class Group:
 
     @functools.cached_property
     def shares(self) -> set[int]:
-        return {nest.step.writes[0].shape[0] for nest in self.crossing if isinstance(nest.step, pg.Shares)}
+        return {nest.step.writes[0].shape[0] for nest in self.crossing if isinstance(nest.step, pg.SplitReduce)}
 
     @functools.cached_property
     def columnar(self) -> bool:

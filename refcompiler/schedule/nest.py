@@ -165,7 +165,7 @@ def make_nest(step: pg.Loop, program: pg.Program) -> Nest:
     flatten = ex.Rewriter({}, extents, lambda value, at: ex.Load(value, (address(value, at),)))
     exprs = tuple(map(flatten, step.exprs[:2] if isinstance(step, pg.Scatter) else step.exprs))
     own = tuple(map(flatten.index, step.at)) if isinstance(step, pg.Scatter) else pg.own_indices(step.writes[0].shape)
-    if isinstance(step, pg.Shares):
+    if isinstance(step, pg.SplitReduce):
         own = (0, *pg.own_indices(step.writes[0].shape[1:]))
     writes = tuple(address(output, own) for output in step.writes)
 

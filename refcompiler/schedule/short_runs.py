@@ -19,6 +19,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule import partials
 from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.group import Group
 
@@ -126,12 +127,10 @@ class _Rewriter(Editor):
         if not later or self.typical(*(extents[k] for k in now)) < _LEAST_REUSE:
             return None
         kept = [*range(rank), *later]
-        shape = tuple(extents[k] for k in kept)
         layout = sorted(range(len(kept)), key=lambda dim: order.index(kept[dim]) if kept[dim] in order else -1)
-        columns = tuple(self.temporary(output, "columns", shape, layout) for output in step.outputs)
-        body = tuple(Array(extents, part).permute(kept + now).expr for part in step.body)
-        partial = replace(step, outputs=columns, body=body, reduced=tuple(extents[k] for k in now))
-        return partial, replace(step, body=tuple(Array.of(x).expr for x in columns), reduced=shape[rank:])
+        terms = [Array(extents, part).permute(kept + now) for part in step.body]
+        first, finishing = partials.split(self, step, terms, len(later), layout)
+        return first, finishing
 
     def _cuts(self, address: Index, run: list[int], extents: Shape) -> bool:
         """Whether an address stays the same over groups of neighbours within the run."""

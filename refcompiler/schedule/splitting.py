@@ -3,8 +3,8 @@
     y[i0] = sum over i1 < 65536 of x[i0, i1]    ->    pieces[i0, i1] = sum over i2 < 2048 of x[i0, 2048*i1 + i2]
                                                       y[i0]          = sum over i1 < 32 of pieces[i0, i1]
 
-A sum of whole rows becomes `Shares` instead, where the device has them. A scan first reduces its pieces, and then scans
-each piece on from the total of those before it.
+A sum of whole rows becomes a `SplitReduce` instead, where the device has that. A scan first reduces its pieces, and
+then scans each piece on from the total of those before it.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range, non_negative, where
 from refcompiler.ir.index import Index, Shape
+from refcompiler.schedule import partials
 from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
 from refcompiler.schedule.nest import Nest, make_nest
@@ -68,7 +69,7 @@ class _Splitter:
             usual = self._share_count(nest, folds) if nest and isinstance(step, pg.Reduce) else 0
             counts = usual, 0, *(n for n in (usual // 2, usual * 2) if 2 <= n <= self.length // 2)
             if isinstance(step, pg.Reduce) and (shares := steering.choose("shares", counts, [step], self.program)):
-                return self._in_shares(step, shares)
+                return partials.split_by_rows(self.editor, step, shares)
             pieces = self._piece_count(nest)
         counts = pieces, 1, *(_evenly(self.total, n) for n in _PIECE_COUNTS if steering and 2 * n <= self.length)
         if (pieces := steering.choose("split", counts, [step], self.program)) == 1:
@@ -114,13 +115,6 @@ class _Splitter:
     def _values(self, role: str, shape: Shape, order: Sequence[int] | None = None) -> tuple[ex.Value, ...]:
         return tuple(self.editor.temporary(output, role, shape, order) for output in self.step.outputs)
 
-    def _in_shares(self, step: pg.Reduce, count: int) -> list[pg.Step]:
-        shape = step.outputs[0].shape
-        shares = self._values("shares", (count, *shape))
-        body = tuple(Array.of(value).permute([*range(1, len(shape) + 1), 0]).expr for value in shares)
-        first = pg.Shares(shares, step.combiner, step.body, step.reduced, origins=step.origins)
-        return [first, replace(step, body=body, reduced=(count,))]
-
     def _slowest_first(self, axes: Shape) -> list[int]:
         """The numbers of some axes, in the order that memory has them."""
         load, numbers = self._largest_load(), list(range(len(axes)))
@@ -142,21 +136,21 @@ class _Splitter:
         inside, identity = in_range(shape, position, self.total), self.step.combiner.identity
         return [guarded(inside, part, Array((), idle)) for part, idle in zip(parts, identity, strict=True)]
 
-    def _reduce_pieces(self, state: Sequence[Array], columnar: bool) -> pg.Reduce:
-        *shape, length = state[0].shape
-        order = [len(shape) - 1, *range(len(shape) - 1)] if columnar else None
-        results, body = self._values("pieces", tuple(shape), order), tuple(part.expr for part in state)
-        return pg.Reduce(results, self.step.combiner, body, (length,), origins=self.step.origins)
+    @staticmethod
+    def _order(terms: Sequence[Array], columnar: bool) -> list[int] | None:
+        """Where results are neighbours in memory, each piece's partial results are too."""
+        pieces = terms[0].rank - 2
+        return [pieces, *range(pieces)] if columnar else None
 
-    def _reduce_in_pieces(self, step: pg.Reduce, pieces: int, columnar: bool) -> list[pg.Step]:
+    def _reduce_in_pieces(self, step: pg.Reduce, pieces: int, columnar: bool) -> Sequence[pg.Step]:
         rank = len(step.outputs[0].shape)
-        dims = [rank + k for k in self._slowest_first(ix.axes(len(step.reduced), rank))]
-        first = self._reduce_pieces(self._cut(dims, pieces), columnar)
-        return [first, replace(step, body=tuple(Array.of(value).expr for value in first.outputs), reduced=(pieces,))]
+        terms = self._cut([rank + k for k in self._slowest_first(ix.axes(len(step.reduced), rank))], pieces)
+        return partials.split(self.editor, step, terms, 1, self._order(terms, columnar))
 
     def _scan_in_pieces(self, step: pg.Scan, pieces: int, columnar: bool) -> list[pg.Step]:
         state, combiner = self._cut([step.dim], pieces), step.combiner
-        totals, shape = self._reduce_pieces(state, columnar), state[0].shape
+        shape = state[0].shape
+        totals = partials.partial_results(self.editor, step, state, shape[:-1], self._order(state, columnar))
         rank = len(shape)
         pairs = (*shape[:-1], pieces)
         *own, piece, other = pg.own_indices(pairs)

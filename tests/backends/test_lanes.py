@@ -11,7 +11,9 @@ from tests.harness import CPU, Counted, leaf
 
 
 def sources(report):
-    return "".join(emit("k", kernel, Machine(32)).text for graph in report.graphs for kernel in graph.plan.kernels.values())
+    return "".join(
+        emit("k", kernel, Machine(32)).text for graph in report.graphs for kernel in graph.plan.kernels.values()
+    )
 
 
 def short_rows(x, y, columns):

@@ -205,7 +205,9 @@ def test_the_verifier_rejects_a_variable_that_has_left_its_loop(one_target):
 
     def leak(body):
         for s in body:
-            yield from [s, tl.Let(tl.Tile("leaked", scores.dtype, scores.axes), scores)] if s.writes == loop.writes else [s]
+            yield from (
+                [s, tl.Let(tl.Tile("leaked", scores.dtype, scores.axes), scores)] if s.writes == loop.writes else [s]
+            )
 
     with pytest.raises(CompileError, match=f"after the pass 'mine': {scores.name} is not in scope"):
         verify_function(replace(function, body=tl.each_body(function.body, leak)), "mine")

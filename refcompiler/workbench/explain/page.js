@@ -417,6 +417,7 @@ const panes = [
   ], report.rates ? 1 : 0),
   new Pane("kernels", "Generated code", [
     { title: "Loops", rows: () => kernelRows("loops") },
+    { title: "Tiles", rows: () => kernelRows("tiles") },
     { title: "Kernel source", rows: () => kernelRows("source") },
     listing("Host code", "host"),
   ]),

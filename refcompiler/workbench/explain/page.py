@@ -38,7 +38,7 @@ from refcompiler.workbench.explain.report import (
     op_of,
     refusals_of,
 )
-from refcompiler.workbench.explain.stages import LISTINGS, graph_modules
+from refcompiler.workbench.explain.stages import LISTINGS, graph_modules, tile_steps, tile_text
 from refcompiler.workbench.explain.stopwatch import Stopwatch
 from refcompiler.workbench.units import counted, duration, size
 
@@ -146,6 +146,7 @@ def _notes(entries: Iterable[Any], nodes: _Nodes) -> list[dict[str, Any]]:
 
 def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -> dict[str, Any]:
     nodes, kernels = _Nodes(source, [graph.captured, graph.aten]), {k.name: k for k in kernels_of(graph, stopwatch)}
+    tiles = {name: tile_text(name, steps) for name, steps in tile_steps(graph).items()}
     return {
         "role": graph.role,
         "listings": {name: [[x.text, nodes(x.origins)] for x in lines(graph)] for name, lines in LISTINGS.items()},
@@ -155,6 +156,7 @@ def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -
                 "name": k.name,
                 "note": f"{k.device} · {size(k.bytes_moved)} · {counted(k.launches, 'launch')}",
                 "loops": "\n".join([k.loops, *(f"# {choice}" for choice in k.choices)]),
+                "tiles": tiles.get(k.name, "# Its device writes it straight from its loops."),
                 "source": k.source.strip("\n"),
                 "nodes": nodes(k.origins),
             }

@@ -14,6 +14,7 @@ from refcompiler.ir.ops import dtype_name
 from refcompiler.ir.plan import Call, Launch, Plan
 from refcompiler.ir.printer import format_kernel
 from refcompiler.ir.program import Extern, Origin, Program
+from refcompiler.ir.tile.nodes import Function
 from refcompiler.ir.tile.text import format_function
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import printer
@@ -119,11 +120,19 @@ def _loops(graph: CompiledGraph) -> Stage:
     return Stage(kernels, "\n\n".join(format_kernel(kernel, name) for name, kernel in kernels.items()))
 
 
-def _tiles(graph: CompiledGraph) -> Stage:
-    """The value has, for each kernel that is printed from the tile IR, what each pass made. The text has the last."""
+def tile_steps(graph: CompiledGraph) -> dict[str, dict[str, Function]]:
+    """For each kernel that is printed from the tile IR, what each pass made of it."""
     kernels = ((source.name, where) for where, sources in graph.executable.sources.items() for source in sources)
-    steps = {name: dict(found) for name, where in kernels if (found := graph.tiles(name, where))}
-    return Stage(steps, "\n\n".join(format_function([*each.values()][-1], name) for name, each in steps.items()))
+    return {name: dict(steps) for name, where in kernels if (steps := graph.tiles(name, where))}
+
+
+def tile_text(name: str, steps: dict[str, Function]) -> str:
+    return format_function([*steps.values()][-1], name)
+
+
+def _tiles(graph: CompiledGraph) -> Stage:
+    steps = tile_steps(graph)
+    return Stage(steps, "\n\n".join(tile_text(name, each) for name, each in steps.items()))
 
 
 def _source(graph: CompiledGraph) -> Stage:

@@ -34,7 +34,9 @@ def _kept(kernel: Kernel, tiles: Sequence[Step]) -> list[tuple[Phase, float]]:
         row = at_indices(extent * (2 * sample + 1) // (2 * _SAMPLES) for extent in extents)
         first, end = (ix.estimate(ix.substitute(x, row), kernel.hints) for x in (window.first, window.end))
         kept += max(end - first, 1)
-    return [(phase, kept / (_SAMPLES * length) if window.axis.extent in phase.inner else 1.0) for phase in kernel.phases]
+    return [
+        (phase, kept / (_SAMPLES * length) if window.axis.extent in phase.inner else 1.0) for phase in kernel.phases
+    ]
 
 
 def _repeats(kernel: Kernel, tiles: Sequence[Step]) -> dict[Dot, int]:

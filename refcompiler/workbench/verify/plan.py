@@ -1,8 +1,8 @@
 """Checks scheduling, emitting and running, by going through a plan with each launch and library call intercepted.
 
-A kernel in the evaluator must give what the lowered program did, or scheduling is wrong. Its tile IR must give the same,
-or a pass on that is. So must the built kernel, or emitting is. Then its results are set to the program's, so that each
-kernel is judged alone.
+A kernel in the evaluator must give what the lowered program did, or scheduling is wrong. Its tile IR must give the
+same, or a pass on that is. So must the built kernel, or emitting is. Then its results are set to the program's, so that
+each kernel is judged alone.
 """
 
 from __future__ import annotations
