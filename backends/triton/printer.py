@@ -8,6 +8,7 @@ blocks. Triton's blocks are powers of two, so an axis that is held in a block of
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -333,15 +334,25 @@ class Printer:
         return [self.body.assign(*self.body.broadcast(self.writer(piece).value(x), lanes)) for x in state]
 
     def _reduce(self, s: tl.Reduce) -> None:
-        body, combiner, (state, *others) = self.body, s.combiner, (self._padded(s, k) for k in self._pieces(s.reads))
-        (lane,), results = self._lanes([s.axis.symbol]), [self.body.fresh(var.name) for var in s.vars]
-        for other in others:
-            if combiner.op:
-                text = spelling.operation(combiner.op, s.state[0].dtype, [state[0].text, other[0].text], body.target)
-            else:
-                text = call(self._combining(combiner), *state, *other)
-            state = [Code(body.fresh()) for _ in state]
-            body.write(f"{', '.join(code.text for code in state)} = {text}")
+        """Pieces of the axis that it reduces are combined first. Those of an axis that it keeps stay apart."""
+        if len(kept := self._pieces(s.vars[0].axes)) > 1:
+            results = [self._reduced(s, self._padded(s, piece), piece) for piece in kept]
+        else:
+            states = (self._padded(s, piece) for piece in self._pieces(s.reads))
+            results = [self._reduced(s, functools.reduce(functools.partial(self._combined, s.combiner), states))]
+        self.bound.update(zip(s.vars, zip(*results, strict=True), strict=True))
+
+    def _combined(self, combiner: Combiner, a: list[Code], b: list[Code]) -> list[Code]:
+        if combiner.op:
+            text = spelling.operation(combiner.op, combiner.dtypes[0], [a[0].text, b[0].text], self.body.target)
+        else:
+            text = call(self._combining(combiner), *a, *b)
+        names = [self.body.fresh() for _ in a]
+        self.body.write(f"{', '.join(names)} = {text}")
+        return list(map(Code, names))
+
+    def _reduced(self, s: tl.Reduce, state: list[Code], piece: int = 0) -> list[Code]:
+        combiner, (lane,), names = s.combiner, self._lanes([s.axis.symbol]), [self.body.fresh(x.name) for x in s.vars]
         packed, dimension = state[0].text if len(state) == 1 else call("", *state), str(lane.dimension)
         if s.running:
             text = call("tl.associative_scan", packed, dimension, self._combining(combiner))
@@ -349,9 +360,11 @@ class Printer:
             text = call("tl.sum", packed, dimension, "keep_dims=True")
         else:  # tl.max would drop NaN, and tl.sum would widen a narrow integer
             text = call("tl.reduce", packed, dimension, self._combining(combiner), "keep_dims=True")
-        body.write(f"{', '.join(results)} = {text}")
-        for var, name in zip(s.vars, results, strict=True):
-            self.bound[var] = [Code(name, self._lanes(var.axes)) if var.axes else self._as_scalar(name, var)]
+        self.body.write(f"{', '.join(names)} = {text}")
+        return [
+            Code(name, self._lanes(var.axes, piece)) if var.axes else self._as_scalar(name, var)
+            for var, name in zip(s.vars, names, strict=True)
+        ]
 
     def _as_scalar(self, block: str, var: tl.Tile) -> Code:
         """A loop's bounds cannot be blocks, even of one element."""

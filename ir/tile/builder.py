@@ -27,7 +27,8 @@ class Builder:
         self._names = {x.name for x in (*variables, *self.axes, *self.locals, *self.kernel.buffers)}
 
     def finish(self, body: Iterable[Statement]) -> Function:
-        return replace(self.function, axes=tuple(self.axes), locals=tuple(self.locals), body=tuple(body))
+        body = tuple(body)  # a generator may still add axes
+        return replace(self.function, axes=tuple(self.axes), locals=tuple(self.locals), body=body)
 
     @property
     def extents(self) -> Shape:

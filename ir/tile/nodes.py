@@ -371,7 +371,8 @@ class Loop(Compound):
     def writes(self) -> frozenset[Name]:
         buffers = (name for s in self.body for name in s.writes if isinstance(name, Value))
         totals = (var for s in walk(self.body) if self.axis in completed_by(s) for var in s.writes)
-        return frozenset({*buffers, *totals, *(carry.var for carry in self.carries)})
+        positions = {self.axis.symbol}.intersection(symbol for carry in self.carries for symbol in carry.var.axes)
+        return frozenset({*buffers, *totals, *positions, *(carry.var for carry in self.carries)})
 
     def rewritten(self, rewrite: Rewriter) -> Loop:
         return replace(

@@ -38,8 +38,6 @@ class _Verifier:
                 yield from self._simple(s, loops)
             if not tl.completed_by(s):
                 known |= s.writes
-            # What is carried for each position of a block can be reduced after its loop.
-            known.update(symbol for name in s.writes if isinstance(name, tl.Tile) for symbol in name.axes)
 
     def _compound(self, s: tl.Compound, known: set[tl.Name], loops: tuple[tl.Axis, ...]) -> Iterator[str]:
         inside, conditions, last = known | s.declared, list(s.exprs), list[ex.Expr]()
