@@ -172,9 +172,15 @@ class ExpressionWriter:
         if any(self.write(data, block).is_vector for data in ex.indirect_exprs([index])):
             return None
         terms = ix.linear(index)[0]
-        if any(block.lane in ix.leaves(atom) for atom in terms if atom != block.lane):
+        if any(self._varies_by_lane(atom, block) for atom in terms if atom != block.lane):
             return None
         return terms.get(block.lane, 0)
+
+    def _varies_by_lane(self, atom: ix.Atom, block: Block) -> bool:
+        if isinstance(atom, ix.FloorDiv) and ix.operands(atom)[0] == block.lane:
+            # Vectors start at multiples of their width, so each lies within one block of such a size.
+            return ix.exact_div(ix.operands(atom)[1], self.width) is None
+        return block.lane in ix.leaves(atom)
 
     def by_lanes(self, dtype: torch.dtype, block: Block, scalar: str) -> str:
         """A vector that is filled one lane at a time."""

@@ -75,6 +75,15 @@ def test_a_padded_row_is_read_in_vectors_between_its_ends(mode):
     assert "? load_bf16" in report.kernels[0].source
 
 
+@pytest.mark.parametrize("block", [32, 12])
+def test_a_number_for_each_block_is_read_once_for_a_vector_that_lies_within_one(block):
+    def fn(x, scales):
+        return x * scales[:, None].expand(-1, block).flatten()[:1001]
+
+    report = CPU.check(fn, torch.randn(1001), torch.randn(100))
+    assert ("r[l]" in sources(report)) == (block == 12)
+
+
 def test_rows_that_are_scattered_whole_share_their_count():
     def fn(x, to, y):
         means = x.scatter_reduce(0, to[:, None].expand(9, 20), y, "mean", include_self=False)
