@@ -35,8 +35,18 @@ def _is_small(index: Index) -> bool:
 class Positions(ex.Rewriter):
     def index(self, index: Index) -> Index:
         index = super().index(index)
-        found = {leaf: _position(leaf.expr) for leaf in ix.leaves(index) if isinstance(leaf, ix.Indirect)}
+        found = {leaf: self._as_index(leaf.expr) for leaf in ix.leaves(index) if isinstance(leaf, ix.Indirect)}
         return ix.substitute(index, {leaf: x for leaf, x in found.items() if x is not None}, self._extents)
+
+    def _as_index(self, node: ex.Expr) -> Index | None:
+        """A position, or the number of the block that it lies in."""
+        quotient = ex.unwidened(node)
+        if not (isinstance(quotient, ex.Op) and quotient.name == "idiv"):
+            return _position(node)
+        position, block = map(_position, quotient.args)
+        if position is None or type(block) is not int or block < 1 or not ix.proves_le(0, position, self._extents):
+            return None
+        return ix.floordiv(position, block, self._extents)
 
     def _rewrite(self, node: ex.Expr) -> ex.Expr:
         node = super()._rewrite(node)
