@@ -17,6 +17,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, Operand, as_array, exp, index_array, log, non_negative, sqrt, where
 from refcompiler.ir.ops import compute_dtype
+from refcompiler.lower.block_masks import kept_scores
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.modifiers import Modifier
 from refcompiler.lower.registry import Unsupported, aten, expect, lowers
@@ -160,13 +161,14 @@ def _positions(heads: _Heads) -> list[Array]:
 
 
 def _flex_scores(
-    heads: _Heads, scores: Array, score_mod: Any, block_mask: Sequence[Any], *captured: Sequence[Any]
+    heads: _Heads, scores: Array, score_mod: Any, block_mask: Any, captured: Sequence[Any], is_backward: bool
 ) -> tuple[Array, Array]:
-    """The modified scores, and where the mask keeps them. As in eager, only its function counts, and not its blocks."""
+    """The modified scores, and where the mask keeps them."""
     b, positions = heads.b, _positions(heads)
     (modified,) = Modifier(b, score_mod).outputs(heads.shape, [scores, *positions, *captured[0]])
-    (kept,) = Modifier(b, block_mask[-1]).outputs(heads.shape, [*positions, *captured[1]])
-    return where(kept.to(torch.bool), modified.to(scores.dtype), -math.inf), kept.to(torch.bool)
+    (allowed,) = Modifier(b, block_mask[-1]).outputs(heads.shape, [*positions, *captured[1]])
+    kept = kept_scores(b, block_mask, allowed.to(torch.bool).expand(heads.shape), is_backward)
+    return where(kept, modified.to(scores.dtype), -math.inf), kept
 
 
 @lowers(_higher_order.flex_attention)
@@ -174,7 +176,8 @@ def flex_attention(
     b: Builder, q: Array, k: Array, v: Array, score_mod: Any, block_mask: Any, scale: Operand, _: Any, *captured: Any
 ) -> list[Array]:
     heads = _Heads(b, q, k, v)
-    result, top, total = heads.forward(_flex_scores(heads, heads.scores() * scale, score_mod, block_mask, *captured)[0])
+    scores, _ = _flex_scores(heads, heads.scores() * scale, score_mod, block_mask, captured, is_backward=False)
+    result, top, total = heads.forward(scores)
     return [result, (top + log(total)) / math.log(2), top / math.log(2)]
 
 
@@ -183,7 +186,7 @@ def flex_attention_backward(b: Builder, q: Array, k: Array, v: Array, *rest: Any
     result, logsumexp, gradient, logsumexp_gradient, score_mod, joint, block_mask, scale, _, *captured = rest
     heads = _Heads(b, q, k, v)
     scores, shift = b.store(heads.scores() * scale), _per_row(logsumexp) * math.log(2)
-    modified, kept = _flex_scores(heads, scores, score_mod, block_mask, *captured)
+    modified, kept = _flex_scores(heads, scores, score_mod, block_mask, captured, is_backward=True)
     gradient = as_array(0, q.dtype).expand(result.shape) if gradient is None else gradient
     mean = b.reduce("sum", gradient.widen() * result.widen(), [3])
     if logsumexp_gradient is not None:
@@ -192,12 +195,14 @@ def flex_attention_backward(b: Builder, q: Array, k: Array, v: Array, *rest: Any
 
     def to_scores(change: Array) -> Array:
         inputs = [scores, *_positions(heads), b.store(change), *captured[0]]
-        first, *more = Modifier(b, joint).outputs(heads.shape, inputs)
-        others.extend(
-            x if x is None or x.rank != 4 or y.rank else b.reduce("sum", x.widen(), range(4))
-            for x, y in zip(more[4:], captured[0], strict=False)
-        )
-        return where(kept, first.to(change.dtype), 0)
+        of_score, *of_others = Modifier(b, joint).outputs(heads.shape, inputs)
+        for each, operand in zip(of_others[4:], captured[0], strict=True):  # the four positions have none
+            # A number has a gradient for each score. That of a gathered tensor is summed already.
+            is_per_score = each is not None and operand.rank == 0
+            others.append(b.reduce("sum", each, range(4)) if is_per_score else each)
+        if of_score is None:  # the function ignores the score
+            return as_array(0, change.dtype).expand(heads.shape)
+        return where(kept, of_score.to(change.dtype), 0)
 
     weights = exp(modified - b.store(where(shift.eq(-math.inf), 0, shift)))
     return [*heads.backward(weights, gradient.widen(), mean, to_scores, scale), *others]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,10 +19,12 @@ from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import HALVES
 from refcompiler.lower.builder import Builder, position
 from refcompiler.lower.graph import lower
+from refcompiler.lower.narrowing import Narrowed
 from refcompiler.lower.registry import Unsupported
 
 _GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
 _DEEPEST = 40  # a longer function is cut into several steps, since later stages walk each one's expression by recursion
+_MOST_TERMS = 16  # of a reduction within the function, which is written out term by term
 
 
 class _Unrounded(ex.Rewriter):
@@ -47,6 +51,19 @@ class _Unrounded(ex.Rewriter):
         return ex.cast(load, x.dtype)
 
 
+def _as_maps(step: pg.Step) -> list[pg.Step]:
+    """A small reduction, such as the distance between two points, as a Map for each result. Others stay as they are."""
+    if not isinstance(step, pg.Reduce) or type(size := ix.mul(*step.reduced)) is not int or size > _MOST_TERMS:
+        return [step]
+    shape = step.outputs[0].shape
+    axes = ix.axes(len(step.reduced), len(shape))
+    terms = []
+    for point in itertools.product(*map(range, step.reduced)):
+        terms.append(tuple(map(ex.Rewriter(dict(zip(axes, point, strict=True)), shape), step.body)))
+    totals = functools.reduce(step.combiner.combine, terms) if terms else step.combiner.identity
+    return [pg.Map(output, total, origins=step.origins) for output, total in zip(step.outputs, totals, strict=True)]
+
+
 class Modifier:
     def __init__(self, b: Builder, graph: pg.Constant) -> None:
         self.b, module = b, b.constants[graph.name]
@@ -67,8 +84,9 @@ class Modifier:
         for own, x in given.items():
             pairs = zip(own.shape, x.shape, strict=False) if isinstance(own, ex.Value) else [(own, x)]
             sizes.update((name, size) for name, size in pairs if ix.is_symbol(name))
-        maps = {step.output: step for step in self.program.steps if isinstance(step, pg.Map)}
-        for step in self.program.steps:
+        steps = [each for step in self.program.steps for each in _as_maps(step)]
+        maps = {step.output: step for step in steps if isinstance(step, pg.Map)}
+        for step in steps:
             if isinstance(step, pg.Loop | pg.Extern) and (not isinstance(step, pg.Map) or step.symbols - sizes.keys()):
                 raise Unsupported(f"its function has an op that is not pointwise: {step.origins[-1].op}")
         done: dict[tuple[ex.Value, Shape], ex.Expr] = {}
@@ -92,10 +110,14 @@ class Modifier:
             if (expr := element(value, ())).depth > _DEEPEST:
                 done[value, ()] = unrounded.stored(self.b, Array(shape, expr))
 
+        narrowed = Narrowed(shape)
+
         def array(x: Any) -> Array | None:
             if not isinstance(x, pg.Ref):
                 return None if x is None else as_array(x, torch.int64)
-            return Array(shape, unrounded(Array(shape, element(x.value, x.at)).widen().expr))
+            if x.shape:
+                raise Unsupported("a captured tensor's gradient has several numbers for each score")
+            return Array(shape, narrowed(unrounded(Array(shape, element(x.value, x.at)).widen().expr)))
 
         found, results = map(array, self.program.outputs), []
         for node, count in zip(self.results, self.counts, strict=True):

@@ -11,7 +11,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
 from refcompiler.ir.program import ONCE
-from refcompiler.runtime import rechecks, ties  # noqa: F401 (they define operators)
+from refcompiler.runtime import flex, rechecks, ties  # noqa: F401 (the last two define operators)
 from refcompiler.runtime.frozen import Once
 from refcompiler.runtime.gate import conform
 from refcompiler.torch_internals import Boxed
@@ -75,6 +75,8 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "higher_order.while_loop": _while_loop,
     "higher_order.while_loop_stack_output": _stacked_loop,
     "higher_order.invoke_subgraph": lambda body, _name, *operands: body(list(operands)),
+    "higher_order.flex_attention": flex.forward,
+    "higher_order.flex_attention_backward": flex.backward,
 }
 
 
