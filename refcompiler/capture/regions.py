@@ -55,7 +55,7 @@ def inline_regions(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _with_autocast(module: fx.GraphModule, outer: dict[Any, Any]) -> Iterator[tuple[fx.Node, Any, dict[Any, Any]]]:
+def with_autocast(module: fx.GraphModule, outer: dict[Any, Any]) -> Iterator[tuple[fx.Node, Any, dict[Any, Any]]]:
     """Each node of a graph and its bodies, with its module and the autocast dtype of each device type that has one."""
     states = [outer]
     for node in module.graph.nodes:
@@ -68,14 +68,14 @@ def _with_autocast(module: fx.GraphModule, outer: dict[Any, Any]) -> Iterator[tu
         yield node, module, states[-1]
         for source in node.all_input_nodes:
             if source.op == "get_attr" and isinstance(body := _body(module, source), fx.GraphModule):
-                yield from _with_autocast(body, states[-1])
+                yield from with_autocast(body, states[-1])
 
 
 def refuse_mistraced_autocast(captured: fx.GraphModule, device_types: set[str]) -> None:
     """For a graph that was traced without our two changes to Dynamo."""
     ambient = {name: torch.get_autocast_dtype(name) for name in device_types if _autocast_is_on(name)}
     first_state: dict[fx.GraphModule, dict[Any, Any]] = {}
-    for node, module, state in _with_autocast(captured, ambient):
+    for node, module, state in with_autocast(captured, ambient):
         if node.target in internals.FUSED_ATTENTION_LAYERS and state:
             raise CompileError(
                 f"{origin_of(node)}\n  This layer kept its fused fast path, which ignores autocast. {_TOO_LATE} "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from torch import fx, nn
@@ -11,7 +12,7 @@ from torch._dynamo import aot_compile, symbolic_convert
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import AttrSource
 
-__all__ = ["is_called_by", "objects_asked_for"]
+__all__ = ["call_that_made", "objects_asked_for"]
 
 UNBOUND_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)  # such as `torch.Tensor.tanh`
 
@@ -40,6 +41,10 @@ def objects_asked_for(captured: fx.GraphModule, attribute: str) -> list[Any]:
     return [eval(x.base.name, scope) for x in sources if isinstance(x, AttrSource) and x.member == attribute]
 
 
-def is_called_by(node: fx.Node, module: nn.Module) -> bool:
-    """Whether a captured node was made inside a call of this module. A second call is named `address@1`."""
-    return any(call.partition("@")[0] == str(id(module)) for call in node.meta.get("nn_module_stack", ()))
+def call_that_made(node: fx.Node, modules: Iterable[nn.Module]) -> str | None:
+    """The name of the call of one of these modules, inside which a captured node was made.
+
+    A call is named by the module's address, and a second one `address@1`.
+    """
+    addresses = {str(id(module)) for module in modules}
+    return next((call for call in node.meta.get("nn_module_stack", ()) if call.partition("@")[0] in addresses), None)
