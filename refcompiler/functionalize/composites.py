@@ -4,15 +4,14 @@ PyTorch replaces some ops before any decomposition of ours sees them. The replac
 
     dropout(x, p=1)                     draws a mask, where eager draws nothing
     interpolate(x, scale_factor=1.1)    resamples a size that stays the same, where some of eager's kernels copy it
-    _foreach_add_([a, b], [b, a])       reads the old `a`, where eager has changed it by then
+    x.t().bernoulli_(0.5)               draws in the order of the rows, where eager draws in the order of memory
+    linear(x, w, bias)                  broadcasts the product to fit the bias, where eager refuses
     weight_norm of a vector             takes one norm of it all, where eager takes one of each element
 """
 
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,8 +19,11 @@ import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.capture.origins import origin_of
+from refcompiler.functionalize.foreach import separate_dependent_rows
 from refcompiler.functionalize.strided_writes import route_writes
 from refcompiler.functionalize.updates import keep_outputs_in_order, mend, narrow_returned_pieces
+from refcompiler.ir.errors import OperandError
 from refcompiler.torch_internals import example
 
 aten = torch.ops.aten
@@ -34,18 +36,19 @@ _RESIZES = """
 
 def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
     """Edits the graph, and gives the context to trace it in."""
-    kernels: dict[Any, Any] = {aten.dropout.default: _dropout, aten._weight_norm.default: _weight_norm}
+    kernels: dict[Any, Any] = {
+        aten.dropout.default: _dropout,
+        aten._weight_norm.default: _weight_norm,
+        aten.bernoulli_.float: _bernoulli_in_place,
+    }
     for op in (getattr(aten, name) for name in _RESIZES.split()):
         kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
     metas = {getattr(aten, f"{name}_backward").default: _resize_gradient for name in _RESIZES.split()}
     for module in (module for module in captured.modules() if isinstance(module, fx.GraphModule)):
         route_writes(module)
         mend(module)
-        calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        if dependent := list(filter(_has_dependent_rows, calls)):
-            for node in dependent:
-                _row_by_row(node)
-            module.recompile()
+        separate_dependent_rows(module)
+        _refuse_widening_biases(module)
     narrow_returned_pieces(captured)
     keep_outputs_in_order(captured)
     return internals.replacing_composites(kernels, metas)
@@ -55,6 +58,33 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
     if not train or p == 0:
         return x
     return x * x.new_zeros(()) if p == 1 else aten.native_dropout(x, p, train)[0]
+
+
+def _bernoulli_in_place(x: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> torch.Tensor:
+    """Under `vmap`, `x` is the whole batch here, so its layout is that of all the memory that eager fills."""
+    order = internals.layout_of(x).order
+    drawn = aten.bernoulli.p(x.detach().permute(order), p, generator=generator)
+    return x.copy_(drawn.permute([order.index(dim) for dim in range(x.dim())]))
+
+
+def _refuse_widening_biases(module: fx.GraphModule) -> None:
+    """Eager adds the bias of a linear layer to the product in place, so the result has the rows of the input."""
+    for node in module.graph.nodes:
+        if internals.called_name(node) != "linear":
+            continue
+        x, result = example(node.args[0] if node.args else node.kwargs["input"]), example(node)
+        if not isinstance(x, torch.Tensor) or not isinstance(result, torch.Tensor) or x.is_nested:
+            continue
+        # Broadcasting adds a dimension or widens one of size 1, which is never symbolic.
+        pairs = zip(x.shape[:-1], result.shape, strict=False)
+        if result.dim() > x.dim() or any(type(old) is int and old == 1 and str(new) != "1" for old, new in pairs):
+            origin = origin_of(node)
+            raise OperandError(
+                f"the bias would broadcast the product of an input of shape {list(x.shape)} to {list(result.shape)}"
+                f"\n  in {origin}",
+                stage="functionalize",
+                origins=[origin],
+            )
 
 
 def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> torch.Tensor:
@@ -79,38 +109,3 @@ def _resize(op: Any, image: torch.Tensor, size: list[int] | None, *settings: Any
 def _resize_gradient(g: torch.Tensor, size: list[int], input_size: list[int], *_: Any, **__: Any) -> torch.Tensor:
     """Its meta function, likewise."""
     return torch.empty(input_size, dtype=g.dtype, device=g.device, memory_format=internals.suggest_memory_format(g))
-
-
-def _rows(node: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The call's arguments for each member of its lists."""
-
-    def member(x: Any, row: int) -> Any:
-        return [x[row]] if isinstance(x, list | tuple) else x
-
-    for row in range(len(node.args[0])):
-        yield tuple(member(x, row) for x in node.args), {name: member(x, row) for name, x in node.kwargs.items()}
-
-
-def _has_dependent_rows(node: fx.Node) -> bool:
-    """Whether it updates a list in place, and one member's update touches memory that an earlier one wrote."""
-    is_foreach_update = re.fullmatch(r"_foreach_\w+_", internals.called_name(node))
-    if not (is_foreach_update and node.args and isinstance(node.args[0], list | tuple)):
-        return False
-    if any(isinstance(x, torch.Tensor) and x.dim() for x in map(example, node.args)):  # it packs a number for each
-        return False
-    written: set[int] = set()
-    for row in _rows(node):
-        storages = internals.storages_in(example(row))
-        if not written.isdisjoint(storages):
-            return True
-        written.update(storages[:1])
-    return False
-
-
-def _row_by_row(node: Any) -> None:
-    with node.graph.inserting_before(node):
-        for row in _rows(node):
-            node.graph.call_function(node.target, *row).meta = dict(node.meta)
-    for user in list(node.users):  # it returns the list that it updates
-        user.args = fx.node.map_arg(user.args, lambda arg: node.args[0] if arg is node else arg)
-    node.graph.erase_node(node)

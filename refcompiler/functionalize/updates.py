@@ -1,7 +1,6 @@
 """Mends what functionalization would get wrong about in-place ops.
 
 x.expand(3, 4).fill_(1)      would add up the three rows, and is refused
-x.t().bernoulli_(0.5)        would draw in the order of the rows, and is made to draw in the order of memory
 y.t().tril_()                would change the strides of y, and is made to write through a copy
 x.chunk(2)[1], x.add_(1)     would be refused with gradients, and is made to narrow x
 x.tril_()[1:]                would be returned with the strides of a new tensor, and is made a view of x
@@ -44,8 +43,8 @@ def mend(module: fx.GraphModule) -> None:
         destination = example(node.args[0])
         if not isinstance(destination, torch.Tensor) or internals.is_row_major(destination):
             continue
-        layout = internals.layout_of(destination)
-        if layout.overlaps and called_name(node) != "zero_":  # zeros add up to zero, so its trace is true
+        # Zeros add up to zero, so that trace is true.
+        if internals.layout_of(destination).overlaps and called_name(node) != "zero_":
             origin = origins.origin_of(node)
             raise CompileError(
                 f"{origin}\n  writes to a tensor whose elements share memory, as those of an expanded one do."
@@ -53,10 +52,7 @@ def mend(module: fx.GraphModule) -> None:
                 stage="functionalize",
                 origins=[origin],
             )
-        if called_name(node) == "bernoulli_" and len(node.all_input_nodes) == 1:  # its probability is a number
-            _in_order_of_memory(node, layout.order)
-            module.recompile()
-        elif called_name(node) in _RELAYING:
+        if called_name(node) in _RELAYING:
             _through_a_copy(node)
             module.recompile()
 
@@ -112,13 +108,18 @@ def view_inputs_themselves(traced: fx.GraphModule, convention: internals.Convent
     graph, output = traced.graph, traced.graph.output_node()
 
     def again(view: Any, new: fx.Node, old: fx.Node) -> fx.Node:
-        if view is new:
-            return old
-        base = again(view.args[0], new, old)
-        with graph.inserting_after(view):
-            made = graph.node_copy(view, lambda x: base if x is view.args[0] else x)
-        made.meta["val"] = internals.retrace(made.target, *example((made.args, made.kwargs)))
-        return made
+        steps = []  # from the view back to the new value
+        while view is not new:
+            steps.append(view)
+            view = view.args[0]
+        base = old
+        for step in reversed(steps):
+            with graph.inserting_after(step):
+                made = graph.node_copy(step)
+            made.update_arg(0, base)
+            made.meta["val"] = internals.retrace(made.target, *example((made.args, made.kwargs)))
+            base = made
+        return base
 
     if views := list(internals.views_of_updated_inputs(graph, convention)):
         results = list(flat(output.args))
@@ -135,9 +136,3 @@ def _through_a_copy(node: Any) -> None:
         written.args, written.meta = (destination, node), dict(node.meta)
     with graph.inserting_before(node):
         node.update_arg(0, graph.call_method("clone", (destination,)))
-
-
-def _in_order_of_memory(node: Any, order: list[int]) -> None:
-    node.replace_all_uses_with(destination := node.args[0])
-    with node.graph.inserting_before(node):
-        node.update_arg(0, node.graph.call_method("permute", (destination, order)))

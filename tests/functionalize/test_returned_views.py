@@ -1,9 +1,12 @@
 """A function that updates an input, and returns a view of it."""
 
+import sys
+
 import pytest
 import torch
 
 import refcompiler
+from refcompiler.functionalize import updates
 
 LAYOUTS = {
     "offset": lambda base: base[7:31].view(4, 6),
@@ -71,3 +74,18 @@ def test_a_piece_of_what_changed_only_before_the_cut_is_still_refused():
     _, piece, _ = refcompiler.compile(fn)(torch.ones(5, requires_grad=True))
     with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
         piece.mul_(2)
+
+
+def test_a_view_of_an_updated_input_may_be_deeper_than_the_stack(monkeypatch):
+    """The graph is built by hand, since PyTorch takes many minutes to functionalize so long a chain of views."""
+    graph = torch.fx.Graph()
+    old = graph.placeholder("x")
+    view = new = graph.call_function(torch.ops.aten.tril.default, (old,))
+    for _ in range(2 * sys.getrecursionlimit()):
+        view = graph.call_function(torch.ops.aten.t.default, (view,))
+    graph.output((view,))
+    old.meta["val"] = x = torch.randn(3, 4)
+    traced = torch.fx.GraphModule({}, graph)
+    monkeypatch.setattr(updates.internals, "views_of_updated_inputs", lambda *_: [(0, old, new)])
+    updates.view_inputs_themselves(traced, None)
+    assert traced(x)[0].data_ptr() == x.data_ptr()

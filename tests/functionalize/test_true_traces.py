@@ -122,6 +122,48 @@ def test_only_an_odd_resize_is_a_library_call():
     ).library_calls
 
 
+@pytest.mark.parametrize("in_dims", [0, 1, 2])
+def test_bernoulli_under_vmap_draws_in_the_order_of_the_whole_batch(in_dims):
+    def draw(x):
+        return x.clone().t().bernoulli_(0.5), x.clone().bernoulli_(0.3), x.clone().t().bernoulli_(x.t() + 0.5)
+
+    CPU.check(torch.vmap(draw, in_dims, randomness="different"), torch.zeros(4, 5, 6))
+
+
+def test_bernoulli_in_inference_mode_and_on_a_tensor_with_a_gradient():
+    CPU.check(lambda x: (x * 2).t().bernoulli_(0.5) + x.t(), leaf(8, 10))
+    with torch.inference_mode():
+        CPU.check(lambda x: (x * 2).permute(2, 0, 1)[1:].bernoulli_(0.5) + 1, torch.zeros(4, 5, 6))
+
+
+@pytest.mark.parametrize(("rows", "bias"), [((2, 1), (5,)), ((), (5,)), ((2, 2), (3, 1, 1))])
+def test_a_bias_with_more_rows_than_the_product_is_refused(rows, bias):
+    args = torch.randn(*rows, 4), torch.randn(3, 4), torch.randn(*bias, 3)
+    for fn in (F.linear, refcompiler.compile(lambda *args: F.linear(*args))):
+        with pytest.raises(RuntimeError, match=r"broadcast|expand"):
+            fn(*args)
+
+
+def test_a_bias_with_as_many_rows_as_the_product_is_added():
+    CPU.check(lambda *args: F.linear(*args), leaf(2, 1, 4), leaf(3, 4), leaf(2, 1, 3))
+
+
+def test_a_list_whose_gradient_eager_gets_wrong_is_refused():
+    def crossed(a, b):
+        torch._foreach_add_([a, b], [b, a])
+        return a, b
+
+    def in_pieces(flat):
+        flat = flat * 1
+        torch._foreach_mul_([flat[:2], flat[2:]], [3.0, 5.0])
+        return flat
+
+    with pytest.raises(refcompiler.RefcompilerError, match=r"test_true_traces(.|\n)*one after another"):
+        refcompiler.compile(lambda a, b: crossed(a * 1, b * 1))(leaf(4), leaf(4))
+    CPU.check(torch.no_grad()(crossed), leaf(4), leaf(4))
+    CPU.check(in_pieces, leaf(4))
+
+
 def test_members_of_a_list_see_each_others_updates():
     def f(a, b):
         torch._foreach_add_([a, b, a[1:]], [b, a, b[1:]], alpha=2)
