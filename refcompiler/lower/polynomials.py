@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -64,7 +65,11 @@ def _polynomial(family: Family, is_shifted: bool, b: Builder, x: Operand, n: Ope
         raise Unsupported(f"its degree is not a constant from 0 to {_HIGHEST_UNROLLED}")
     x, n = x.to(torch.float64), trunc(promote(n, b.dtype).to(torch.float64))
     x = x + x - 1 if is_shifted else x
-    return where(n > 1, family.closed(x, n), where(n == 1, family.first(x), (n == 0).to(x.dtype)))
+    closed = family.closed(x, n)
+    # Two steps after eager's recurrence has overflowed, it subtracts one infinity from another.
+    has_overflowed = abs(closed.rounded(b.dtype)) == math.inf
+    is_nan = guarded(has_overflowed, abs(family.closed(x, n - 2).rounded(b.dtype)) == math.inf, False)
+    return where(n > 1, where(is_nan, math.nan, closed), where(n == 1, family.first(x), (n == 0).to(x.dtype)))
 
 
 for _name, _family in _FAMILIES.items():

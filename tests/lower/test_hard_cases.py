@@ -180,6 +180,13 @@ def test_orthogonal_polynomials_at_their_ends_and_beyond():
     assert not CPU.check(f, x, torch.tensor([-2, -0.5, 0, 1, 2, 3.7, 8, 21])).library_calls
 
 
+@pytest.mark.parametrize("kind", "tuvw")
+def test_chebyshev_polynomials_that_overflow_become_nan_where_eagers_do(kind):
+    function = getattr(torch.special, f"chebyshev_polynomial_{kind}")
+    report = CPU.check(lambda x, n: function(x, n), torch.tensor([[1e7], [-1e7], [1e30]]), torch.arange(12.0))
+    assert report.result.isinf().any() and report.result.isnan().any() and not report.library_calls
+
+
 def test_a_result_that_overlaps_itself_is_written_in_eagers_order():
     def fn(x, column):
         return x.unfold(1, 3, 1).select_scatter(column, 2, -1)
