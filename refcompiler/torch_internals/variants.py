@@ -15,15 +15,15 @@ import collections
 import logging
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx, nn
-from torch._dynamo import config, convert_frame, decorators, eval_frame
+from torch._dynamo import config, convert_frame, decorators, eval_frame, external_utils
 from torch._dynamo.types import ConvertFrameReturn
 
 from refcompiler import progress
@@ -45,6 +45,7 @@ _STEADY_CHANGE = 4  # graphs of one form, after which a module's integer attribu
 size_checks: list[Callable[[int], None]] = []  # each hears of a graph's size as it is traced for us, and may raise
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
+_CALL_OF_A_BUILT_IN_MODULE = external_utils.wrap_inline(len).__code__  # Dynamo compiles this frame, whose `fn` it is
 _tracing = threading.local()
 _usual_callback = convert_frame.CatchErrorsWrapper.__call__
 
@@ -158,7 +159,7 @@ def trace_frame(self: Any, frame: Any, cache_entry: Any, frame_state: dict[str, 
         if config.fail_on_recompile_limit_hit:  # the user wants the limits, and they are not quiet
             return trace()
         # Dynamo keeps this state for the code, until `torch.compiler.reset()`.
-        history = frame_state.setdefault("refcompiler", WeakKeyDictionary()).setdefault(self, _History())
+        history = frame_state.setdefault("refcompiler", weakref.WeakKeyDictionary()).setdefault(self, _History())
         return _trace_variant(trace, frame, history)
 
 
@@ -186,9 +187,23 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
     finally:
         _tracing.history = outer
     if result.guarded_code:
+        _keep_a_break_to_its_module(frame, result.guarded_code)
         history.compiles += 1
         if history.latest_form is not None:  # counted here, since one compile may restart and give several
             history.forms[history.latest_form] += 1
         if history.compiles == PATIENCE:
             log.warning("%s has been compiled %d times. To see why, set TORCH_LOGS=recompiles", name, PATIENCE)
     return result
+
+
+def _keep_a_break_to_its_module(frame: Any, variant: Any) -> None:
+    """A built-in module with a graph break inside runs in eager mode, and Dynamo guards only on its class.
+
+    So after one `nn.Sequential` with a break, that variant would serve every other.
+    """
+    if frame.f_code is not _CALL_OF_A_BUILT_IN_MODULE or not isinstance(frame.f_locals["fn"], nn.Module):
+        return
+    if not any(name.startswith("__compiled_fn") for name in variant.code.co_names):  # it calls no graph
+        module = weakref.ref(frame.f_locals["fn"])
+        reason = "the module that had a graph break"
+        variant.guard_manager.root.add_lambda_guard(lambda scope: scope["fn"] is module(), [reason], None)

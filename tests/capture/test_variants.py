@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import refcompiler
 from refcompiler.torch_internals import variants
@@ -112,3 +113,19 @@ def test_new_graphs_end_at_the_last_limit(monkeypatch, caplog):
     compiled = refcompiler.compile(scale, dynamic=False)
     assert [compiled(torch.ones(n), "a").sum().item() for n in range(1, 8)] == [1, 2, 3, 4, 5, 0, 0]
     assert caplog.text.count("now run eagerly") == 1
+
+
+@either_way
+def test_a_break_in_one_built_in_module_leaves_others_of_its_class_compiled(compile):
+    class Breaks(torch.nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x + 1
+
+    broken, whole = compile(torch.nn.Sequential(torch.nn.ReLU(), Breaks())), torch.nn.Sequential(torch.nn.Tanh())
+    assert broken(ONE) == 2
+    before = counters["stats"]["unique_graphs"]
+    compile(whole)(ONE)
+    assert counters["stats"]["unique_graphs"] == before + 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert broken(ONE) == 2
