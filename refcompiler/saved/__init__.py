@@ -63,6 +63,7 @@ def compile_captured(
     """The pipeline's, but with a result that can be saved if PyTorch means to."""
     if internals.will_be_saved(captured):
         internals.guard_saved_function(captured)
+        internals.guard_saved_globals(captured)
     if not internals.will_be_saved(captured) or flatten_inputs(captured, inputs)[0] is not captured:
         return pipeline.compile_captured(captured, inputs, options, observe)
     ambient = internals.ambient_state()

@@ -14,6 +14,7 @@ from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.pickling import *  # noqa: F403
 from refcompiler.torch_internals.repeats import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
+from refcompiler.torch_internals.saved_globals import *  # noqa: F403
 from refcompiler.torch_internals.saved_guards import *  # noqa: F403
 from refcompiler.torch_internals.saving import *  # noqa: F403
 from refcompiler.torch_internals.state import *  # noqa: F403

@@ -82,7 +82,7 @@ def same_objects(builder: Any, guard: Guard, record: dict[str, Any]) -> None:
         sources = _unguarded_sources(builder)
         record["reader"] = _reader_source(sources)
         found = _load_reader(record["reader"])(builder.scope["L"])
-        record["expected"] = [(source.name, _describe(x)) for source, x in zip(sources, found, strict=True)]
+        record["expected"] = [(source.name, describe(x)) for source, x in zip(sources, found, strict=True)]
     check = _Check(_load_reader(record["reader"]), record["expected"])
     builder.guard_manager.root.add_epilogue_lambda_guard(check, ["the objects that were saved with it"], None)
 
@@ -142,10 +142,10 @@ def _reader_source(sources: Sequence[Any]) -> str:
 def _load_reader(text: str) -> Callable[[Any], list[Any]]:
     scope: dict[str, Any] = dict(dynamo_guards._get_closure_vars())  # the helpers that Dynamo's sources are written in
     exec(text, scope)
-    return lambda arguments: list(map(_essence, scope["read"](arguments)))
+    return lambda arguments: list(map(essence, scope["read"](arguments)))
 
 
-def _essence(x: Any) -> Any:
+def essence(x: Any) -> Any:
     """What decides the description of an object. It never changes, and keeps no model alive."""
     if isinstance(x, dict | list):
         return len(x)
@@ -159,7 +159,7 @@ def _is_named(x: Any) -> bool:
     return is_operator or inspect.isroutine(x) or isinstance(x, type | types.ModuleType | types.CodeType | enum.Enum)
 
 
-def _describe(x: Any) -> tuple[str, str]:
+def describe(x: Any) -> tuple[str, str]:
     """The module that an object is from, and what tells it from the others there."""
     if isinstance(x, types.CodeType):
         return "", _digest(x)
@@ -202,7 +202,7 @@ class _Check:
         if self._passed is not None and all(map(operator.is_, found, self._passed)):
             return True
         for x, (_, (saved_module, saved)) in zip(found, self._expected, strict=True):
-            module, description = _describe(x)
+            module, description = describe(x)
             # What one process runs as a script, another may import.
             if description != saved or (module != saved_module and _SCRIPT not in (module, saved_module)):
                 return False

@@ -61,3 +61,10 @@ def int4_operands():
 
 def check_int4(fn):
     torch.testing.assert_close(fn(*int4_operands()), int4_product(*int4_operands()), rtol=1e-4, atol=1e-3)
+
+
+OFFSET = 5
+
+
+def with_an_offset(x):
+    return x + OFFSET
