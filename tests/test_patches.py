@@ -25,7 +25,6 @@ FUNCTIONS = [
     "MemoryFormatMeta.from_tensor",
     "SubgraphTracer.create_node",
     "collect_metadata_analysis.coerce_tangent_and_suggest_memory_format",
-    "convert_frame._compile",
     "graph_capture_wrappers.PropagateUnbackedSymInts",
     "partitioners.get_default_op_list",
     "traceback.set_stack_trace",
@@ -92,6 +91,11 @@ def test_pytorch_still_has(name, watched):
 def test_dynamo_still_has_the_setting(name):
     """We pass over one that is missing, since PyTorch 2.11 lacks one of them."""
     assert hasattr(torch._dynamo.config, name) or (IS_TORCH_2_11 and name == "invalidate_compile_context_weakrefs")
+
+
+def test_the_hooks_that_time_dynamo_are_called_and_removed():
+    assert refcompiler.explain(training_step)(torch.ones(3)).seconds["capture"] > 0
+    assert not torch._dynamo.callback_handler.start_callbacks and not torch._dynamo.callback_handler.end_callbacks
 
 
 def test_every_patch_is_undone(watched):

@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 from unittest import mock
 
-from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._dynamo import callback_handler, convert_frame, eval_frame, on_compile_end, on_compile_start, pgo
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
 # Two threads that patched and unpatched out of order would leave a patch behind.
@@ -31,14 +31,9 @@ def watching_dynamo() -> Iterator[DynamoLog]:
     """Dynamo traces as if it had seen none of this code, and afterwards forgets the frames that it traced."""
     log, traced, thread = DynamoLog(), dict[int, CodeType](), threading.get_ident()
 
-    def compile_frame(code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
-        try:
-            return usual_compile(code, *args, **kwargs)
-        finally:
-            if threading.get_ident() == thread:
-                traced[id(code)] = code
-                log.seconds += time.perf_counter() - start
+    def note_frame(code: CodeType, new_code: CodeType | None = None) -> None:
+        if threading.get_ident() == thread:
+            traced[id(code)] = code
 
     # Dynamo's own list of reasons leaves out the breaks that make it give up a whole frame, which cost the most.
     def log_break(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -46,14 +41,16 @@ def watching_dynamo() -> Iterator[DynamoLog]:
             error = kwargs.get("exc")
             stack = getattr(error, "real_stack", None) or [self.frame_summary()]
             log.breaks.append((str(error or kwargs.get("reason")), list(stack)))
+            note_frame(self.output.root_tx.f_code)  # one that is given up never reaches the bytecode hook
         usual_log(self, *args, **kwargs)
 
     with _one_watcher:
-        usual_compile, usual_log = convert_frame._compile, InstructionTranslatorBase.log_graph_break
+        usual_log = InstructionTranslatorBase.log_graph_break
         _retry_abandoned_frames()
         try:
             with (
-                mock.patch.object(convert_frame, "_compile", compile_frame),
+                _timing_compiles(log),
+                convert_frame.register_bytecode_hook(note_frame),
                 mock.patch.object(InstructionTranslatorBase, "log_graph_break", log_break),
                 # Sizes that it remembered from one experiment would turn symbolic in the next.
                 mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
@@ -63,6 +60,28 @@ def watching_dynamo() -> Iterator[DynamoLog]:
             # Left in Dynamo's cache, these compiles would count against the function's recompile limit.
             for code in traced.values():
                 eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
+def _timing_compiles(log: DynamoLog) -> Iterator[None]:
+    thread, started = threading.get_ident(), 0.0
+
+    def start(_: object) -> None:
+        nonlocal started
+        started = time.perf_counter()
+
+    def end(_: object) -> None:
+        if threading.get_ident() == thread:
+            log.seconds += time.perf_counter() - started
+
+    on_compile_start(start)
+    on_compile_end(end)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # `torch.compiler.reset()` has removed both already
+            callback_handler.remove_start_callback(start)
+            callback_handler.remove_end_callback(end)
 
 
 def _retry_abandoned_frames() -> None:
