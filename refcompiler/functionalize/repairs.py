@@ -89,6 +89,9 @@ def _blank(like: torch.Tensor, dtype: torch.dtype, order: list[int]) -> torch.Te
 
 def true_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Any) -> Any:
     """What a meta function gave for a call, with eager's layouts and dtypes."""
+    if op is torch.ops.higher_order.flex_attention and traced[0].dtype == torch.float64:
+        # It cannot be asked. Its statistics of each row are traced as float32, and eager's are as wide as the result.
+        return traced[0], *(x.new_empty(x.shape, dtype=torch.float64) for x in traced[1:])
     if not (corrections := _as_eager_gives(op, args, kwargs, traced)):
         return traced
     if isinstance(traced, torch.Tensor):

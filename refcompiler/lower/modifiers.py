@@ -23,6 +23,7 @@ from refcompiler.lower.narrowing import Narrowed
 from refcompiler.lower.registry import Unsupported
 
 _GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
+_SEVERAL_NUMBERS = "a captured tensor's gradient has several numbers for each score"
 _DEEPEST = 40  # a longer function is cut into several steps, since later stages walk each one's expression by recursion
 _MOST_TERMS = 16  # of a reduction within the function, which is written out term by term
 
@@ -116,7 +117,7 @@ class Modifier:
             if not isinstance(x, pg.Ref):
                 return None if x is None else as_array(x, torch.int64)
             if x.shape:
-                raise Unsupported("a captured tensor's gradient has several numbers for each score")
+                raise Unsupported(_SEVERAL_NUMBERS)
             return Array(shape, narrowed(unrounded(Array(shape, element(x.value, x.at)).widen().expr)))
 
         found, results = map(array, self.program.outputs), []
@@ -126,6 +127,10 @@ class Modifier:
 
     def _scatter(self, node: fx.Node, parts: list[Any], shape: Shape) -> Array:
         (*indices, update), sizes = parts, self.b.sizes.shape(node.meta["val"].shape)
+        if not sizes:  # PyTorch 2.16 scatters the gradient of a single number too, which our caller sums
+            return update.expand(shape)
+        if len(indices) < len(sizes):
+            raise Unsupported(_SEVERAL_NUMBERS)
         at = [
             position(self.b, index.expand(shape), size, wraps=True)[0]
             for index, size in zip(indices, sizes, strict=True)

@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from refcompiler.backends import cpu
 from refcompiler.backends.device import ProductShape
-from tests.harness import CPU, Counted
+from tests.harness import CPU, FROM_TORCH_2_16, Counted
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -186,10 +186,13 @@ LEARNED_IN_THE_LIBRARY = {
     "rows of a table": lambda s, i, j, x, w, p, t: s + (p[i] * p.detach()[j]).sum(-1),
     "two gathers of one table": lambda s, i, j, x, w, p, t: t[i, j] - t[j, i],
 }
+IGNORE_THE_SCORE = ("a table alone", "a number alone", "nothing", "two gathers of one table")
 
 
 @pytest.mark.parametrize("name", [*LEARNED, *LEARNED_IN_THE_LIBRARY])
 def test_gradients_of_captured_tensors(one_target, name):
+    if FROM_TORCH_2_16 and name in IGNORE_THE_SCORE:
+        pytest.skip("PyTorch refuses the backward of a score_mod that ignores the score")
     rule, (q, k, v) = (LEARNED | LEARNED_IN_THE_LIBRARY)[name], heads(one_target)
     shapes = (), (3,), (70, 3), (70, 70)
     learned = [torch.rand(shape, device=one_target.tensors, requires_grad=True) for shape in shapes]
@@ -201,3 +204,26 @@ def test_gradients_of_captured_tensors(one_target, name):
     want = attend(rule(q @ k.mT / 4, *positions(q, k)[2:], *learned), v)
     assert_same_with_gradients(report.result, want, (q, k, v, *learned))
     assert name in LEARNED_IN_THE_LIBRARY or not any("flex" in call.op for call in report.library_calls)
+
+
+@pytest.mark.parametrize("coordinates", [3, 40], ids=["generated", "in the library"])
+def test_float64_with_shared_keys_and_a_gradient_of_the_logsumexp(coordinates):
+    q = torch.randn(2, 4, 50, 16, dtype=torch.float64, requires_grad=True)
+    k, v = (torch.randn(2, 2, 70, 16, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    points, width = torch.randn(70, coordinates).double() / 4, torch.tensor(0.5).double().requires_grad_()
+
+    def score_mod(score, b, h, i, j):
+        return score + width * (points[i] * points[j]).sum()
+
+    def fn(q, k, v):
+        result, statistics = flex_attention(q, k, v, score_mod, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return result, statistics.lse
+
+    def observe(result, logsumexp):
+        return result, logsumexp, torch.autograd.grad(result.square().sum() + logsumexp.sum(), (q, k, v, width))
+
+    report = CPU.explain(fn)(q, k, v)
+    scores = q @ k.repeat_interleave(2, 1).mT / 4 + width * points[:50] @ points.T
+    want = observe(attend(scores, v.repeat_interleave(2, 1)), scores.logsumexp(-1))
+    assert_close(observe(*report.result), want, rtol=1e-10, atol=1e-10)
+    assert [call.reason for call in report.library_calls if "flex" in call.op and coordinates == 3] == []
