@@ -38,6 +38,17 @@ class Capabilities:
     cross_row_reductions: bool = False
     # How many rows it takes to keep the device busy.
     parallel_rows: int = 1
+    # Whether a further kernel costs next to nothing, and finds a small result of the one before in cache.
+    cheap_kernels: bool = False
+    # Whether small inverses and factorizations are generated. They go to the library when a matrix is nearly singular,
+    # which the host has to find out.
+    small_matrices: bool = False
+    # Whether a product's right operand is computed once for many rows, as it is packed into a thread's own memory.
+    packs_operands: bool = False
+    # Whether products are fastest with both operands in half precision. Otherwise they are widened anyway.
+    matrix_units: bool = False
+    # Whether `scaled_dot_product_attention` is generated, and not left to the library.
+    generates_attention: bool = False
     # Whether it has `Device.batch`.
     batches: bool = False
 

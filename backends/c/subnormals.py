@@ -1,6 +1,6 @@
 """Makes a softmax's subnormal weights count as zero, since a processor multiplies those many times more slowly.
 
-    flush subnormals
+    flush subnormals, if all that the weights multiply is bounded
     for again < 2:
         ... a block of rows ...
         until no sum is so small that it may miss what was flushed       and otherwise, keep subnormals
@@ -25,7 +25,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir.index import Symbol
 from refcompiler.ir.tile import nodes as tl
 from refcompiler.ir.tile.builder import Builder
-from refcompiler.ir.tile.masks import written_out
+from refcompiler.ir.tile.masks import BOUND, is_bounded, written_out
 
 
 @dataclass(frozen=True)
@@ -49,24 +49,76 @@ class MissesNothing(Routine):
         block.lines += [f"{result} = {' && '.join(tests)};", f"if (!{result}) keep_subnormals();"]
 
 
+@dataclass(frozen=True)
+class AreBounded(Routine):
+    """Sets a variable to whether some packed operands are."""
+
+    var: tl.Tile
+    operands: tuple[gemm.PackPanels, ...]
+
+    @cached_property
+    def writes(self) -> frozenset[tl.Name]:
+        return frozenset({self.var})
+
+    def write(self, w: ExpressionWriter, block: Block) -> None:
+        result = w.write(self.var, block).text
+        block.lines.append(f"{result} = 1;")
+        for each in self.operands:
+            matrix = each.matrix
+            columns, length = (matrix.extents[ix.axis_number(axis) or 0] for axis in (matrix.column, matrix.depth))
+            panel = f"{each.panels.name} + start * {w.size(each.depth)}, {w.size(ix.mul(length, each.panel))}"
+            loop = f"for (i64 start = 0; start < {w.size(columns)}; start += {each.panel})"
+            block.lines.append(f"{loop} {result} &= all_below({panel}, {BOUND}f);")
+
+
 def flush_subnormals(function: tl.Function) -> tl.Function:
     products = [s for s in tl.walk(function.body) if isinstance(s, gemm.MultiplyBlock)]
     if not products or not _sums_weights(function, wide := products[0].dot.columns):
         return function
     b, summing = Builder(function), tuple(product for product in products if product.dot.axis == wide)
 
+    rows, in_panels = products[0].dot.rows, b.tile("bounded", torch.bool)
+    multiplied = [product for product in products if product.dot.source != products[0].dot.source]
+
     def for_rows(body: tl.Body) -> tl.Body:
+        before: list[tl.Statement] = []
+        may_flush = ex.op("and", in_panels, _rows_are_bounded(b, function, multiplied, rows, wide, before))
+        before += [Verbatim("u32 rounding = flush_subnormals();")]
+        before += [tl.If(ex.op("not", may_flush), (Verbatim("keep_subnormals();"),))]
         # A block that adds to sums over all rows cannot be done twice.
         if summing and not any(isinstance(s, gemm.AddAcrossRows) for s in tl.walk(body)):
             again, is_done = b.axis("again", 2), b.tile("misses_nothing", torch.bool)
             body = (tl.Loop(again, again.whole, (*body, MissesNothing(is_done, summing)), until=is_done),)
-        return Verbatim("u32 rounding = flush_subnormals();"), *body, Verbatim("restore_rounding(rounding);")
+        return *before, *body, Verbatim("restore_rounding(rounding);")
 
     def in_body(body: tl.Body) -> Iterator[tl.Statement]:
         for s in body:
-            yield s.with_body(for_rows(s.body)) if isinstance(s, tl.Loop) and s.axis == products[0].dot.rows else s
+            if isinstance(s, tl.Loop) and s.axis == rows:
+                yield AreBounded(in_panels, tuple(dict.fromkeys(product.right for product in multiplied)))
+                s = s.with_body(for_rows(s.body))
+            yield s
 
     return b.finish(tl.each_body(function.body, in_body))
+
+
+def _rows_are_bounded(
+    b: Builder,
+    function: tl.Function,
+    products: list[gemm.MultiplyBlock],
+    rows: tl.Axis,
+    wide: tl.Axis,
+    into: list[tl.Statement],
+) -> ex.Expr:
+    """Of the rows in memory that further products take, as a backward takes the incoming gradient."""
+    statements = list(tl.walk(function.body))
+    operands = [(product.dot.left, product.dot.axis) for product in products if product.dot.axis != wide]
+    operands += [(s.dot.right, s.dot.columns) for s in statements if isinstance(s, gemm.AddAcrossRows)]
+    expand, in_rows = written_out(statements), ex.TRUE
+    for load, axis in dict.fromkeys((load, axis) for x, axis in operands for load in ex.loads([expand(x)])):
+        is_plain = load.value in b.kernel.buffers and load not in ex.lazy([expand(x) for x, _ in operands])
+        if is_plain and load.dtype.is_floating_point and not any(isinstance(x, ex.Var) for x in ex.walk([load])):
+            in_rows = ex.op("and", in_rows, b.reduce(into, "bounded", "min", is_bounded(load), axis))  # type: ignore[assignment]
+    return b.reduce(into, "bounded", "min", in_rows, rows)
 
 
 def _sums_weights(function: tl.Function, wide: tl.Axis) -> bool:

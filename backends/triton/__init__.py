@@ -2,7 +2,7 @@
 
     device.py                      the Device, on a GPU and emulated
     configure.py                   Kernel -> its block sizes, with tiling.py, row_tiling.py and matrix_tiling.py
-    passes.py                      the passes on the tile IR, with reductions.py and matrices.py
+    passes.py                      the passes on the tile IR, with reductions.py, matrices.py and uniform.py
     emit.py                        the tile IR -> a self-contained Python file, by way of
                                    printer.py, expressions.py, scatter.py and spelling.py
     spec.py                        the table in that file that says how to compile and launch it

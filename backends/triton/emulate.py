@@ -30,6 +30,8 @@ def _enlarged(entry: Entry, sizes: Mapping[str, int]) -> Config:
 
     def can_double(block: str, extent: Size) -> bool:
         """A product's program has one batch, and no mask along a lane that its blocks fill."""
+        if config[block] >= entry.largest.get(block, _LARGEST_BLOCK):
+            return False
         size = evaluate(extent, sizes)
         return "BBLOCK" not in config or (block != "BBLOCK" and size % (2 * config[block]) != config[block])
 

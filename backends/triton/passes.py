@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from refcompiler.backends.triton import matrices, reductions
+from refcompiler.backends.triton import matrices, reductions, uniform
 from refcompiler.backends.triton.tiling import GpuConfig
 from refcompiler.ir import expr as ex
 from refcompiler.ir import tile
@@ -15,7 +15,7 @@ from refcompiler.ir.tile import nodes as tl
 
 def lower(kernel: Kernel, config: GpuConfig) -> Iterator[tile.Step]:
     """The passes whose results the evaluator can run."""
-    for step in tile.lower(kernel, config, [reductions.defer_reductions, matrices.narrow_operands]):
+    for step in tile.lower(kernel, config, [uniform.find_scalars, reductions.defer_reductions, matrices.narrow_operands]):
         yield step
     if (function := reductions.reduce_in_two_steps(step.function)) is not step.function:
         yield tile.Step("reduce_in_two_steps", function)

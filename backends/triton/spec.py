@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ ALIGNMENT = 16  # Triton's one divisibility hint: of an address in bytes, or of 
 MAX_BLOCK = 1 << 20  # the most elements that Triton allows in a block
 INT32_REACH = (1 << 31) - 2 * MAX_BLOCK  # the masked lanes of the last block must not wrap either
 FAULTS, FLOAT8 = "faults", "FLOAT8"
-_USUAL = [("shares", 1), ("parts", ()), ("float8", False)]
+_USUAL = [("shares", 1), ("parts", ()), ("float8", False), ("largest", {})]
 _HEADING = "\nLAUNCH = "
 
 # A size for each block parameter, "num_warps", and "num_stages" if the loads of a loop are pipelined.
@@ -36,6 +36,7 @@ class Entry:
     shares: int = 1  # the grid is repeated this many times
     parts: Sequence[Size] = ()  # in a bundle, the extents that add up to the grid's; each has programs of its own
     float8: bool = False  # whether a last argument tells it if the GPU has instructions that convert float8
+    largest: Mapping[str, int] = field(default_factory=dict)  # for some blocks, the most that the source allows
 
     @property
     def blocks(self) -> list[str]:

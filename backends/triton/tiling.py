@@ -42,6 +42,9 @@ class GpuConfig(TileConfig):
     # For a scatter whose atomics meet in no fixed order, the form to run when PyTorch asks for determinism.
     ordered: GpuConfig | None = None
 
+    def largest(self, block: str) -> int:
+        return max(candidate[block] for candidate in self.candidates)
+
     def with_first(self, candidate: Config) -> GpuConfig:
         sizes = {name: size for name, size in candidate.items() if name.endswith("BLOCK")}
         return replace(self, sizes=sizes, candidates=distinct([candidate, *self.candidates]))

@@ -149,7 +149,7 @@ def _solved(conditions: Iterable[ex.Expr], axis: tl.Axis) -> tuple[Index, Index,
     first, end, tests = 0, axis.extent, []
     for condition in conditions:
         slope = ix.stride_of(condition.index, axis.symbol) if isinstance(condition, ex.NonNegative) else None
-        if not isinstance(condition, ex.NonNegative) or type(slope) is not int or condition.children:
+        if not isinstance(condition, ex.NonNegative) or type(slope) is not int:
             tests.append(condition)
             continue
         reach = ix.floordiv(ix.substitute(condition.index, {axis.symbol: 0}), abs(slope))

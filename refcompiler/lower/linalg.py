@@ -33,7 +33,7 @@ _ROUNDINGS = 64  # more than the errors of an elimination of this size add up to
 
 def _small(b: Builder, a: Array, check_errors: bool = False) -> Array:
     """A batch of matrices, ready for arithmetic."""
-    if not b.target.capabilities.scratch or check_errors:
+    if not b.target.capabilities.small_matrices or check_errors:
         raise Unsupported("linear algebra is a library call")
     sides = a.shape[-2:]
     if not all(type(side) is int for side in sides) or min(sides) > _SHORTER or max(sides) > _LONGER:

@@ -91,8 +91,8 @@ def _resizes(b: Builder, mode: str, old: ix.Shape, new: ix.Shape, settings: Sequ
 
 def _resize(mode: str, b: Builder, x: Array, size: ix.Shape, *settings: object) -> Array:
     x, resizes = x.widen(), _resizes(b, mode, x.shape, b.shape, settings)
-    in_passes = b.target.capabilities.scratch and b.result_strides[-1] == 1
-    tabulate = b.store if b.target.capabilities.scratch else lambda taps: taps
+    in_passes = b.target.capabilities.cheap_kernels and b.result_strides[-1] == 1
+    tabulate = b.store if b.target.capabilities.cheap_kernels else lambda taps: taps
     for each in resizes:
         shape = replaced(x.shape, each.dim, each.new)
         if each.repeats:

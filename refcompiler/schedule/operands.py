@@ -19,7 +19,7 @@ from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.nest import column_of
 
-_MOST_ROWS_WITHOUT_SCRATCH = 64  # with more, each block of rows would compute the right operand again
+_MOST_UNPACKED_ROWS = 64  # with more, each block of rows would compute the right operand again
 
 
 def in_panels(editor: Editor, step: pg.Step, x: Array, panel: int) -> Array:
@@ -41,7 +41,7 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
     for step in program.steps:
         if isinstance(step, pg.Product) and not step.across_rows and (device := targets(step.device)):
             inlined = replace(step, origins=step.origins[:-1] or step.origins)  # a stored operand is those ops' work
-            left, right = settler.left(inlined), settler.right(inlined, device.capabilities.scratch, frozen)
+            left, right = settler.left(inlined), settler.right(inlined, device.capabilities.packs_operands, frozen)
             is_bare = all(isinstance(ex.unwidened(x), ex.Load) for x in (left, right)) and right is step.right
             origins = step.origins[-1:] if is_bare and left is not step.left else step.origins
             step = replace(step, left=left, right=right, origins=origins)
@@ -82,7 +82,7 @@ class _Settler(Editor):
             return step.left
         return self._stored(step, "left", x, column, row if steps[row] == 1 and not step.by_rows else depth)
 
-    def right(self, step: pg.Product, has_scratch: bool, frozen: frozenset[ex.Value]) -> ex.Expr:
+    def right(self, step: pg.Product, is_packed: bool, frozen: frozenset[ex.Value]) -> ex.Expr:
         (row, column, depth), x = self._dims(step), ex.unwidened(step.right)
         steps, extents = self._largest_steps(step, x), step.extents
         is_frozen = frozen.issuperset(load.value for load in ex.loads([x]))
@@ -90,7 +90,7 @@ class _Settler(Editor):
         if step.panel and not step.by_rows and depth == 2 and is_frozen and is_plain:
             matrix = Array((extents[depth], extents[column]), ex.Rewriter(ex.at_indices([0, *ix.axes(2)[::-1]]))(x))
             return in_panels(self, step, matrix, step.panel).placed([depth, column], 3).expr
-        is_repeated = not has_scratch and self.typical(extents[row]) > _MOST_ROWS_WITHOUT_SCRATCH
+        is_repeated = not is_packed and self.typical(extents[row]) > _MOST_UNPACKED_ROWS
         streams = not {1, None}.isdisjoint((steps[column], steps[depth]))
         if streams and (isinstance(x, ex.Load) or not is_repeated):
             return step.right

@@ -239,7 +239,7 @@ class _Chains(Editor):
         value, device = load.value, self.targets(step.device)
         dims = [dim for dim, index in enumerate(load.at) if ix.axis(wide.column) in ix.symbols(index)]
         rows = {dim for dim, index in enumerate(load.at) if not ix.symbols(index).isdisjoint(map(ix.axis, wide.rows))}
-        if value in self.unstored or len(dims) != 1 or dims[0] in rows or not (device and device.capabilities.scratch):
+        if value in self.unstored or len(dims) != 1 or dims[0] in rows or not (device and device.capabilities.cheap_kernels):
             return value
         if value not in self.copies:
             order = _Wide(frozenset(rows), dims[0], wide.seeds).order(len(value.shape), True)
