@@ -24,7 +24,8 @@ def operand_dtype(kernel: kn.Kernel, dot: kn.Dot) -> torch.dtype:
     values |= {s.buffer: s.value for s in kernel.statements if isinstance(s, kn.Store) and s.buffer in kernel.scratch}
 
     def narrowest(x: ex.Expr) -> torch.dtype:
-        source = values.get((x := ex.unwidened(x)).value if isinstance(x, ex.Load) else x)
+        x = ex.unwidened(x)
+        source = values.get(x.value if isinstance(x, ex.Load) else x)
         return x.dtype if source is None else narrowest(source)
 
     kinds = set(map(narrowest, dot.exprs)) - {torch.int8, torch.uint8, torch.bool, *FLOAT8S}

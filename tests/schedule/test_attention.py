@@ -253,6 +253,7 @@ def test_triton_kernels_use_matrix_units_and_pipeline_their_loads(architecture):
     report = Target("cuda", emulate=True).explain(lambda *qkv: flex_attention(*qkv, lambda s, *_: s.tanh()))(*inputs)
     report.result.sum().backward()
     assert [len(loops_with_products(each)) for graph in (0, 1) for each in chains(report, graph)] == [1, 1, 1]
+    assert {dot.left.dtype for graph in (0, 1) for dot in every(tl.Dot, *chains(report, graph))} == {torch.bfloat16}
     for source in (kernel.source for kernel in report.kernels if "dot(" in kernel.loops):
         cubin = cubins.build(source, architecture)
         assert not cubin.problems
