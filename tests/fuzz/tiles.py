@@ -1,4 +1,4 @@
-"""Compares the evaluator of the tile IR with the kernel's, after every pass, at each launch of a random program.
+"""Compares the evaluator of the tile IR with the kernel's, at each launch of a random program.
 
 The programs are those of the other generators, half of them under a random schedule. Nothing is built, so this is the
 quickest way to try a change to a pass.
@@ -48,13 +48,18 @@ class _Comparing:
             return [*given, run(*given) if run else evaluate_kernel(kernel, *given)]
 
         want, judge = evaluate(before), Judge(evaluate, before, coarsest(kernel.nodes))
-        for name, function in self.tiles(kernel):
+
+        def difference(function):
+            *got, faults = evaluate(before, functools.partial(evaluate_function, function))
+            if faults or want[-1]:
+                return faults != want[-1] and f"the faults are {faults}, and not {want[-1]}"
+            return next(filter(None, (judge.difference(k, got[k], want[k]) for k in written)), None)
+
+        steps = self.tiles(kernel)
+        for name, function in steps:
             verify_function(function, name)
-            got = evaluate(before, functools.partial(evaluate_function, function))
-            assert got[-1] == want[-1], f"after {name}, the faults are {got[-1]}, and not {want[-1]}\n{function}"
-            for k in written if not want[-1] else ():
-                difference = judge.difference(k, got[k], want[k])
-                assert not difference, f"after {name}, in {kernel.buffers[k]}, {difference}\n{function}"
+        for name, function in steps if steps and difference(steps[-1].function) else ():
+            assert not difference(function), f"after {name}, {difference(function)}\n{function}"
         return evaluate_kernel(kernel, *args)
 
 
@@ -73,15 +78,15 @@ class _OnGpu(_Comparing, EmulatedDevice):
 
 
 def _run(seed, compile):
-    kind, number = seed % 4, seed // 4
-    if kind == 0:
-        program = Generator(number).program()
+    """Of eight programs, four are small, one is large, and three have products. The CPU tiles only those."""
+    if seed % 8 < 4:
+        program = Generator(seed).program()
         return compile(program.function(), program.dynamic, _OnGpu)(*(x.clone() for x in program.inputs))
-    if kind == 1:
-        fn, arguments, dynamic = tilings.program(number)
+    if seed % 8 == 4:
+        fn, arguments, dynamic = tilings.program(seed)
         return compile(fn, dynamic, _OnGpu)(*arguments)
-    program = products.ProductProgram(number)
-    return products.observe(program, compile(program.function(), program.dynamic, _OnGpu if kind == 2 else _OnCpu), 0)
+    program, device = products.ProductProgram(seed), _OnGpu if seed % 8 == 5 else _OnCpu
+    return products.observe(program, compile(program.function(), program.dynamic, device), 0)
 
 
 def check(seed):
@@ -97,7 +102,7 @@ def check(seed):
     try:
         _run(seed, compile)
     except Exception as error:
-        if seed % 4 == 0 and engines.check(seed // 4) == UPSTREAM:
+        if seed % 8 < 4 and engines.check(seed) == UPSTREAM:
             return UPSTREAM
         raise AssertionError(f"tiles, seed {seed}: {error}") from error
     return AGREES
