@@ -63,14 +63,14 @@ class Capabilities:
     shortest_piece: int = 2048
     fewest_pieces: int = 8
     splits_scans: bool = False
-    # Whether a kernel can reduce across each *share* of its rows, which leaves little for a second kernel to do.
+    # Whether a kernel can reduce across each part of its rows, which leaves little for a second kernel to do.
     shared_rows: bool = False
     # The most results of a reduction across rows, in either of those ways.
     widest_cross_row_result: int = 1 << 15
     # If a longer row than this is read from memory again by each phase, its softmax and variance take one pass.
     longest_held_row: int | None = None
-    # Independent pointwise kernels share a launch, up to this many tensors.
-    most_bundled_tensors: int = 0
+    # Horizontal fusion: independent pointwise kernels share a launch, up to this many tensors.
+    most_horizontal_tensors: int = 0
     # Up to how many elements in a filter a depthwise convolution is generated, and the gradient of its filters.
     most_depthwise_taps: int = 0
     most_depthwise_gradient_taps: int = 0

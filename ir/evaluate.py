@@ -205,13 +205,13 @@ def evaluate_kernel(kernel: kn.Kernel, *args: Any) -> int:
     for phase in kernel.phases:
         grid = _Grid(outer + _sizes(phase.inner, known), known, faults)
         for statement in phase.statements:
-            _execute(statement, grid, len(outer), kernel.shares)
+            _execute(statement, grid, len(outer), kernel.splits)
     for buffer in kernel.written & memory.keys():
         memory[buffer].copy_(known[buffer])
     return functools.reduce(operator.or_, faults, 0)
 
 
-def _execute(statement: kn.Statement, grid: _Grid, outer: int, shares: int) -> None:
+def _execute(statement: kn.Statement, grid: _Grid, outer: int, splits: int) -> None:
     match statement:
         case kn.Let(var, value):
             grid.known[var] = grid(value)
@@ -232,28 +232,28 @@ def _execute(statement: kn.Statement, grid: _Grid, outer: int, shares: int) -> N
             chosen = grid.where(grid(condition))
             chosen.store(buffer, (address,), chosen(value), how)
         case kn.Accumulate():
-            _accumulate(statement, grid, outer, shares or 1)
+            _accumulate(statement, grid, outer, splits or 1)
 
 
-def _in_shares(combiner: Combiner, state: Sequence[Tensor], outer: int, shares: int) -> list[Tensor]:
+def _in_parts(combiner: Combiner, state: Sequence[Tensor], outer: int, splits: int) -> list[Tensor]:
     """Makes the first `outer` dimensions into two: a run of rows, and the place in it."""
     rows, rest = math.prod(state[0].shape[:outer]), state[0].shape[outer:]
-    run = -(-rows // shares)
-    idle = (_Grid((run * shares - rows, *rest), {}, [])(value) for value in combiner.identity)
+    run = -(-rows // splits)
+    idle = (_Grid((run * splits - rows, *rest), {}, [])(value) for value in combiner.identity)
     padded = (torch.cat([x.reshape(rows, *rest), fill]) for x, fill in zip(state, idle, strict=True))
-    return [x.view(shares, run, *rest) for x in padded]
+    return [x.view(splits, run, *rest) for x in padded]
 
 
-def _accumulate(statement: kn.Accumulate, grid: _Grid, outer: int, shares: int) -> None:
+def _accumulate(statement: kn.Accumulate, grid: _Grid, outer: int, splits: int) -> None:
     inner = range(outer, len(grid.shape))
     kept = [k for k in inner if ix.axis(k) in ix.symbols(statement.address)]
     order = [*range(outer), *kept, *(k for k in inner if k not in kept)]
-    state = _in_shares(statement.combiner, [grid(expr).permute(order) for expr in statement.state], outer, shares)
+    state = _in_parts(statement.combiner, [grid(expr).permute(order) for expr in statement.state], outer, splits)
     totals = reduce(statement.combiner, [x.movedim(1, -1) for x in state], 1 + len(kept))
     results = _Grid(totals[0].shape, grid.known, grid.faults)
     address = ix.substitute(statement.address, dict(zip(map(ix.axis, kept), ix.axes(len(kept), 1), strict=True)))
     for buffer, total in zip(statement.buffers, totals, strict=True):
-        results.store(buffer, (ix.add(address, ix.mul(ix.axis(0), len(grid.known[buffer]) // shares)),), total)
+        results.store(buffer, (ix.add(address, ix.mul(ix.axis(0), len(grid.known[buffer]) // splits)),), total)
 
 
 def find_operator(path: str) -> Callable[..., Any]:
@@ -370,9 +370,9 @@ class Machine:
             results = list(map(grid, step.exprs))
         if isinstance(step, pg.Reduce):
             results = reduce(step.combiner, results, len(step.extents) - len(step.reduced))
-            if isinstance(step, pg.SplitReduce):  # the first share takes every term
-                shares = _in_shares(step.combiner, [x[None] for x in results], 1, step.outputs[0].shape[0])
-                results = [x[:, 0] for x in shares]
+            if isinstance(step, pg.SplitReduce):  # the first partial result takes every term
+                splits = _in_parts(step.combiner, [x[None] for x in results], 1, step.outputs[0].shape[0])
+                results = [x[:, 0] for x in splits]
         elif isinstance(step, pg.Scan):
             results = scan(step.combiner, results, step.dim)
         if faults:

@@ -80,7 +80,7 @@ class Accumulate:
     """Combines `state` over all *rows* into buffers[address], where the address has inner axes only.
 
     The buffers are complete once the kernel ends. Only devices with `cross_row_reductions` get this statement, and
-    those with `shared_rows`: see `Kernel.shares`.
+    those with `shared_rows`: see `Kernel.splits`.
     """
 
     buffers: tuple[Value, ...]
@@ -182,10 +182,10 @@ class Kernel:
     phases: tuple[Phase, ...]
     hints: Mapping[Symbol, int] = field(compare=False, default_factory=dict)
     columnar: bool = False  # whether it is rows, and not the iterations of a phase, that are neighbours in memory
-    # If not 0, the rows are cut into this many runs of ceil(rows / shares). An Accumulate combines each run on its own,
-    # into that run's equal part of its buffers.
-    shares: int = 0
-    is_bundle: bool = False  # whether there is one row, and all iterations of all its phases are independent
+    # If not 0, it is a split reduction. The rows are cut into this many runs of ceil(rows / splits). An Accumulate
+    # combines each run on its own, into that run's equal part of its buffers.
+    splits: int = 0
+    is_horizontal: bool = False  # whether its phases are independent kernels, which were fused horizontally
     # For a chain of products with a mask: a buffer in which an earlier kernel has left, for each batch, some maxima of
     # the operands that skipping relies on. See ir/tile/prologue.py.
     maxima: Value | None = None

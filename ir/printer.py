@@ -105,7 +105,7 @@ def format_step(step: pg.Step) -> str:
             return f"{targets} = {w.expr(step.body)}"
         case pg.Reduce():
             loops = _loops(step.reduced, len(step.extents) - len(step.reduced))
-            how = "shares of " * isinstance(step, pg.SplitReduce) + step.combiner.name
+            how = "partial " * isinstance(step, pg.SplitReduce) + step.combiner.name
             return f"{targets} = {how} over {loops} of {w.exprs(step.body)}"
         case pg.Product():
             loops = _loops(step.reduced, len(step.output.shape))
@@ -164,7 +164,7 @@ def _statement(statement: kn.Statement) -> str:
 def format_kernel(kernel: kn.Kernel, name: str = "") -> str:
     lines = [f"kernel {name}({', '.join([*map(declaration, kernel.buffers), *map(str, kernel.scalars)])}):"]
     lines.append(f"    parallel for {_loops(kernel.outer)}:" if kernel.outer else "    once:")
-    lines[-1] += f"  # in {kernel.shares} shares" if kernel.shares else "  # all side by side" * kernel.is_bundle
+    lines[-1] += f"  # split in {kernel.splits}" if kernel.splits else "  # all side by side" * kernel.is_horizontal
     lines += [f"        scratch {declaration(value)}" for value in kernel.scratch]
     for phase in kernel.phases:
         if phase.inner:

@@ -214,7 +214,7 @@ class Reduce(Folding):
 class SplitReduce(Reduce):
     """Leaves a reduction unfinished. Its outputs have a first dimension more, over which they combine to the result.
 
-    Which terms go into which share is for the kernel to say, so a kernel with other work on the same rows can do it.
+    Which terms go into which partial result is for the kernel to say, so a kernel with other work on the same rows can do it.
     """
 
     @property

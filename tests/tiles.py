@@ -17,6 +17,10 @@ def passes(report, graph=0):
     return {name for steps in report.stage("tiles", graph).value.values() for name in steps}
 
 
+def configs(report, graph=0):
+    return [kernel.config for kernel in report.graphs[graph].emitted.values()]
+
+
 def every(kind, *functions):
     return [s for function in functions for s in tl.walk(function.body) if isinstance(s, kind)]
 

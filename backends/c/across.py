@@ -1,7 +1,7 @@
 """Chooses to run lanes across rows, where running them along each row would waste them.
 
 That is so for short rows, for scans, and for positions within a row that no vector load reaches but all rows share,
-as in `x[:, columns]`. turning.py then brings the rows into the lanes.
+as in `x[:, columns]`. transposes.py then brings the rows into the lanes.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from refcompiler.backends.c import turning
+from refcompiler.backends.c import transposes
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -44,8 +44,10 @@ def across_rows(kernel: kn.Kernel, width: int) -> Across | None:
             continue
         if any(isinstance(s, kn.Fold) and s.running for s in kernel.statements):
             return Across(candidate)
-        found = [access for access in turning.accesses(candidate) if access.inner and access.buffer in kernel.buffers]
-        served = turning.windows(candidate, width)
+        found = [
+            access for access in transposes.accesses(candidate) if access.inner and access.buffer in kernel.buffers
+        ]
+        served = transposes.windows(candidate, width)
         if any(isinstance(a.statement, kn.Update) and (a.buffer, a.address) not in served for a in found):
             continue
         ragged = [a for a in found if ix.stride_of(a.address, ix.axis(rank + len(a.inner) - 1)) is None]

@@ -216,7 +216,7 @@ class Gemv:
         is_affine = is_affine and right.group_length % w.width == 0 and self.together <= 2
         vector = w.vector.type(self.dtype)
 
-        def sweep(masked: bool, test: str) -> None:
+        def through_depth(masked: bool, test: str) -> None:
             def value(k: int, term: int, block: Block) -> str:
                 part = parts[k]._replace(expr=terms[k][term]) if is_affine else parts[k]
                 return w.declare(block, self.dtype, True, right.vector(part, block, masked)).text
@@ -247,6 +247,6 @@ class Gemv:
             lanes.close("")
             branch.close(test)
 
-        sweep(False, f"if (at + {right.span} <= {self.w.size(right.columns)})" * right.is_ragged)
+        through_depth(False, f"if (at + {right.span} <= {self.w.size(right.columns)})" * right.is_ragged)
         if right.is_ragged:
-            sweep(True, "else")
+            through_depth(True, "else")

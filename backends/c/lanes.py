@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from refcompiler.backends.c import spelling, turning
+from refcompiler.backends.c import spelling, transposes
 from refcompiler.backends.c.tasks import TaskAxis
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.c.vectors import cost
@@ -27,9 +27,9 @@ class Vectorized:
         self.is_pointwise = not any(phase.inner for phase in kernel.phases)
         self.lanes_are_rows = bool(kernel.outer) and (kernel.columnar or self.is_pointwise)
         self.tile_axis, self.transposed = self._find_transposed()
-        self.windows: list[turning.Window] = []
+        self.windows: list[transposes.Window] = []
         if self.lanes_are_rows and not self.transposed:
-            self.kernel, self.windows = turning.turned(kernel, width)
+            self.kernel, self.windows = transposes.into_lanes(kernel, width)
 
     def _find_transposed(self) -> tuple[int, list[ex.Load]]:
         """The loads that are contiguous along another axis than the lanes', and that axis."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from refcompiler.backends.c import prefetch, spelling, turning
+from refcompiler.backends.c import prefetch, spelling, transposes
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
 from refcompiler.backends.c.folds import RUN_LENGTH, Accumulator, Partials, combine, pointer_to
@@ -186,7 +186,7 @@ class KernelWriter(TaskWriter):
             self._start(phase, task, True, copies, 0)
 
         def row(block: Block, copy: str) -> None:
-            self._turn("IN", [window for window in self.windows if window.is_read], block)
+            self._transpose("IN", [window for window in self.windows if window.is_read], block)
             if self.transposed:
                 self._tile(block)
             elif self.pointwise:
@@ -195,13 +195,13 @@ class KernelWriter(TaskWriter):
             else:
                 for each in self.kernel.phases:
                     self.phase(each, block)
-            self._turn("OUT", [window for window in self.windows if window.is_written], block)
+            self._transpose("OUT", [window for window in self.windows if window.is_written], block)
 
         vector_loops(self.w, task, ix.axis(len(self.kernel.outer) - 1), ("start", "stop"), extent, copies, row)
         if self.pointwise:
             self._finish(phase, task, True)
 
-    def _turn(self, way: str, windows: Sequence[turning.Window], block: Block) -> None:
+    def _transpose(self, way: str, windows: Sequence[transposes.Window], block: Block) -> None:
         w = self.w
         for window in windows:
             buffer, copy, start, stride, span, is_read, _ = window
@@ -215,7 +215,7 @@ class KernelWriter(TaskWriter):
             block.lines.append(f"TURN_{way}_x{w.width}({names}, {room}, {place}, {block.on})")
 
     def _tile(self, block: Block) -> None:
-        """Reads a square of each transposed input along its own fast axis, and turns it over in registers."""
+        """Reads a square of each transposed input along its own fast axis, and transposes it in registers."""
         w, axis, extent = self.w, ix.axis(self.plan.tile_axis), self.kernel.outer[self.plan.tile_axis]
         even = ix.exact_div(extent, w.width) is not None
         height = str(w.width) if even else f"min_index({w.width}, {self.w.size(extent)} - tile_start)"

@@ -229,7 +229,7 @@ class Operand:
         place = f"({self.span} * {self.step} - from_depth + {within})"
         step.lines.append(
             f"for (int k = 0; k < {len(parts)}; k++) "
-            f"store_turned_x{w.width}({into} + {place} * {panel} + across, squares[k], {self.period * panel});"
+            f"store_transposed_x{w.width}({into} + {place} * {panel} + across, squares[k], {self.period * panel});"
         )
         step.close(
             f"for (i64 across = 0; across < {panel}; across += {w.width}) "

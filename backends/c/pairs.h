@@ -1,8 +1,8 @@
-/* The inner loops of a bf16 matrix product, on processors that multiply pairs of such numbers.
+/* The micro-kernels of a bf16 matrix product, on processors that multiply pairs of such numbers.
 
    Both operands are cut into *squares* of 16 vectors, each of 16 pairs. In one of the right operand, a vector is a
    column, and runs along the depth. In one of the left, a vector is a step of the depth, and runs down the rows. So
-   the right operand, which is the large one, is never turned. Subnormal numbers count as zero, as in the library. */
+   the right operand, which is the large one, is never transposed. Subnormal numbers count as zero, as in the library. */
 
 INLINE i32x16 pairs_at(const u16 *p) { return IN_MEMORY_x16(i32x16, p); }
 INLINE i32x16 to_pairs(f32x16 first, f32x16 second) {
@@ -11,7 +11,7 @@ INLINE i32x16 to_pairs(f32x16 first, f32x16 second) {
     return pairs;
 }
 
-OUTLINE void turn_squares(i32x16 *squares, i64 count) {
+OUTLINE void transpose_squares(i32x16 *squares, i64 count) {
     for (; count--; squares += 16) {
         i32x16 rows[16];
         UNROLL for (int l = 0; l < 16; l++) rows[l] = squares[l];
@@ -79,7 +79,7 @@ INLINE void settle_sums(f32x16 sums[2][32], int halves) {}
 INLINE void finish_sums(f32 *results, f32x16 sums[2][32], int halves) {
     settle_sums(sums, halves);
     for (int square = 0; square < 2 * halves; square++)
-        store_turned_x16(results + square / 2 * 16 * 32 + square % 2 * 16, sums[square / 2] + square % 2 * 16, 32);
+        store_transposed_x16(results + square / 2 * 16 * 32 + square % 2 * 16, sums[square / 2] + square % 2 * 16, 32);
 }
 
 /* All of that, for 32 rows and the whole depth. */

@@ -133,7 +133,7 @@ class PackRows(Routine):
 
         each_row(w, block, dot.rows, row)
         count = f"({dot.rows.end} - {dot.rows.first} + 15) / 16 * {w.size(squares.steps)}"
-        block.lines.append(f"turn_squares((i32x16 *){squares.left.name}, {count});")
+        block.lines.append(f"transpose_squares((i32x16 *){squares.left.name}, {count});")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-/* The inner loops of a float32 matrix product, on vectors of W lanes, which is the processor's full width.
+/* The micro-kernels of a float32 matrix product, on vectors of W lanes, which is the processor's full width.
 
    One operand is copied into a *panel* of PANEL columns, so that it streams from cache. The other is read where it
    lies, TILE_ROWS rows at a time. The tile of results stays in registers while the products are summed. */

@@ -264,7 +264,7 @@ INLINE f32xW nibbles_xW(i32xW x) {
 #endif
 
 /* to[l * pitch + c] = square[c][l] */
-OUTLINE void store_turned_xW(f32 *to, const f32xW *square, i64 pitch) {
+OUTLINE void store_transposed_xW(f32 *to, const f32xW *square, i64 pitch) {
     f32xW rows[W];
     UNROLL for (int l = 0; l < W; l++) rows[l] = square[l];
     transpose_f32xW(rows);
@@ -299,7 +299,7 @@ INLINE i32xW add_pairs_xW(i32xW sums, const i16 *p, i32xW b) {
 /* Copies `span` elements of each of W rows, which lie `stride` apart in `p`, to where each row is a lane, and back.
    V is the vector and M its name in memory. A window may reach outside the buffer, where the kernel reads nothing. */
 #define PAIRS_xW(V, a, b, picks) SHUFFLE_xW(V, a, b, __builtin_convertvector(picks, __typeof__(a < b)))
-#define TURN_IN_xW(V, M, copy, p, size, start, stride, span, on)                                            \
+#define TRANSPOSE_IN_xW(V, M, copy, p, size, start, stride, span, on)                                            \
     if ((start) >= (size) || (start) + (W - 1) * (stride) + (span) <= 0) {                                  \
     } else if ((on) != ALL_xW || (start) < 0 || (start) + (W - 1) * (stride) + ((stride) == 2 && (span) == 2 ? 2 : max_index(span, W)) > (size)) { \
         for (i64 j = 0; j < (span); j++) for (i64 l = 0, at = (start) + j; l < W; l++, at += (stride))      \
@@ -316,7 +316,7 @@ INLINE i32xW add_pairs_xW(i32xW sums, const i16 *p, i32xW b) {
         UNROLL for (int k = 0; k < W; k++) if (k < (span)) store_##M(copy + W * (j + k), rows[k], ALL_xW);  \
     }
 /* A store may run on into the next rows if those are among the `rows_left` that this thread is still to write. */
-#define TURN_OUT_xW(V, M, copy, p, rows_left, start, stride, span, on)                                      \
+#define TRANSPOSE_OUT_xW(V, M, copy, p, rows_left, start, stride, span, on)                                      \
     if ((on) != ALL_xW) {                                                                                   \
         EACH_LANE(l, on) for (i64 j = 0; j < (span); j++) p[(start) + l * (stride) + j] = copy[W * j + l];  \
     } else if ((stride) == 2 && (span) == 2) {                                                              \

@@ -34,6 +34,6 @@ def _default(kernel: Kernel, target: Target, choose: Choose) -> GpuConfig:
             return tiler.tile_ordered_scatter()
         order_shows = kernel.phases[0].inner and (update.combiner is None or update.buffer.dtype.is_floating_point)
         return replace(tiler.tile_parallel_scatter(), ordered=tiler.tile_ordered_scatter() if order_shows else None)
-    if not kernel.is_bundle and any(phase.inner for phase in kernel.phases):
+    if not kernel.is_horizontal and any(phase.inner for phase in kernel.phases):
         return RowTiler(kernel, target).tile_rows(choose)
     return Tiler(kernel, target).tile()

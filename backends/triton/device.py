@@ -79,7 +79,7 @@ class _TritonDevice(Device):
             shared_rows=True,
             widest_cross_row_result=self.target.longest_held_row,
             longest_held_row=self.target.longest_held_row,
-            most_bundled_tensors=TUNING.most_arguments,
+            most_horizontal_tensors=TUNING.most_arguments,
             casts_float8=self.target.converts_float8,
             widened_scatters=HALVES - self.target.atomic_add,
             product_alignment=self.target.vector_bytes,

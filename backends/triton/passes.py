@@ -15,7 +15,9 @@ from refcompiler.ir.tile import nodes as tl
 
 def lower(kernel: Kernel, config: GpuConfig) -> Iterator[tile.Step]:
     """The passes whose results the evaluator can run."""
-    for step in tile.lower(kernel, config, [uniform.find_scalars, reductions.defer_reductions, matrices.narrow_operands]):
+    for step in tile.lower(
+        kernel, config, [uniform.find_scalars, reductions.defer_reductions, matrices.narrow_operands]
+    ):
         yield step
     if (function := reductions.reduce_in_two_steps(step.function)) is not step.function:
         yield tile.Step("reduce_in_two_steps", function)

@@ -84,7 +84,7 @@ class Printer:
     def print(self, name: str) -> tuple[str, Entry]:
         """The function's text, and how to launch it."""
         nests = [_nest(s) for s in self.function.body if isinstance(s, tl.Loop)]
-        if self.kernel.is_bundle:
+        if self.kernel.is_horizontal:
             self._side_by_side(nests)
         else:
             self._number_blocks(nests[0], PROGRAM)
@@ -107,14 +107,14 @@ class Printer:
         for block in (block for block in self.config.sizes if block not in grid):
             extents = (axis.extent for axis in serial if axis.block == tuned(block))
             longest = max(extents, key=lambda extent: ix.estimate(extent, kernel.hints), default=0)
-            loops[block] = size_of(ix.ceildiv(longest, kernel.shares) if block == "XBLOCK" else longest)
+            loops[block] = size_of(ix.ceildiv(longest, kernel.splits) if block == "XBLOCK" else longest)
         held = max((x.block for x in self.config.inner.values() if x.held and not kernel.dots), default=1)
         entry = Entry(name, grid, loops, held, self.config.candidates, copies, float8=self.body.converts_float8)
         # What a chain computes from a block's first position is the same for the whole block only up to its largest size.
         named = set().union(*(s.reads for s in tl.walk(self.function.body) if not isinstance(s, tl.Compound)))
         blocks = (str(axis.block) for axis in self.function.axes if axis.first in named and not kernel.is_product)
         entry = replace(entry, largest={block: self.config.largest(block) for block in blocks})
-        if not kernel.is_bundle:
+        if not kernel.is_horizontal:
             return entry
         parts = [nest[0].axis.extent for nest in nests]
         return replace(entry, grid={"XBLOCK": size_of(ix.add(*parts))}, parts=tuple(map(size_of, parts)))

@@ -60,7 +60,7 @@ class _Partials:
         most = TUNING.most_plain_terms_of_halves if largest and largest.dtype in HALVES else TUNING.most_plain_terms
         length = ix.mul(*(axis.extent for axis in s.across))
         if s.axis.symbol not in s.vars[0].axes and s.across[0].name == "x":  # each program has a part of the rows
-            length = ix.ceildiv(length, kernel.shares)
+            length = ix.ceildiv(length, kernel.splits)
         block = ix.substitute(s.axis.block, {tuned(name): size for name, size in self.b.config.sizes.items()})
         return not kernel.dots and not ix.proves_le(length, most * block)
 

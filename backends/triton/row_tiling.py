@@ -24,7 +24,7 @@ class RowTiler(Tiler):
         kernel = self._kernel
         self._looping = [phase for phase in kernel.phases if phase.inner]
         self._scans = any(isinstance(statement, Fold) and statement.running for statement in kernel.statements)
-        self._columnar = kernel.columnar or (not kernel.shares and self._largest_run_across())
+        self._columnar = kernel.columnar or (not kernel.splits and self._largest_run_across())
         self._held_per_thread = self._elements_to_hold()
         strip, grid = self._strip(), self._grid()
         persistent = self._persistent(choose) | dict.fromkeys(kernel.accumulated if strip else (), strip)
@@ -90,7 +90,7 @@ class RowTiler(Tiler):
         dtypes = [node.dtype for node in self._kept_values()]
         dtypes += [dtype for s in self._kernel.statements if isinstance(s, Accumulate) for dtype in s.combiner.dtypes]
         # Two more values are on their way. In a loop over rows, so are the weights.
-        words = sum(max(dtype.itemsize // 4, 1) for dtype in dtypes) + 2 + bool(self._kernel.shares)
+        words = sum(max(dtype.itemsize // 4, 1) for dtype in dtypes) + 2 + bool(self._kernel.splits)
         # A scan keeps partial results for each element, and a gather an address.
         is_gathered = any(a.is_gathered_along(len(a.extents) - 1) for p in self._looping for a in self._accesses_of(p))
         words = max(words, 12) if self._scans or is_gathered else words
@@ -110,7 +110,7 @@ class RowTiler(Tiler):
             held = {
                 inner: block for inner, block in held.items() if block <= TUNING.short_column
             }  # nothing is used twice
-        if held and not kernel.shares and not choose("hold_rows", True, [False]):
+        if held and not kernel.splits and not choose("hold_rows", True, [False]):
             return {}
         return held | {inner: blocks[inner] for inner in kernel.accumulated}
 
@@ -129,14 +129,14 @@ class RowTiler(Tiler):
     def _strip(self) -> int:
         """Each strip repeats what is not done for the accumulated columns, so that must not update anything."""
         kernel = self._kernel
-        if not kernel.shares or len(kernel.accumulated) > 1:
+        if not kernel.splits or len(kernel.accumulated) > 1:
             return 0
         for phase in kernel.phases:
             folds = any(isinstance(s, Fold) for s in phase.statements)
             updates = any(isinstance(s, Store) and s.buffer in kernel.read for s in phase.statements)
             if folds if phase.inner in kernel.accumulated else updates:
                 return 0
-        width, wanted = self._count(*kernel.accumulated), max(self._target.programs // kernel.shares, 1)
+        width, wanted = self._count(*kernel.accumulated), max(self._target.programs // kernel.splits, 1)
         strip = max(power_of_two(-(-width // wanted)), self._narrowest)
         return strip if strip < width else 0
 
@@ -165,8 +165,8 @@ class RowTiler(Tiler):
             length = max(held, min(looped, elements))
             if x is None:
                 x = _power_below(elements // length)
-                if kernel.shares:
-                    x = min(x, power_of_two(-(-rows // kernel.shares)))
+                if kernel.splits:
+                    x = min(x, power_of_two(-(-rows // kernel.splits)))
                 else:
                     x = self._spread(x, rows, least=_power_below(target.warp_size * per_thread // length))
                 x = max(x, min(self._fewest_rows(), _power_below(self._room_for_tiles() // held)))
@@ -176,7 +176,7 @@ class RowTiler(Tiler):
             needed = power_of_two(-(-x * max(r, held) // (target.warp_size * per_thread)))
             return {"XBLOCK": x, **({"RBLOCK": max(r, 2)} if r else {}), "num_warps": min(needed, target.max_warps)}
 
-        usual = 8 if looped or kernel.shares else 4
+        usual = 8 if looped or kernel.splits else 4
         return [config(usual), config(usual // 2), config(usual * 2), *(config(8, x) for x in (1, 2, 8))]
 
     def _runs_across(self, access: Access) -> bool:

@@ -15,7 +15,7 @@ ALIGNMENT = 16  # Triton's one divisibility hint: of an address in bytes, or of 
 MAX_BLOCK = 1 << 20  # the most elements that Triton allows in a block
 INT32_REACH = (1 << 31) - 2 * MAX_BLOCK  # the masked lanes of the last block must not wrap either
 FAULTS, FLOAT8 = "faults", "FLOAT8"
-_USUAL = [("shares", 1), ("parts", ()), ("float8", False), ("largest", {})]
+_USUAL = [("copies", 1), ("parts", ()), ("float8", False), ("largest", {})]
 _HEADING = "\nLAUNCH = "
 
 # A size for each block parameter, "num_warps", and "num_stages" if the loads of a loop are pipelined.
@@ -33,8 +33,8 @@ class Entry:
     loops: Mapping[str, Size]  # the extent that each block parameter steps through
     held: int  # the length of the longest row that it holds whole
     configs: Sequence[Config]  # the first is the default, and autotuning tries them all
-    shares: int = 1  # the grid is repeated this many times
-    parts: Sequence[Size] = ()  # in a bundle, the extents that add up to the grid's; each has programs of its own
+    copies: int = 1  # the grid is repeated this many times
+    parts: Sequence[Size] = ()  # under horizontal fusion, each member's extent, which has programs of its own
     float8: bool = False  # whether a last argument tells it if the GPU has instructions that convert float8
     largest: Mapping[str, int] = field(default_factory=dict)  # for some blocks, the most that the source allows
 
@@ -136,4 +136,4 @@ def program_count(entry: Entry, config: Config, sizes: Mapping[str, int]) -> int
 
     if entry.parts:
         return sum(blocks(part, "XBLOCK") for part in entry.parts)
-    return entry.shares * math.prod(blocks(extent, block) for block, extent in entry.grid.items())
+    return entry.copies * math.prod(blocks(extent, block) for block, extent in entry.grid.items())

@@ -6,7 +6,7 @@ A *lane* is one dimension of a block. It runs over one or more of the kernel's a
     pointwise, with several         x = the last axis, y = the others
     pointwise, with a transpose     x = the last axis, y = the one that the transposed access walks
     with inner axes                 x = the outer axes, r = a phase's inner axes: see row_tiling.py
-    a bundle                        x = the inner axes of the phase that a program belongs to
+    fused horizontally              x = the inner axes of the phase that a program belongs to
 
 Triton computes a value only over the lanes that it depends on. So with a lane for rows, a row's index is divided,
 loaded and checked once for the row, and not once for each element. Axes that no lane takes go to b, of which a program
@@ -83,7 +83,11 @@ class Tiler:
         self._per_thread = self._elements_per_thread()
 
     def tile(self) -> GpuConfig:
-        return self._bundle() if self._kernel.is_bundle else self._pointwise(tuple(range(len(self._kernel.outer))))
+        return (
+            self._side_by_side()
+            if self._kernel.is_horizontal
+            else self._pointwise(tuple(range(len(self._kernel.outer))))
+        )
 
     def tile_parallel_scatter(self) -> GpuConfig:
         """As a pointwise kernel over outer and inner axes alike. The last is the one along which most memory is
@@ -124,7 +128,9 @@ class Tiler:
     def _elements_per_thread(self) -> int:
         """Two full-width loads of float32, or fewer elements where registers would run out."""
         kernel = self._kernel
-        words = max(map(self._words, [(phase,) for phase in kernel.phases] if kernel.is_bundle else [kernel.phases]))
+        words = max(
+            map(self._words, [(phase,) for phase in kernel.phases] if kernel.is_horizontal else [kernel.phases])
+        )
         full = 2 * self._target.vector_bytes // 4
         # Narrower types need all of those elements to fill one load, which is worth more registers.
         is_narrow = any(access.size <= 2 for access in self._accesses)
@@ -163,7 +169,7 @@ class Tiler:
 
     # Pointwise kernels
 
-    def _bundle(self) -> GpuConfig:
+    def _side_by_side(self) -> GpuConfig:
         phases = self._kernel.phases
         counts = [self._count(phase.inner) for phase in phases]
         configs = [{"XBLOCK": size, "num_warps": warps} for size, warps in self._sizes(sum(counts), max(counts))]

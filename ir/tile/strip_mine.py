@@ -33,9 +33,9 @@ _Place = tuple[int, int]
 
 def strip_mine(kernel: kn.Kernel, config: TileConfig) -> tl.Function:
     miner = _Miner(kernel, config)
-    if kernel.is_bundle:
+    if kernel.is_horizontal:
         return miner.b.finish(map(miner.member, kernel.phases))
-    return miner.b.finish(miner.split_reduction() if kernel.shares else miner.grid())
+    return miner.b.finish(miner.split_reduction() if kernel.splits else miner.grid())
 
 
 def arrays_in_memory(kernel: kn.Kernel) -> set[ex.Value]:
@@ -133,16 +133,16 @@ class _Miner:
     def split_reduction(self) -> tl.Body:
         """Each program goes through its part of the rows, and then stores its partial results."""
         kernel, (part,) = self.kernel, self.config.grid
-        self.share = self.b.axis("part", kernel.shares)
+        self.part = self.b.axis("part", kernel.splits)
         self.grid_axes = [rows := self.b.axis(part.name, ix.mul(*kernel.outer), part.block)]
         self.positions = _digits(rows.symbol, range(self.rank), kernel.outer, self.b.extents)
-        length = ix.ceildiv(rows.extent, kernel.shares)
-        start = ix.mul(self.share.symbol, length)
+        length = ix.ceildiv(rows.extent, kernel.splits)
+        start = ix.mul(self.part.symbol, length)
         span = tl.Span(start, ix.minimum(ix.add(start, length), rows.extent))
         loop = tl.Loop(rows, span, tuple(self._phases(kernel.phases)))
         strips = [self.inner[shape] for shape in kernel.accumulated if self.config.strip]
         body = [*(tl.Block(axis, axis.whole) for axis in self.held if axis not in strips), loop, *self.after_rows]
-        for axis in (*strips, self.share):
+        for axis in (*strips, self.part):
             body = [tl.Loop(axis, axis.whole, tuple(body), parallel=True)]
         return tuple(body)
 
@@ -281,7 +281,7 @@ class _Miner:
         results = tuple(self.b.tile(f"{buffer.name}_part", buffer.dtype, [axis.symbol]) for buffer in s.buffers)
         body.append(tl.Reduce(results, s.combiner, state, rows, (rows,)))
         for buffer, result in zip(s.buffers, results, strict=True):
-            offset = ix.mul(self.share.symbol, ix.floordiv(buffer.numel, self.kernel.shares))
+            offset = ix.mul(self.part.symbol, ix.floordiv(buffer.numel, self.kernel.splits))
             self.after_rows.append(tl.Store(buffer, ix.add(address, offset), result))
 
     # Matrix products

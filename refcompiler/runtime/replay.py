@@ -15,8 +15,8 @@ import torch
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.partition import Cut
-from refcompiler.runtime.draws import Draws
 from refcompiler.runtime.gate import Operands
+from refcompiler.runtime.rng_state import RngState
 
 _LARGEST_STATE = 1 << 14  # elements; to copy more before a forward overwrites them would slow every training step
 
@@ -26,7 +26,7 @@ class Replay:
     witnesses: list[Any]  # for each input, something that shares its version counter
     versions: list[int]
     stand_ins: dict[int, Any]  # for some inputs, what has their old values and history, or None if nothing has
-    draws: Draws
+    draws: RngState
     steady: tuple[int, ...]  # the inputs that must not change
     released: dict[int, tuple[Any, Any]]  # the shape and strides of each input whose memory is not kept
 
@@ -60,7 +60,7 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
     steady = tuple(k for k in operands.tensors if k not in operands.written)
     passing = [k for k in operands.strided if k not in operands.resident]
     unread = [k for k in cut.unread.inputs if k in passing and k not in operands.written]
-    generators, no_draws = list(map(internals.generator, cut.generators)), Draws(only=True)
+    generators, no_draws = list(map(internals.generator, cut.generators)), RngState(only=True)
     versions_of, hooks_active, state = internals.versions_of, internals.saved_tensor_hooks_active, cut.state
 
     def record(args: list[Any]) -> Replay:
@@ -89,7 +89,7 @@ def recorder(operands: Operands, cut: Cut) -> Callable[[list[Any]], Replay]:
             else:
                 witnesses[k], stand_ins[k] = stand_ins.get(k, witnesses[k]), None
         versions = versions_of(args if len(steady) == len(args) else [args[k] for k in steady])
-        draws = Draws(generators, True) if generators else no_draws
+        draws = RngState(generators, True) if generators else no_draws
         return Replay(witnesses, versions, stand_ins, draws, steady, released)
 
     return record

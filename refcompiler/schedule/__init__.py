@@ -17,12 +17,12 @@ from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
-from refcompiler.schedule.bundle import bundle_launches
 from refcompiler.schedule.convolutions import take_convolutions
 from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.dropout import draw_masks_first
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
+from refcompiler.schedule.horizontal import fuse_horizontally
 from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
 from refcompiler.schedule.inline import inline
@@ -88,7 +88,7 @@ def _schedule(
         return bodies[-1].plan
 
     plan = make_plan(program, targets, groups, names, schedule_body, boundary.checks_inputs)
-    plan = bundle_launches(plan, program, targets, names) if options.fusion else plan
+    plan = fuse_horizontally(plan, program, targets, names) if options.fusion else plan
     return Schedule(
         plan_memory(replace(plan, reuses_memory=options.buffer_reuse)),
         (program, *(each for body in bodies for each in body.programs)),

@@ -191,5 +191,5 @@ class _Assembler:
         hints = {symbol: self.program.hints[symbol] for symbol in scalars if symbol in self.program.hints}
         roots = sorted(self.buffers, key=lambda root: self.buffers[root].name.startswith("out"))
         buffers, scratch = tuple(self.buffers[root] for root in roots), tuple(self.scratch.values())
-        traits = self.group.columnar, max(self.group.shares, default=0)
+        traits = self.group.columnar, max(self.group.splits, default=0)
         return kn.Kernel(buffers, scalars, scratch, self.group.outer, phases, hints, *traits), roots

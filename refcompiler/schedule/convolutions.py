@@ -27,12 +27,12 @@ from refcompiler.ir.array import Array, guarded, in_range
 from refcompiler.ir.index import Index, Shape
 from refcompiler.options import Options
 from refcompiler.schedule.editor import Editor
+from refcompiler.schedule.geometry import FORWARD, Geometry, geometry_of, only_for, sum_by_channel
 from refcompiler.schedule.inline import Pins, inline
 from refcompiler.schedule.layout import channels_last
 from refcompiler.schedule.operands import in_panels
 from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
-from refcompiler.schedule.walks import FORWARD, Walk, only_for, sum_by_channel, walks_of
 
 # With larger images, or a single tap, the library's gradient for the filters is the faster.
 _MOST_PIXELS_PER_FILTER = 8
@@ -57,10 +57,10 @@ def take_convolutions(
     return inline(program, pins=pins) if free and options.inlining else program
 
 
-def _padded(image: Array, shape: Shape, at: Sequence[Index], walks: Sequence[Walk]) -> Array:
+def _padded(image: Array, shape: Shape, at: Sequence[Index], geometry: Sequence[Geometry]) -> Array:
     """Zero where `at` is outside the image. A plain convolution with no padding stays inside."""
-    places = zip(at[2:], image.shape[2:], walks, strict=True)
-    tests = [in_range(shape, i, size) for i, size, walk in places if walk.pad or walk.transposed or walk.dilation > 1]
+    places = zip(at[2:], image.shape[2:], geometry, strict=True)
+    tests = [in_range(shape, i, size) for i, size, each in places if each.pad or each.transposed or each.dilation > 1]
     element = image.reindex(shape, at)
     return guarded(functools.reduce(operator.and_, tests), element, 0) if tests else element
 
@@ -78,13 +78,13 @@ class _Rewriter(Editor):
 
     def take(self, call: pg.Extern) -> bool:
         self.call, mark, is_forward = call, len(self.steps), call.op.path == FORWARD
-        if not (walks := walks_of(call)) or call.writes[0].dtype != torch.float32:
+        if not (geometry := geometry_of(call)) or call.writes[0].dtype != torch.float32:
             return False
         image, filters, bias, *_, groups = call.args if is_forward else call.args[1:-1]
-        if len(walks) > 2 or (len(walks) == 2 and image.strides != channels_last(image.shape)):
+        if len(geometry) > 2 or (len(geometry) == 2 and image.strides != channels_last(image.shape)):
             return False
         work = (self._convolve, call.results) if is_forward else (self._backward, call.args[0])
-        if self.attempt(*work, image, filters, groups, walks, bias):
+        if self.attempt(*work, image, filters, groups, geometry, bias):
             products = [step for step in self.steps[mark:] if isinstance(step, pg.Product)]
             if self.steering.choose("generate", (True, False), products, self.program):
                 return True
@@ -128,27 +128,29 @@ class _Rewriter(Editor):
         """With its channels as neighbours in memory. The layout pass has seen to that, except for sequences."""
         if image.rank > 3 or not isinstance(image.expr, ex.Load) or self.steps_through(image.expr, image.shape)[1] == 1:
             return image
-        return self.store(self.call, "turned", image, [0, 2, 1])
+        return self.store(self.call, "transposed", image, [0, 2, 1])
 
-    def _windows(self, image: Array, groups: int, walks: Sequence[Walk], domain: Shape) -> Array:
+    def _windows(self, image: Array, groups: int, geometry: Sequence[Geometry], domain: Shape) -> Array:
         """Over the domain of `_correlate`. A row of a window must be one run of memory, or else the image is copied."""
         n, group, *rest = pg.own_indices(domain)
-        rank, width, gap = len(walks), domain[-1], walks[-1].dilation
-        starts = list(map(Walk.start, walks, rest[: 2 * rank : 2], rest[1 : 2 * rank : 2]))
+        rank, width, gap = len(geometry), domain[-1], geometry[-1].dilation
+        starts = list(map(Geometry.start, geometry, rest[: 2 * rank : 2], rest[1 : 2 * rank : 2]))
         taps, channel = rest[-1 - rank : -1], rest[-1]
-        at = [ix.add(start, ix.mul(tap, walk.dilation)) for start, tap, walk in zip(starts, taps, walks, strict=True)]
-        in_place = _padded(image, domain, [n, ix.add(ix.mul(group, width), channel), *at], walks)
+        at = [
+            ix.add(start, ix.mul(tap, each.dilation)) for start, tap, each in zip(starts, taps, geometry, strict=True)
+        ]
+        in_place = _padded(image, domain, [n, ix.add(ix.mul(group, width), channel), *at], geometry)
         if isinstance(in_place.expr, ex.Load):
             *_, across, step = self.steps_through(in_place.expr, domain)
-            if step == 1 and (across == width or walks[-1].taps == 1):
+            if step == 1 and (across == width or geometry[-1].taps == 1):
                 return in_place
         # The copy is padded. Each group lies apart in it, and so does each remainder of the last dimension's dilation.
-        firsts = [walk.start(0, 0) for walk in walks]
-        *outer, last = map(ix.sub, map(Walk.reach, walks, domain[2 : 2 + 2 * rank : 2]), firsts)
+        firsts = [each.start(0, 0) for each in geometry]
+        *outer, last = map(ix.sub, map(Geometry.reach, geometry, domain[2 : 2 + 2 * rank : 2]), firsts)
         shape = (domain[0], groups, *outer, gap, ix.ceildiv(last, gap), width)
         *own, remainder, quotient, own_channel = pg.own_indices(shape)
         places = map(ix.add, [*own[2:], ix.add(ix.mul(quotient, gap), remainder)], firsts)
-        source = _padded(image, shape, [own[0], ix.add(ix.mul(own[1], width), own_channel), *places], walks)
+        source = _padded(image, shape, [own[0], ix.add(ix.mul(own[1], width), own_channel), *places], geometry)
         start = ix.sub(starts[-1], firsts[-1])
         along = ix.mod(start, gap, domain), ix.add(ix.floordiv(start, gap, domain), taps[-1])
         order = [0, *range(2, rank + 1), 1, *range(rank + 1, rank + 4)]
@@ -156,17 +158,21 @@ class _Rewriter(Editor):
         self.copied.update(load.value for load in ex.loads([image.expr]) if rank > 1)
         return copy.reindex(domain, [n, group, *map(ix.sub, at[:-1], firsts), *along, channel])
 
-    def _correlate(self, result: ex.Value, image: Array, filters: Array, walks: Sequence[Walk], bias: Any) -> None:
+    def _correlate(
+        self, result: ex.Value, image: Array, filters: Array, geometry: Sequence[Geometry], bias: Any
+    ) -> None:
         """Pixels are the rows, and channels the columns. `filters` is [group, out, in, taps...]."""
-        (groups, columns, width, *_), (count, _, *sizes), rank = filters.shape, result.shape, len(walks)
-        phases, taps = [walk.phases for walk in walks], [walk.taps for walk in walks]
+        (groups, columns, width, *_), (count, _, *sizes), rank = filters.shape, result.shape, len(geometry)
+        phases, taps = [each.phases for each in geometry], [each.taps for each in geometry]
         windows = list(map(ix.ceildiv, sizes, phases))
         panel = self._panel(groups * math.prod(phases), ix.mul(count, *windows), columns, width * math.prod(taps))
         if width == 1:
             raise _Declined
         shape = (groups, *phases, *taps, width, columns)
         group, *own, channel, column = pg.own_indices(shape)
-        weights = filters.reindex(shape, [group, column, channel, *map(Walk.weight, walks, own[rank:], own[:rank])])
+        weights = filters.reindex(
+            shape, [group, column, channel, *map(Geometry.weight, geometry, own[rank:], own[:rank])]
+        )
         (load,) = ex.loads([weights.expr])[:1]
         steps = self.steps_through(load, shape)[-2:]
         is_plain = math.prod(filters.shape[3:]) == 1 and 1 in steps and 0 not in steps and None not in steps
@@ -176,7 +182,7 @@ class _Rewriter(Editor):
         domain = (*kept, *taps, width)
         right = weights.placed([1, *range(3, len(kept), 2), *range(len(kept), len(domain)), len(kept) - 1], len(domain))
         order = [0, *range(2, len(kept) - 1), 1, len(kept) - 1]
-        sums = self._sums("sums", domain, order, self._windows(image, groups, walks, domain), right)
+        sums = self._sums("sums", domain, order, self._windows(image, groups, geometry, domain), right)
         n, channel, *places = pg.own_indices(result.shape)
         (group, column), *pairs = (
             (ix.floordiv(i, size, result.shape), ix.mod(i, size, result.shape))
@@ -186,15 +192,23 @@ class _Rewriter(Editor):
         self.fill(self.call, result, total if bias is None else total + Array.viewing(bias).placed([1], total.rank))
 
     def _convolve(
-        self, result: ex.Value, image: pg.Ref, filters: pg.Ref, groups: int, walks: Sequence[Walk], bias: Any = None
+        self,
+        result: ex.Value,
+        image: pg.Ref,
+        filters: pg.Ref,
+        groups: int,
+        geometry: Sequence[Geometry],
+        bias: Any = None,
     ) -> None:
-        if any(walk.phases > 1 and (walk.size % walk.phases or walk.dilation > 1) for walk in walks):
+        if any(each.phases > 1 and (each.size % each.phases or each.dilation > 1) for each in geometry):
             raise _Declined  # the phases would differ in their taps
         weights = self._original(filters).reshape((groups, filters.shape[0] // groups, *filters.shape[1:]))
-        weights = weights.permute([0, 2, 1, *range(3, weights.rank)]) if walks[0].transposed else weights
-        self._correlate(result, self._by_pixels(Array.viewing(image)), weights, walks, bias)
+        weights = weights.permute([0, 2, 1, *range(3, weights.rank)]) if geometry[0].transposed else weights
+        self._correlate(result, self._by_pixels(Array.viewing(image)), weights, geometry, bias)
 
-    def _filters_gradient(self, result: ex.Value, small: Array, large: Array, groups: int, walks: list[Walk]) -> None:
+    def _filters_gradient(
+        self, result: ex.Value, small: Array, large: Array, groups: int, geometry: list[Geometry]
+    ) -> None:
         """`small` has a pixel for each window of `large`."""
         pixels, (channels, columns, *taps) = (small.shape[0], *small.shape[2:]), result.shape
         domain = (groups, *taps, channels // groups, columns, ix.mul(*pixels))
@@ -204,8 +218,8 @@ class _Rewriter(Editor):
         group, *own_taps, row, column, pixel = pg.own_indices(domain)
         n, *places = ix.unflatten(pixel, pixels, domain)
         left = small.reindex(domain, [n, ix.add(ix.mul(group, domain[-3]), row), *places])
-        at = (ix.add(w.start(i, 0), ix.mul(t, w.dilation)) for w, i, t in zip(walks, places, own_taps, strict=True))
-        right = _padded(large, domain, [n, ix.add(ix.mul(group, columns), column), *at], walks)
+        at = (ix.add(g.start(i, 0), ix.mul(t, g.dilation)) for g, i, t in zip(geometry, places, own_taps, strict=True))
+        right = _padded(large, domain, [n, ix.add(ix.mul(group, columns), column), *at], geometry)
         if not isinstance(left.expr, ex.Load) or None in self.steps_through(left.expr, domain):
             raise _Declined
         rank = len(domain) - 1
@@ -213,11 +227,11 @@ class _Rewriter(Editor):
         self.fill(self.call, result, sums.permute([0, rank - 2, rank - 1, *range(1, rank - 2)]).reshape(result.shape))
 
     def _backward(
-        self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref, groups: int, walks: list[Walk], _: Any
+        self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref, groups: int, geometry: list[Geometry], _: Any
     ) -> None:
         of_image, of_filters, of_bias = left = list(self.call.results)
-        opposite = [walk._replace(transposed=not walk.transposed) for walk in walks]
-        small, large, plain = (image, gradient, opposite) if walks[0].transposed else (gradient, image, walks)
+        opposite = [each._replace(transposed=not each.transposed) for each in geometry]
+        small, large, plain = (image, gradient, opposite) if geometry[0].transposed else (gradient, image, geometry)
         if not self._fit(small.shape, large.shape, filters.shape, groups, plain):
             raise _Declined
         if of_image and self.attempt(self._convolve, of_image, gradient, filters, groups, opposite):
@@ -234,12 +248,12 @@ class _Rewriter(Editor):
             filters = filters if left[0] else self._stand_in(filters)
             self.steps.append(only_for(replace(self.call, args=(gradient, image, filters, *self.call.args[3:])), left))
 
-    def _fit(self, small: Shape, large: Shape, filters: Shape, groups: int, walks: Sequence[Walk]) -> bool:
+    def _fit(self, small: Shape, large: Shape, filters: Shape, groups: int, geometry: Sequence[Geometry]) -> bool:
         """Tracing takes a gradient of any shape."""
         if len(small) != len(large) or (*small[:2], large[1]) != (large[0], filters[0], filters[1] * groups):
             return False
-        ends = zip(map(Walk.reach, walks, small[2:]), large[2:], walks, strict=True)
-        return all(self.typical(reach) <= self.typical(size) + walk.pad for reach, size, walk in ends)
+        ends = zip(map(Geometry.reach, geometry, small[2:]), large[2:], geometry, strict=True)
+        return all(self.typical(reach) <= self.typical(size) + each.pad for reach, size, each in ends)
 
     def _stand_in(self, filters: pg.Ref) -> pg.Ref:
         """The filters' gradient depends on their layout alone, so the original's memory will do in place of a copy."""

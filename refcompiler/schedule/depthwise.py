@@ -19,19 +19,19 @@ from refcompiler.ir.array import Array, guarded, in_range, tree_sum, where, with
 from refcompiler.ir.index import Shape
 from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.schedule.editor import Editor, Order
-from refcompiler.schedule.walks import FORWARD, Walk, only_for, sum_by_channel, walks_of
+from refcompiler.schedule.geometry import FORWARD, Geometry, geometry_of, only_for, sum_by_channel
 
 _LONG_ROW = 48
 
 
-def _taps(walks: Sequence[Walk], x: Array, shape: Shape, reverse: bool) -> Iterator[tuple[Shape, Array, Array]]:
+def _taps(geometry: Sequence[Geometry], x: Array, shape: Shape, reverse: bool) -> Iterator[tuple[Shape, Array, Array]]:
     """Each tap, whether it falls within `x` for each window, and on which element.
 
     In `reverse` it is for each element whether a window's tap falls on it, and that window's element of `x`.
     """
-    own, strides = pg.own_indices(shape), [walk.stride for walk in walks]
-    for tap in itertools.product(*(range(walk.size) for walk in walks)):
-        shifts = [k * walk.dilation - walk.pad for k, walk in zip(tap, walks, strict=True)]
+    own, strides = pg.own_indices(shape), [each.stride for each in geometry]
+    for tap in itertools.product(*(range(each.size) for each in geometry)):
+        shifts = [k * each.dilation - each.pad for k, each in zip(tap, geometry, strict=True)]
         at, rests = list(map(ix.add, map(ix.mul, own[2:], strides), shifts)), []
         if reverse:
             pairs = list(zip(map(ix.sub, own[2:], shifts), strides, strict=True))
@@ -42,7 +42,7 @@ def _taps(walks: Sequence[Walk], x: Array, shape: Shape, reverse: bool) -> Itera
 def _limits(call: pg.Extern, targets: Targets) -> tuple[bool, bool]:
     """Whether the call is depthwise, and the device would rather generate its images, and its filters' gradient."""
     if (
-        not walks_of(call)
+        not geometry_of(call)
         or call.writes[0].dtype not in FLOATS | HALVES
         or not (device := targets(call.writes[0].device))
     ):
@@ -58,7 +58,7 @@ def suits_any_layout(call: pg.Step, targets: Targets, hints: Mapping[ix.Symbol, 
     """Whether a call will be generated, and has rows that fill vectors as well as its channels would."""
     if not isinstance(call, pg.Extern) or not all(_limits(call, targets)):
         return False
-    return walks_of(call)[-1].stride == 1 and ix.estimate(call.args[0].shape[-1], hints) >= _LONG_ROW
+    return geometry_of(call)[-1].stride == 1 and ix.estimate(call.args[0].shape[-1], hints) >= _LONG_ROW
 
 
 def take_depthwise(program: pg.Program, targets: Targets) -> pg.Program:
@@ -69,17 +69,17 @@ def take_depthwise(program: pg.Program, targets: Targets) -> pg.Program:
             writer.steps.append(step)
         elif not images and step.results[0]:
             writer.steps.append(only_for(step, [step.results[0], None, None]))
-            writer.take(replace(step, results=[None, *step.results[1:]]), walks_of(step))
+            writer.take(replace(step, results=[None, *step.results[1:]]), geometry_of(step))
         else:
-            writer.take(step, walks_of(step))
+            writer.take(step, geometry_of(step))
     return writer.result()
 
 
 class _Writer(Editor):
     """All the images of one call are walked in one order, so those that lie in another are copied."""
 
-    def take(self, call: pg.Extern, walks: list[Walk]) -> None:
-        self.call, self.walks, leader = call, walks, call.results if call.op.path == FORWARD else call.results[0]
+    def take(self, call: pg.Extern, geometry: list[Geometry]) -> None:
+        self.call, self.geometry, leader = call, geometry, call.results if call.op.path == FORWARD else call.results[0]
         self.order = self._order_of(pg.Ref.whole(leader, None) if leader else call.args[0])
         (self._forward if call.op.path == FORWARD else self._backward)(*call.args[:3])
 
@@ -96,10 +96,10 @@ class _Writer(Editor):
 
     def _read(self, ref: pg.Ref) -> Array:
         x = Array.viewing(ref)
-        return (x if self._order_of(ref)[-1] == self.order[-1] else self._stored("turned", x, self.order)).widen()
+        return (x if self._order_of(ref)[-1] == self.order[-1] else self._stored("transposed", x, self.order)).widen()
 
     def _filtered(self, x: pg.Ref, filters: pg.Ref, shape: Shape, reverse: bool) -> Array:
-        taps = _taps(self.walks, self._read(x), shape, reverse)
+        taps = _taps(self.geometry, self._read(x), shape, reverse)
         weights = self._stored("taps", Array.viewing(filters).widen(), [*range(1, len(filters.shape)), 0])
         return tree_sum(
             [guarded(inside, x * weights.reindex(shape, [ix.axis(1), 0, *tap]), 0) for tap, inside, x in taps]
@@ -112,17 +112,17 @@ class _Writer(Editor):
 
     def _forward(self, image: pg.Ref, filters: pg.Ref, bias: pg.Ref | None) -> None:
         result = self.call.results
-        total = self._filtered(image, filters, result.shape, self.walks[0].transposed)
+        total = self._filtered(image, filters, result.shape, self.geometry[0].transposed)
         self._finish(result, total if bias is None else total + Array.viewing(bias).widen().placed([1], total.rank))
 
     def _backward(self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref) -> None:
-        (of_image, of_filters, of_bias), is_transposed = self.call.results, self.walks[0].transposed
+        (of_image, of_filters, of_bias), is_transposed = self.call.results, self.geometry[0].transposed
         if of_image:
             self._finish(of_image, self._filtered(gradient, filters, image.shape, not is_transposed))
         if of_filters:
             # One sum for each tap. They read the same tensors, so fusion makes one pass of them.
             small, large = map(self._read, (image, gradient) if is_transposed else (gradient, image))
-            taps, shape = _taps(self.walks, large, small.shape, reverse=False), of_filters.shape
+            taps, shape = _taps(self.geometry, large, small.shape, reverse=False), of_filters.shape
             sums = [
                 self._sum_by_channel(small * guarded(inside, x, 0)).placed([0], len(shape)) for _, inside, x in taps
             ]

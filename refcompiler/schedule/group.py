@@ -118,7 +118,7 @@ class Group:
         return self.capabilities.scratch or any(map(by_rows, self.products))
 
     @functools.cached_property
-    def shares(self) -> set[int]:
+    def splits(self) -> set[int]:
         return {nest.step.writes[0].shape[0] for nest in self.crossing if isinstance(nest.step, pg.SplitReduce)}
 
     @functools.cached_property
@@ -200,8 +200,8 @@ class Group:
                 ix.exact_div(batch, self._batches(nest)) is None for nest in self.products
             ):
                 yield "their matrix products have different batches"
-        if len(self.shares) > 1 or (self.shares and any(isinstance(nest.step, pg.Scan) for nest in self.members)):
-            yield "they share out their rows differently"
+        if len(self.splits) > 1 or (self.splits and any(isinstance(nest.step, pg.Scan) for nest in self.members)):
+            yield "they split their rows differently"
         if looped and not any(nest in self.folds for nest in looped):
             yield "a broadcast would cost the larger one its parallelism"
         if any(isinstance(nest.step, pg.Scan) and len(inner[nest]) > 1 for nest in self.members):
@@ -216,7 +216,7 @@ class Group:
             self._transposes_inside(nest) for nest in looped if nest not in self.folds
         ):
             yield "a transpose within each row needs tiles of its own"
-        if self.shares and len(self.folds) > len(self.crossing) and not self._fits_registers():
+        if self.splits and len(self.folds) > len(self.crossing) and not self._fits_registers():
             yield "a row and the sums across rows would not fit in registers"
         tile = max(limits.narrowest_tile // torch.float32.itemsize, 1) if self.columnar else 1
         if looped and ix.estimate(ix.mul(*outer), self.hints) < limits.parallel_rows * tile:

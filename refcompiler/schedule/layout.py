@@ -16,8 +16,8 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Load, Value
 from refcompiler.schedule.depthwise import suits_any_layout
 from refcompiler.schedule.editor import Editor
+from refcompiler.schedule.geometry import BACKWARD, FORWARD
 from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
-from refcompiler.schedule.walks import BACKWARD, FORWARD
 
 # How many of each op's leading arguments are images or filters. Its results of rank 4 follow their layout.
 _IMAGE_ARGUMENTS = {FORWARD: 2, BACKWARD: 3}

@@ -32,7 +32,7 @@ _DTYPES = HALVES | {torch.float32, torch.int8}
 _SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)  # products in a small network, and multiplications in its largest
 
 
-def _is_turned(call: pg.Extern) -> bool:
+def _is_gemv(call: pg.Extern) -> bool:
     """A matrix times a column is taken as one row times the matrix."""
     return call.args[-1].shape[-1:] == (1,)
 
@@ -49,14 +49,14 @@ def _written_out(call: pg.Extern, strides: dict[ex.Value, Shape]) -> list[pg.Ste
         return []
     if not all(ix.proves_le(1, n) for n in (*a.shape, *b.shape)) or b.shape[-2] == 1 or result.shape[-2:] == (1, 1):
         return []
-    is_turned = _is_turned(call)
-    if strides[result][-1 - is_turned] != 1 or a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
+    is_gemv = _is_gemv(call)
+    if strides[result][-1 - is_gemv] != 1 or a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         return []
     rank, batch = a.rank + 1, list(range(a.rank - 2))
     left, right = a.placed([*batch, rank - 3, rank - 1], rank), b.placed([*batch, rank - 1, rank - 2], rank)
     exact = result.derived("sums", dtype=compute_dtype(result.dtype))
     strides[exact], sums = strides[result], Array.of(exact)
-    left, right = (x.to(exact.dtype) for x in ((right, left) if is_turned else (left, right)))
+    left, right = (x.to(exact.dtype) for x in ((right, left) if is_gemv else (left, right)))
     step = pg.Product(exact, left.expr, right.expr, left.shape[-1:], origins=call.origins)
     total = sums * alpha + start[0].widen() * beta if start and beta else sums * alpha
     if total.expr is sums.expr and total.dtype == result.dtype:
@@ -82,7 +82,7 @@ def _shape(call: pg.Extern, hints: Mapping[ix.Symbol, int]) -> ProductShape:
     a, b = (x.shape for x in call.args[-2:])
     sizes = (ix.mul(*a[:-2]), a[-2], b[-1], a[-1]) if len(a) >= 2 and b else (0, 0, 0, 0)
     batch, rows, columns, depth = (ix.estimate(size, hints) for size in sizes)
-    return ProductShape(batch, *((1, rows) if _is_turned(call) else (rows, columns)), depth)
+    return ProductShape(batch, *((1, rows) if _is_gemv(call) else (rows, columns)), depth)
 
 
 def take_products(
@@ -99,7 +99,7 @@ def take_products(
         if not isinstance(call, pg.Extern) or device is None or call.stays or not (made := _written_out(call, strides)):
             steps.append(call)
             continue
-        (a, b), product = call.args[-2:][:: -1 if _is_turned(call) else 1], made[0]
+        (a, b), product = call.args[-2:][:: -1 if _is_gemv(call) else 1], made[0]
         assert isinstance(product, pg.Product)
         shape = shapes[call]._replace(among_small=are_small, along_depth=bool(b.strides and b.strides[-2] == 1))
         shape = shape._replace(expanded=_is_expanded(b.value, maps, shape.columns * shape.depth, hints))

@@ -103,7 +103,7 @@ class _Rewriter(Editor):
         if not (is_long_sum and order[-1] < len(shape) and self._crosses(own, order[-1], shape)):
             return self.steps.append(step)
         layout = sorted(range(len(shape)), key=lambda dim: order.index(dim) if dim in order else -1)
-        sums = tuple(self.temporary(output, "turned", shape, layout) for output in step.writes)
+        sums = tuple(self.temporary(output, "transposed", shape, layout) for output in step.writes)
         self.steps.append(replace(step, outputs=sums))  # type: ignore[call-arg]
         self.unfinished += [
             pg.Map(x, Array.of(y).expr, origins=step.origins) for x, y in zip(step.writes, sums, strict=True)

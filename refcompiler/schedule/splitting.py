@@ -1,7 +1,7 @@
 """Splits the reductions and scans that have too few rows to keep the device busy.
 
-    y[i0] = sum over i1 < 65536 of x[i0, i1]    ->    pieces[i0, i1] = sum over i2 < 2048 of x[i0, 2048*i1 + i2]
-                                                      y[i0]          = sum over i1 < 32 of pieces[i0, i1]
+    y[i0] = sum over i1 < 65536 of x[i0, i1]    ->    partial[i0, i1] = sum over i2 < 2048 of x[i0, 2048*i1 + i2]
+                                                      y[i0]           = sum over i1 < 32 of partial[i0, i1]
 
 A sum of whole rows becomes a `SplitReduce` instead, where the device has that. A scan first reduces its pieces, and
 then scans each piece on from the total of those before it.
@@ -25,7 +25,7 @@ from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
 from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.steering import Steering
 
-_SHORTEST_SHARE = 16  # or storing the shares would cost as much as reading the rows
+_SHORTEST_PART = 16  # or storing the partial results would cost as much as reading the rows
 _LEAST_FILL = 32  # a split that fills less of the device than one part in so many saves less than its launch costs
 _PIECE_COUNTS = 2, 8, 32, 128, 512  # that a policy is offered
 
@@ -66,10 +66,10 @@ class _Splitter:
         nest, pieces = None, 1
         if is_taken and self.rows * self.length >= limits.shortest_split:
             nest = make_nest(step, self.program) if limits.narrowest_tile > 1 or limits.shared_rows else None
-            usual = self._share_count(nest, folds) if nest and isinstance(step, pg.Reduce) else 0
+            usual = self._part_count(nest, folds) if nest and isinstance(step, pg.Reduce) else 0
             counts = usual, 0, *(n for n in (usual // 2, usual * 2) if 2 <= n <= self.length // 2)
-            if isinstance(step, pg.Reduce) and (shares := steering.choose("shares", counts, [step], self.program)):
-                return partials.split_by_rows(self.editor, step, shares)
+            if isinstance(step, pg.Reduce) and (parts := steering.choose("shares", counts, [step], self.program)):
+                return partials.split_by_rows(self.editor, step, parts)
             pieces = self._piece_count(nest)
         counts = pieces, 1, *(_evenly(self.total, n) for n in _PIECE_COUNTS if steering and 2 * n <= self.length)
         if (pieces := steering.choose("split", counts, [step], self.program)) == 1:
@@ -98,7 +98,7 @@ class _Splitter:
         pays = wanted >= limits.fewest_pieces and wanted * tiles >= limits.parallel_rows // _LEAST_FILL
         return _evenly(self.total, wanted) if pays else 1
 
-    def _share_count(self, nest: Nest, folds: Container[tuple[Index, Index]]) -> int:
+    def _part_count(self, nest: Nest, folds: Container[tuple[Index, Index]]) -> int:
         limits, width = self.limits, self.step.outputs[0].numel
         fits = type(width) is int and 1 < width <= limits.widest_cross_row_result and nest.folds_slowest_axes
         is_long = self.length >= FEWEST_CROSSED_ROWS and self.length * self.rows >= 8 * limits.shortest_split
@@ -106,10 +106,10 @@ class _Splitter:
             return 0
         count = limits.parallel_rows
         if (ix.mul(*self.step.extents), width) not in folds:  # no row is needed whole, so columns can be shared out too
-            return max(min(count // -(-width // self._tile()), self.length // _SHORTEST_SHARE), 2)
-        # A further share gains less than the one before, and costs as much: its results are stored and read again.
+            return max(min(count // -(-width // self._tile()), self.length // _SHORTEST_PART), 2)
+        # A further part gains less than the one before, and costs as much: its results are stored and read again.
         each, turns = max(count // limits.fewest_pieces, 1), math.isqrt(3 * limits.widest_cross_row_result // width)
-        turns = max(min(turns, limits.fewest_pieces, self.length // (each * _SHORTEST_SHARE)), 1)
+        turns = max(min(turns, limits.fewest_pieces, self.length // (each * _SHORTEST_PART)), 1)
         return max(min(each * turns, self.length // 2), 2)
 
     def _values(self, role: str, shape: Shape, order: Sequence[int] | None = None) -> tuple[ex.Value, ...]:

@@ -35,7 +35,7 @@ class Choice:
     device: str
     ops: tuple[str, ...]  # such as "aten.tanh.default", those that were inlined too
     shape: tuple[int, ...]  # the extents of the independent loops, outermost first
-    inner: tuple[int, ...]  # and of those within them, which reduce, scan or sweep a row
+    inner: tuple[int, ...]  # and of those within them, which reduce, scan or pass along a row
     dtype: torch.dtype  # of its largest tensor
     reads: int  # bytes
     writes: int

@@ -26,7 +26,9 @@ from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import with_loads_renamed
 
-_LEAST_SHARE = 0.72  # of the threads that whole batches must keep busy, since the turned chain repeats 2 products in 7
+_LEAST_SHARE = (
+    0.72  # of the threads that whole batches must keep busy, since the transposed chain repeats 2 products in 7
+)
 
 
 class _Wide(NamedTuple):
@@ -35,11 +37,13 @@ class _Wide(NamedTuple):
     rows: frozenset[int]
     column: int
     seeds: frozenset[pg.Product]  # the products that it comes from
-    turns: bool = True  # not if it reads a stored matrix as large as itself, which would have to be turned too
+    can_transpose: bool = (
+        True  # not if it reads a stored matrix as large as itself, which would have to be transposed too
+    )
 
-    def order(self, rank: int, turned: bool = False) -> list[int]:
+    def order(self, rank: int, transposed: bool = False) -> list[int]:
         batch, rows = [dim for dim in range(rank) if dim != self.column and dim not in self.rows], sorted(self.rows)
-        return [*batch, self.column, *rows] if turned else [*batch, *rows, self.column]
+        return [*batch, self.column, *rows] if transposed else [*batch, *rows, self.column]
 
 
 def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Program, Pins]:
@@ -79,7 +83,7 @@ class _Chains(Editor):
         self.writer = {step.output: step for step in program.steps if isinstance(step, pg.Map | pg.Product)}
         self.laid_out = {*program.returned, *program.versioned}
         self.laid_out.update(value for step in program.steps if isinstance(step, pg.Host) for value in step.reads)
-        self.turned: dict[ex.Value, ex.Value] = {}
+        self.transposed: dict[ex.Value, ex.Value] = {}
         self.copies: dict[ex.Value, ex.Value] = {}
         self.unstored: set[ex.Value] = set()
         self.not_positional: set[tuple[ex.Value, int]] = set()  # each with the area that it was measured against
@@ -110,7 +114,9 @@ class _Chains(Editor):
                 seen.append(_Wide(frozenset(k for k in rows if k is not None), column, *wide[2:]))
         if not seen or any(wide[:2] != seen[0][:2] for wide in seen):
             return None
-        return _Wide(*seen[0][:2], frozenset().union(*(wide.seeds for wide in seen)), all(wide.turns for wide in seen))
+        return _Wide(
+            *seen[0][:2], frozenset().union(*(wide.seeds for wide in seen)), all(wide.can_transpose for wide in seen)
+        )
 
     def _wide_on_left(self, step: pg.Product) -> tuple[pg.Product, int] | None:
         """The product with its wide operand first, and the dimension of its output that comes from that operand."""
@@ -135,13 +141,18 @@ class _Chains(Editor):
             )
             stored = [load.value for load in self._sides(step, wide) if not self._is_positional(load.value, area)]
             is_heavy = any(self.typical(value.numel) >= size and value.dtype.itemsize > 1 for value in stored)
-            self.wide[step.output] = wide._replace(turns=wide.turns and not is_heavy)
-        elif isinstance(step, pg.Reduce) and wide and wide.turns and wide.rows == set(range(rank, len(step.extents))):
+            self.wide[step.output] = wide._replace(can_transpose=wide.can_transpose and not is_heavy)
+        elif (
+            isinstance(step, pg.Reduce)
+            and wide
+            and wide.can_transpose
+            and wide.rows == set(range(rank, len(step.extents)))
+        ):
             self.readers[step] = wide
         elif isinstance(step, pg.Product) and wide and (found := self._wide_on_left(step)):
             row = found[1]
             fits = (wide.column == rank and wide.rows <= {*range(rank - 2), row}) or (
-                wide[:2] == ({rank}, row) and (wide.turns or self._can_cross(step, wide))
+                wide[:2] == ({rank}, row) and (wide.can_transpose or self._can_cross(step, wide))
             )
             narrow = step.output.shape[2 * rank - 3 - row]
             if fits and narrow != 1 and self._panel(step, row, narrow) is not None:
@@ -183,9 +194,11 @@ class _Chains(Editor):
             if wide.column < rank and isinstance(step, pg.Product) and self._can_cross(step, wide):
                 step = replace(step, across_rows=True)
             elif wide.column < rank:
-                step = with_loads_renamed(step, {v: self._turn(v) for v in step.reads if v in self.wide})
+                step = with_loads_renamed(step, {v: self._transpose(v) for v in step.reads if v in self.wide})
             if isinstance(step, pg.Product) and found and found[1] == rank - 1:
-                sums = self.temporary(step.output, "turned", step.output.shape, [*range(rank - 2), rank - 1, rank - 2])
+                sums = self.temporary(
+                    step.output, "transposed", step.output.shape, [*range(rank - 2), rank - 1, rank - 2]
+                )
                 self.steps.append(replace(step, output=sums))
                 step = pg.Map(step.output, Array.of(sums).expr, origins=step.origins)
         self.steps.append(step)
@@ -217,32 +230,37 @@ class _Chains(Editor):
                 self.not_positional.add((each, area))
         return value in self.unstored or is_small(value)
 
-    def _turn(self, value: ex.Value) -> ex.Value:
+    def _transpose(self, value: ex.Value) -> ex.Value:
         def sources(value: ex.Value) -> Sequence[ex.Value]:
             step = self.writer[value]
             return [] if isinstance(step, pg.Product) else [source for source in step.reads if source in self.wide]
 
-        for each in _sources_first(value, sources, self.turned.__contains__):
+        for each in _sources_first(value, sources, self.transposed.__contains__):
             step, wide = self.writer[each], self.wide[each]
             if isinstance(step, pg.Product):
                 step = self._by_rows(replace(step, left=step.right, right=step.left), wide.column)
             else:
-                renamed = {source: self.turned[source] for source in sources(each)}
-                renamed |= {load.value: self._turn_side(load, wide, step) for load in self._sides(step, wide)}
+                renamed = {source: self.transposed[source] for source in sources(each)}
+                renamed |= {load.value: self._transposed_side(load, wide, step) for load in self._sides(step, wide)}
                 step = with_loads_renamed(step, renamed)  # type: ignore[assignment]
-            self.turned[each] = self.temporary(each, "turned", each.shape, wide.order(len(each.shape), True))
-            self.steps.append(replace(step, output=self.turned[each]))
-        return self.turned[value]
+            self.transposed[each] = self.temporary(each, "transposed", each.shape, wide.order(len(each.shape), True))
+            self.steps.append(replace(step, output=self.transposed[each]))
+        return self.transposed[value]
 
-    def _turn_side(self, load: ex.Load, wide: _Wide, step: pg.Map) -> ex.Value:
-        """A stored matrix is copied, so that the turned chain too reads it along memory."""
+    def _transposed_side(self, load: ex.Load, wide: _Wide, step: pg.Map) -> ex.Value:
+        """A stored matrix is copied, so that the transposed chain too reads it along memory."""
         value, device = load.value, self.targets(step.device)
         dims = [dim for dim, index in enumerate(load.at) if ix.axis(wide.column) in ix.symbols(index)]
         rows = {dim for dim, index in enumerate(load.at) if not ix.symbols(index).isdisjoint(map(ix.axis, wide.rows))}
-        if value in self.unstored or len(dims) != 1 or dims[0] in rows or not (device and device.capabilities.cheap_kernels):
+        if (
+            value in self.unstored
+            or len(dims) != 1
+            or dims[0] in rows
+            or not (device and device.capabilities.cheap_kernels)
+        ):
             return value
         if value not in self.copies:
             order = _Wide(frozenset(rows), dims[0], wide.seeds).order(len(value.shape), True)
-            self.copies[value] = self.temporary(value, "turned", value.shape, order)
+            self.copies[value] = self.temporary(value, "transposed", value.shape, order)
             self.fill(step, self.copies[value], Array.of(value))
         return self.copies[value]

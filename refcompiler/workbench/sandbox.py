@@ -24,7 +24,6 @@ from torch import Tensor, nn
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import UsageError
-from refcompiler.runtime.draws import Draws
 
 _UNSET = object()
 # The path may also hold another environment's packages.

@@ -4,10 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from refcompiler.backends.c.configure import Machine
+from refcompiler.backends.c.configure import Machine, configure, vectorized
 from refcompiler.backends.c.emit import emit
 from tests.backends.test_cpu import any_toolchain  # noqa: F401
 from tests.harness import CPU, Counted, leaf
+
+
+def plans(report):
+    """What the lanes of each kernel run along, with AVX2."""
+    kernels = [kernel for graph in report.graphs for kernel in graph.plan.kernels.values()]
+    configs = (configure(kernel, Machine(32)) for kernel in kernels)
+    return [vectorized(x, config.lanes, config.across_rows)[0] for x, config in zip(kernels, configs, strict=True)]
 
 
 def sources(report):
@@ -35,7 +42,8 @@ def test_short_rows_with_each_compiler(any_toolchain):  # noqa: F811
 def test_short_rows(length, dtype):
     x, y = (torch.randint(-3, 4, (131, length)).to(dtype) for _ in range(2))
     report = CPU.check(short_rows, x, y, torch.randint(length, (9,)))
-    assert "TURN_IN" in sources(report) and "TURN_OUT" in sources(report)
+    windows = [window for plan in plans(report) for window in plan.windows]
+    assert any(window.is_read for window in windows) and any(window.is_written for window in windows)
 
 
 def test_rows_that_were_short_when_traced_may_grow():
@@ -108,7 +116,7 @@ def test_rows_that_indices_pick_are_fetched_ahead():
         CPU.compile(fn)(x, *ends)
 
 
-def test_rows_of_an_empty_tensor_are_not_turned_where_its_size_is_symbolic():
+def test_rows_of_an_empty_tensor_are_not_transposed_where_its_size_is_symbolic():
     def fn(x):
         return x[:, :, -1:4:2].clamp(-2, 3), x.mean([0, 2], keepdim=True)
 

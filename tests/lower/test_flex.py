@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from refcompiler.backends import cpu
 from refcompiler.backends.device import ProductShape
 from tests.harness import CPU, FROM_TORCH_2_16, Counted
+from tests.tiles import configs, passes
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -83,7 +84,7 @@ def test_arithmetic_that_cannot_wrap_stays_in_int32():
         return torch.where(((i - j).abs() < 20) | (i // 8 == j // 8), score, -math.inf)
 
     report = CPU.explain(lambda *qkv: flex_attention(*qkv, banded))(*heads(CPU, grad=False))
-    assert not any("i64x" in kernel.source for kernel in report.kernels)
+    assert len({config.lanes for config in (*configs(report), *configs(CPU.explain(torch.exp)(torch.ones(99))))}) == 1
 
 
 # Lists of blocks
@@ -143,8 +144,7 @@ def test_an_ordinary_mask_still_skips_blocks_and_stores_no_scores():
     mask = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 50), None, None, 512, 512, device="cpu")
     report = CPU.explain(lambda *qkv: flex_attention(*qkv, block_mask=mask))(*heads(CPU, 512, 512))
     report.result.sum().backward()
-    chains = [kernel.source for kernel in report.kernels if "multiply_block" in kernel.source]
-    assert len(chains) > 1 and all("i64 low = " in source and "gather_" not in source for source in chains)
+    assert "trim" in passes(report) and "trim" in passes(report, graph=1)
     assert max(kernel.bytes_written for kernel in report.kernels) < 512 * 512
 
 

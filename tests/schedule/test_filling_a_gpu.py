@@ -1,4 +1,4 @@
-"""The schedules that keep a GPU busy: split reductions and scans, shares, one-pass combiners, and bundles."""
+"""The schedules that keep a GPU busy: split reductions and scans, one-pass combiners, and horizontal fusion."""
 
 import math
 
@@ -60,7 +60,7 @@ def test_a_norms_three_gradients_share_a_kernel(dynamic):
     operands = leaf(3, 301, 96), leaf(96), leaf(96)
     report = GPU.check(lambda x, w, b: F.layer_norm(x, (96,), w, b), *operands, tolerance=2e-4, dynamic=dynamic)
     first, finishing = launches(report, 1)
-    assert first.shares >= 132 and len(first.written) == 3 and len(finishing.written) == 2
+    assert first.splits >= 132 and len(first.written) == 3 and len(finishing.written) == 2
     assert cubins.build(report.kernels[1].source, 90).problems == []
 
 
@@ -115,7 +115,7 @@ def test_kernels_with_several_axes_share_a_launch_unless_they_transpose(dynamic)
         return q[..., 1:] * scale[1:], k[:, ::2] + scale, k.mT.contiguous()
 
     report = GPU.check(fn, torch.randn(3, 9, 16), torch.randn(2, 11, 16), torch.randn(16), dynamic=dynamic)
-    assert sorted(kernel.is_bundle for kernel in launches(report)) == [False, True]
+    assert sorted(kernel.is_horizontal for kernel in launches(report)) == [False, True]
 
 
 def test_sizes_have_two_patterns_of_multiples():

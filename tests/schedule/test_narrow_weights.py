@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from refcompiler.backends.c import pairs, toolchain
 from tests.harness import CPU, Target
+from tests.tiles import configs
 
 BF16, SETS = torch.bfloat16, toolchain.find().instruction_sets
 PROCESSORS = {
@@ -128,8 +129,8 @@ def test_weights_whose_long_rows_run_along_the_columns(rows, dynamic):
 
 @pytest.mark.skipif(not pairs.has_pairs(SETS), reason="needs instructions for bf16")
 def test_bf16_is_multiplied_in_pairs_with_its_epilogue():
-    (kernel,) = CPU.check(lambda *xs: F.linear(*xs).relu(), whole(600, 1100), whole(70, 1100), tolerance=0).kernels
-    assert "multiply_squares" in kernel.source
+    (config,) = configs(CPU.check(lambda *xs: F.linear(*xs).relu(), whole(600, 1100), whole(70, 1100), tolerance=0))
+    assert config.microkernel in ("pairs", "amx")
 
 
 def test_experts_are_not_copied():

@@ -16,6 +16,7 @@ from refcompiler.conformance.compilers import RandomPolicy
 from refcompiler.ir import expr, program
 from refcompiler.schedule.steering import Steering
 from tests.harness import CPU, leaf
+from tests.tiles import configs
 
 
 def block(x, y):
@@ -65,7 +66,7 @@ def test_a_choice_describes_its_work_and_explain_shows_what_was_taken():
     (choice,) = (each for each in asked if each.kind == "unroll")
     assert (choice.device, choice.ops, choice.dtype) == ("cpu", ("aten.sum.dim_IntList",), torch.float64)
     assert (choice.shape, choice.inner, choice.phase, choice.reads, choice.writes) == ((5,), (999,), 0, 39960, 40)
-    assert "fold sum" in choice.loops and "copy < 2" in report.kernels[0].source
+    assert "fold sum" in choice.loops and configs(report)[0].unroll == {0: 2}
     assert "with unroll of phase 0 = 2 (default 4)" in str(report)
     (kernel,) = json.loads(report.to_json())["kernels"]
     assert {"kind": "unroll", "pick": 2, "options": [4, 1, 2, 8], "about": "phase 0"} in kernel["choices"]

@@ -19,7 +19,7 @@ from refcompiler.capture.backend import Backend, capture
 from refcompiler.options import Options
 from refcompiler.pipeline import compile_captured
 from refcompiler.runtime.batches import batch_launches
-from refcompiler.runtime.draws import Draws
+from refcompiler.runtime.rng_state import RngState
 from refcompiler.torch_internals import peer
 from refcompiler.workbench.compare.precision import in_double_precision
 from refcompiler.workbench.compare.table import Comparison, Row
@@ -193,7 +193,7 @@ class _Contest:
         if report.graph_breaks:
             self.notes.append("The function has graph breaks, so some of it runs in eager mode. `explain` lists them.")
 
-    def _exact(self, task: Task, changing: list[int], drawn: Draws | None) -> Results | str:
+    def _exact(self, task: Task, changing: list[int], drawn: RngState | None) -> Results | str:
         """The results in double precision, or why there are none."""
         try:
             with self.sandbox.entered(wide=True) as trial, in_double_precision():
@@ -206,7 +206,7 @@ class _Contest:
             return "draws other random numbers in fp64"
         return exact
 
-    def _judge(self, task: Task, changing: list[int], drawn: Draws | None) -> str:
+    def _judge(self, task: Task, changing: list[int], drawn: RngState | None) -> str:
         """Fills in the errors, and returns what they are measured against."""
         exact = self._exact(task, changing, drawn)
         if isinstance(exact, str):

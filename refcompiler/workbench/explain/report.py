@@ -55,7 +55,7 @@ class KernelReport:
     loops: str = field(repr=False)
     bytes_moved: int  # by one launch, which reads or writes each element once
     bytes_written: int  # of those
-    bytes_reread: int  # beyond those, by the later sweeps over rows that are too long to hold
+    bytes_reread: int  # beyond those, by the later passes over rows that are too long to hold
     programs: int | None  # the size of its grid, on a GPU
     flops: int  # of one launch
     # With `measure=True`: the time of one launch, and the share that it reaches of the rate that binds it.

@@ -23,7 +23,7 @@ from refcompiler.ir.plan import Launch
 from refcompiler.ir.program import Boundary, Origin
 from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph, compile_aten, compile_captured
-from refcompiler.runtime.draws import Draws
+from refcompiler.runtime.rng_state import RngState
 from refcompiler.torch_internals import Boxed, copy_of_graph
 from refcompiler.workbench.verify.findings import STAGES, Finding
 from refcompiler.workbench.verify.lowering import check_lowering
@@ -156,31 +156,31 @@ class _CapturedCheck:
             check_pass(name_of(function), before, after, args)
         if isinstance(compiled, Finding):
             raise compiled
-        draws = Draws()
+        rng_state = RngState()
         with as_traced():
-            with draws.again():
+            with rng_state.again():
                 machine = check_lowering(compiled, copied(args))
             for function, program in zip(self.options.extensions.loop_passes, compiled.passed, strict=True):
-                machine = check_loop_pass(name_of(function), compiled, machine.program, program, args, draws)
-            check_plan(compiled, machine, args, draws)
+                machine = check_loop_pass(name_of(function), compiled, machine.program, program, args, rng_state)
+            check_plan(compiled, machine, args, rng_state)
 
     def run(self, args: Sequence[Any]) -> Verification:
-        self.found, self.autocast, draws = [], internals.autocast_state(), Draws()
+        self.found, self.autocast, rng_state = [], internals.autocast_state(), RngState()
         decomposed = DecompositionCheck(decompositions.table(self.options.extensions))
-        want = observe(self.original, args, draws)  # if this raises, so does the user's program
+        want = observe(self.original, args, rng_state)  # if this raises, so does the user's program
         try:
             if isinstance(self.traced, Finding):
                 raise self.traced
             try:
                 with decomposed.watching():
-                    observe(self.original, args, draws)
+                    observe(self.original, args, rng_state)
                 decomposed.conclude(self.atens)
-                got = observe(self.traced, args, draws)
+                got = observe(self.traced, args, rng_state)
             except Finding:
                 raise
             except Exception as error:
                 raise Finding.of_crash("functionalize", error) from error
-            check_trace(self.original, args, draws, (got, want), precision_of(self.atens))
+            check_trace(self.original, args, rng_state, (got, want), precision_of(self.atens))
         except Finding as finding:
             self.found.append(_described(Verification(), finding, None, []))
         if not (first := _first_wrong(self.found)).ok:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from refcompiler import torch_internals as internals
 from refcompiler.ir.ops import HALVES, OPS, compute_dtype
 from refcompiler.ir.program import flat, map_tree
-from refcompiler.runtime.draws import Draws
+from refcompiler.runtime.rng_state import RngState
 from refcompiler.workbench.differences import distance, mismatch, numbers
 from refcompiler.workbench.verify.replay import copied, floats_in
 
@@ -63,11 +63,13 @@ class Judge:
         self._reference, self._inputs, self._precision, self._widen = reference, inputs, precision, widen
 
     @classmethod
-    def of_call(cls, op: Callable[..., Any], given: Any, draws: Draws, precision: torch.dtype, widen: bool) -> Judge:
+    def of_call(
+        cls, op: Callable[..., Any], given: Any, rng_state: RngState, precision: torch.dtype, widen: bool
+    ) -> Judge:
         """`given` are its args and kwargs."""
 
         def reference(arguments: Any) -> list[Any]:
-            with draws.again():
+            with rng_state.again():
                 return list(flat(op(*arguments[0], **arguments[1])))
 
         return cls(reference, given, precision, widen)

@@ -19,7 +19,7 @@ from refcompiler.ir.array import Array
 from refcompiler.ir.evaluate import Machine
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host
-from refcompiler.runtime.draws import Draws
+from refcompiler.runtime.rng_state import RngState
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 
@@ -71,7 +71,7 @@ def _run_node(
     """The node's result by our steps. Later nodes get that, so that differences in rounding never add up."""
     op: Any = node.target
     given: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    lowered, draws = graph.nodes[node], Draws()
+    lowered, rng_state = graph.nodes[node], RngState()
     for step in steps:
         machine.run(step)
     if op is internals.USER_KERNEL_ON_COPIES:
@@ -86,13 +86,13 @@ def _run_node(
         return given[0][1].to(given[0][0].dtype)
     if lowered is None:
         return None
-    with draws.again():
+    with rng_state.again():
         result = op(*given[0], **given[1])
     if op is operator.getitem or not any(isinstance(x, Array) for x in pg.flat(lowered)):
         return result
     # One op on halves computes in float32. Where eager's kernel does not, the float64 run shows it.
     precision = torch.float64 if coarsest([given, result]) == torch.float64 else torch.float32
-    judge = Judge.of_call(op, given, draws, precision, widen=True)
+    judge = Judge.of_call(op, given, rng_state, precision, widen=True)
     draws_its_own = graph.executable.options.numerics == "fast" and torch.Tag.nondeterministic_seeded in op.tags
     used = {user.args[1] for user in node.users} if isinstance(lowered, list | tuple) else {0}
     results = list(pg.flat(result))

@@ -27,7 +27,7 @@ from refcompiler.ir.tile.evaluate import evaluate_function
 from refcompiler.ir.tile.verify import verify_function
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host, printer
-from refcompiler.runtime.draws import Draws
+from refcompiler.runtime.rng_state import RngState
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.lowering import is_unset
@@ -38,13 +38,13 @@ _GRAPH_TREE_CALLS = 3  # a warm-up, a recording and a replay
 
 
 def check_loop_pass(
-    name: str, graph: CompiledGraph, before: pg.Program, after: pg.Program, inputs: Sequence[Any], draws: Draws
+    name: str, graph: CompiledGraph, before: pg.Program, after: pg.Program, inputs: Sequence[Any], rng_state: RngState
 ) -> Machine:
     """Returns the evaluator once it has run the new program, which is what the plan was made of."""
 
     def run(program: pg.Program, given: Sequence[Any]) -> Machine:
         machine = Machine(program, copied(list(given)), host.operator)
-        with draws.again():
+        with rng_state.again():
             for step in program.steps:
                 machine.run(step)
         return machine
@@ -63,14 +63,14 @@ def _results(graph: CompiledGraph, machine: Machine) -> list[Any]:
     return outputs + [machine.known[x] for x in graph.program.inputs if getattr(x, "name", None) in graph.plan.mutated]
 
 
-def check_plan(graph: CompiledGraph, machine: Machine, inputs: Sequence[Any], draws: Draws) -> None:
+def check_plan(graph: CompiledGraph, machine: Machine, inputs: Sequence[Any], rng_state: RngState) -> None:
     """`machine` has run the lowered program on copies of `inputs`, from the same `draws`."""
     checked = _Interception(graph, machine).link()
     executable = graph.executable
 
     def run(function: Callable[[list[Any]], Any], given: Sequence[Any]) -> list[Any]:
         args = copied(list(given))
-        with draws.again():
+        with rng_state.again():
             results = list(pg.flat(function(list(args))))
         # The rest of a forward's results are saved for its backward, and some library calls leave parts of them unset.
         return [*results, *(x for name, x in zip(graph.plan.inputs, args, strict=True) if name in graph.plan.mutated)]
@@ -211,10 +211,10 @@ class _Interception:
         return 0
 
     def _call(self, call: pl.Call, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        draws, results = Draws(), function(*args, **kwargs)
+        rng_state, results = RngState(), function(*args, **kwargs)
         filled = [x.tensor for x in (*call.args[:1], call.kwargs.get("out")) if isinstance(x, pl.View)]
         names = filled[-1:] if call.results is None else list(pg.flat(call.results))
-        judge = Judge.of_call(function, (args, kwargs), draws, coarsest([args, kwargs]), widen=False)
+        judge = Judge.of_call(function, (args, kwargs), rng_state, coarsest([args, kwargs]), widen=False)
         for number, (name, got) in enumerate(zip(names, pg.flat(results), strict=False)):
             for step, value in self.writers.get(name, ())[:1]:
                 if value not in self.right or not isinstance(step, pg.Extern) or call.aliases or got is None:

@@ -12,7 +12,7 @@ from torch import fx
 from refcompiler import torch_internals as internals
 from refcompiler.capture.origins import origin_of
 from refcompiler.ir.program import flat
-from refcompiler.runtime.draws import Draws
+from refcompiler.runtime.rng_state import RngState
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.replay import as_traced, copied, run_aten
@@ -22,13 +22,13 @@ def precision_of(graphs: Sequence[fx.GraphModule]) -> torch.dtype:
     return coarsest([node.meta.get("val") for each in graphs for node in each.graph.nodes])
 
 
-def observe(function: Callable[..., Any], inputs: Sequence[Any], draws: Draws) -> dict[str, Any]:
+def observe(function: Callable[..., Any], inputs: Sequence[Any], rng_state: RngState) -> dict[str, Any]:
     """Runs on copies, forward and then backward from seeded gradients, and returns all that a caller could see."""
     leaves, mode = copied(list(inputs)), torch.is_grad_enabled()
     # A leaf may not be changed in place, and the real input may be no leaf.
     inner = [isinstance(x, torch.Tensor) and not x.is_leaf for x in inputs]
     args = [internals.as_non_leaf(x) if is_inner else x for x, is_inner in zip(leaves, inner, strict=True)]
-    with draws.again(), torch.set_grad_enabled(mode):
+    with rng_state.again(), torch.set_grad_enabled(mode):
         seen = {f"output {k}": x for k, x in enumerate(flat(function(*args)))}
         seen |= {f"input {k} afterwards": x for k, x in enumerate(args) if isinstance(x, torch.Tensor)}
         live = [x for name, x in seen.items() if name.startswith("output") and getattr(x, "requires_grad", False)]
@@ -52,12 +52,12 @@ class DecompositionCheck:
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op not in self._table or self._wrong or internals.mutates_arguments(op):
             return op(*args, **kwargs)
-        draws, want = Draws(), op(*args, **kwargs)
+        rng_state, want = RngState(), op(*args, **kwargs)
         with as_traced():
-            with draws.again():
+            with rng_state.again():
                 got = self._table[op](*args, **kwargs)
             if got is not NotImplemented:
-                judge = Judge.of_call(op, (args, kwargs), draws, coarsest([args, want]), widen=True)
+                judge = Judge.of_call(op, (args, kwargs), rng_state, coarsest([args, want]), widen=True)
                 if problem := judge.first_difference([got], [want]):
                     self._wrong.append((op, problem))
         return want
@@ -72,7 +72,7 @@ class DecompositionCheck:
 def check_trace(
     captured: fx.GraphModule,
     inputs: Sequence[Any],
-    draws: Draws,
+    rng_state: RngState,
     seen: tuple[Mapping[str, Any], Mapping[str, Any]],
     precision: torch.dtype,
 ) -> None:
@@ -80,16 +80,16 @@ def check_trace(
     got, want = seen
     if got.keys() != want.keys():
         raise Finding("functionalize", f"only one of eager and its trace has {min(got.keys() ^ want.keys())}")
-    judge = Judge(lambda given: list(observe(captured, given, draws).values()), list(inputs), precision)
+    judge = Judge(lambda given: list(observe(captured, given, rng_state).values()), list(inputs), precision)
     if problem := judge.first_difference([got[name] for name in want], list(want.values()), list(want)):
         raise Finding("functionalize", f"the ATen graphs differ from eager: {problem}")
 
 
 def check_pass(name: str, before: fx.GraphModule, after: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    draws = Draws()
+    rng_state = RngState()
 
     def run(graph: fx.GraphModule, given: Sequence[Any]) -> list[Any]:
-        with draws.again():
+        with rng_state.again():
             return list(flat([run_aten(graph, args := copied(list(given))), args]))
 
     judge = Judge(functools.partial(run, before), list(inputs), precision_of([before, after]))

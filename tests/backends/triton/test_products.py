@@ -30,7 +30,7 @@ def test_products_and_their_epilogues(target, dtype, dynamic):
     if target.name == "cpu":
         pytest.skip("the CPU has its own products")
     report = target.check(layer, *operands(dtype), tolerance=0, mode=MODE, dynamic=dynamic)
-    generated = sum("tl.dot" in kernel.source for kernel in report.kernels)
+    generated = sum("dot(" in kernel.loops for kernel in report.kernels)
     assert generated + len(report.library_calls) == 2 and (generated == 2 or not target.emulate)
 
 
@@ -54,7 +54,7 @@ def test_the_library_is_timed_with_the_epilogue_and_keeps_what_it_wins(dynamic):
     assert {(call.op, call.reason) for call in report.library_calls} == {
         ("aten.addmm.default", "it took 2.0 µs, and a generated kernel 3.0")
     }
-    assert sum(kernel.launches for kernel in report.kernels if "tl.dot" in kernel.source) == 2
+    assert sum(kernel.launches for kernel in report.kernels if "dot(" in kernel.loops) == 2
 
 
 def test_other_modes_call_the_library():

@@ -1,4 +1,4 @@
-"""What the passes over convolutions share: how a call's windows move, and the gradient of its bias."""
+"""What the passes over convolutions share: a call's geometry, and the gradient of its bias."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from refcompiler.ir.index import Index
 FORWARD, BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
 
 
-class Walk(NamedTuple):
+class Geometry(NamedTuple):
     """How windows move along one dimension of an image."""
 
     size: int  # of the filter
@@ -49,7 +49,7 @@ class Walk(NamedTuple):
         return ix.add(self.start(ix.sub(windows, 1), self.phases - 1), (self.taps - 1) * self.dilation + 1)
 
 
-def walks_of(call: pg.Extern) -> list[Walk]:
+def geometry_of(call: pg.Extern) -> list[Geometry]:
     """One for each dimension of the image. None unless it is a valid convolution, or its gradient, that we may take."""
     if call.op.path not in (FORWARD, BACKWARD) or not call.writes or call.stays:
         return []
@@ -66,7 +66,7 @@ def walks_of(call: pg.Extern) -> list[Walk]:
     channels = filters.shape[0] if transposed else filters.shape[1] * groups
     if image.shape[1] != channels or (isinstance(bias, pg.Ref) and bias.shape != first.shape[1:2]):
         return []
-    return [Walk(*each, transposed) for each in zip(filters.shape[2:], strides, pads, dilations, strict=True)]
+    return [Geometry(*sizes, transposed) for sizes in zip(filters.shape[2:], strides, pads, dilations, strict=True)]
 
 
 def only_for(call: pg.Extern, results: list[Any]) -> pg.Extern:

@@ -11,7 +11,7 @@ import torch
 from refcompiler.ir.program import flat
 
 
-class Draws:
+class RngState:
     """The state, as it is now, of some generators and, unless `only` those, of the CPU's and any accelerator's."""
 
     def __init__(self, generators: Sequence[torch.Generator] = (), only: bool = False) -> None:
@@ -23,7 +23,7 @@ class Draws:
             if getattr(module, "is_initialized", bool)() and hasattr(module, "get_rng_state_all"):
                 self._states.append((module.set_rng_state_all, module.get_rng_state_all()))
 
-    def is_at(self, other: Draws) -> bool:
+    def is_at(self, other: RngState) -> bool:
         own, others = (flat([state for _, state in each._states]) for each in (self, other))
         return all(map(torch.equal, own, others))
 
@@ -34,7 +34,7 @@ class Draws:
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
         """Draws the same numbers once more, and leaves the generators as it found them."""
-        now = Draws(*self._about)
+        now = RngState(*self._about)
         self.rewind()
         try:
             yield

@@ -1,10 +1,10 @@
 """Turns the rows of a vector over in registers, where each lane is a row and so reads or writes with a stride.
 
-    for i1 < 6:                                      turn in: turned0[i1] = x[6*i0 + i1], for all lanes at once
+    for i1 < 6:                                      transpose: transposed0[i1] = x[6*i0 + i1], for all lanes at once
         total = fold sum(x[6*i0 + i1])      ->       for i1 < 6:
-                                                         total = fold sum(turned0[i1])
+                                                         total = fold sum(transposed0[i1])
 
-The turned copy is scratch, whose lanes lie side by side. So any position in it is one plain vector, also a position
+The transposed copy is scratch, whose lanes lie side by side. So any position in it is one plain vector, also a position
 that is read from data, as long as all the rows share it.
 """
 
@@ -101,12 +101,12 @@ def windows(kernel: kn.Kernel, width: int) -> dict[tuple[ex.Value, Index], Windo
             groups[access.buffer, start].append(access)
     found: dict[tuple[ex.Value, Index], Window] = {}
     for number, ((buffer, start), group) in enumerate(groups.items()):
-        if window := _window(kernel, start, group, f"turned{number}", width):
+        if window := _window(kernel, start, group, f"transposed{number}", width):
             found |= {(buffer, access.address): window for access in group}
     return found
 
 
-def turned(kernel: kn.Kernel, width: int) -> tuple[kn.Kernel, list[Window]]:
+def into_lanes(kernel: kn.Kernel, width: int) -> tuple[kn.Kernel, list[Window]]:
     """The kernel with scratch in place of its strided accesses, and the windows to copy before and after each row."""
     if not (found := windows(kernel, width)):
         return kernel, []

@@ -1,7 +1,7 @@
-"""Gives independent pointwise kernels one launch, such as an optimizer's updates of many small tensors.
+"""Horizontal fusion: gives independent pointwise kernels one launch, as for an optimizer's many small tensors.
 
     launch kernel0(a); launch kernel1(a, x); launch kernel0(b); launch kernel2(b, y)
-        ->      launch bundle0(a, b); launch bundle1(a, x, b, y)
+        ->      launch fused0(a, b); launch fused1(a, x, b, y)
 
 Only launches that follow one another are regrouped, so no result waits in memory across other work.
 """
@@ -19,12 +19,12 @@ from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.schedule.in_place import shared_storage
 
-_MOST_NODES = 2500  # in one bundle, so that it builds in a few seconds
+_MOST_NODES = 2500  # in one group, so that it builds in a few seconds
 _MOST_FLATTENED = 1 << 20  # elements; more take longer than the launch that would be saved
 
 
 @dataclass
-class _Bundle:
+class _Fused:
     launches: list[pl.Launch] = field(default_factory=list)
     allocations: list[pl.Instruction] = field(default_factory=list)
     touched: set[str] = field(default_factory=set)
@@ -32,27 +32,27 @@ class _Bundle:
     nodes: int = 0
 
 
-def bundle_launches(
+def fuse_horizontally(
     plan: pl.Plan, program: pg.Program, targets: Targets, names: dict[tuple[str, kn.Kernel], str]
 ) -> pl.Plan:
     views = {view.name: {root.name for root in roots} for view, roots in shared_storage(program).items()}
     kernels, done = dict(plan.kernels), list[pl.Instruction]()
-    bundles: list[_Bundle] = []
+    groups: list[_Fused] = []
     allocations: list[pl.Instruction] = []
 
     def finish() -> Iterator[pl.Instruction]:
-        for bundle in bundles:
-            yield from bundle.allocations
-            yield _joined(bundle.launches, kernels, names) if len(bundle.launches) > 1 else bundle.launches[0]
+        for group in groups:
+            yield from group.allocations
+            yield _joined(group.launches, kernels, names) if len(group.launches) > 1 else group.launches[0]
         yield from allocations
-        bundles.clear()
+        groups.clear()
         allocations.clear()
 
     for instruction in plan.instructions:
         if isinstance(instruction, pl.Allocate):
             allocations.append(instruction)
         elif isinstance(instruction, pl.Launch) and (most := _most_tensors(instruction, kernels, targets)):
-            _place(instruction, plan, bundles, views, most).allocations += allocations
+            _place(instruction, plan, groups, views, most).allocations += allocations
             allocations.clear()
         else:
             done += [*finish(), instruction]
@@ -67,12 +67,12 @@ def _most_tensors(launch: pl.Launch, kernels: Mapping[str, kn.Kernel], targets: 
     if device is None or len(kernel.phases) != 1 or kernel.phases[0].inner:
         return 0
     is_plain = all(isinstance(statement, kn.Let | kn.Store) for statement in kernel.statements)
-    most = device.capabilities.most_bundled_tensors
+    most = device.capabilities.most_horizontal_tensors
     return most if most and is_plain and not kernel.can_fault and not _needs_tiles(kernel) else 0
 
 
 def _needs_tiles(kernel: kn.Kernel) -> bool:
-    """A bundle takes each member's axes flattened. That is slower for one with several, if it is large or if an access
+    """A fused kernel takes each member's axes flattened. That is slower for one with several, if it is large or if an access
     jumps along the fastest axis."""
     if len(kernel.outer) > 1 and ix.estimate(ix.mul(*kernel.outer), kernel.hints) > _MOST_FLATTENED:
         return True
@@ -82,25 +82,23 @@ def _needs_tiles(kernel: kn.Kernel) -> bool:
     return rank > 1 and any(ix.stride_of(address, ix.axis(rank - 1)) not in (0, 1, -1) for address in addresses)
 
 
-def _place(
-    launch: pl.Launch, plan: pl.Plan, bundles: list[_Bundle], views: Mapping[str, set[str]], most: int
-) -> _Bundle:
-    """Puts a launch into the first bundle that has room, after all those that it depends on."""
+def _place(launch: pl.Launch, plan: pl.Plan, groups: list[_Fused], views: Mapping[str, set[str]], most: int) -> _Fused:
+    """Puts a launch into the first group that has room, after all those that it depends on."""
     touched = set(launch.tensors).union(*(views.get(name, ()) for name in launch.tensors))
     kernel, written = plan.kernels[launch.kernel], set(plan.writes(launch))
-    needed = (k for k, other in enumerate(bundles, 1) if other.written & touched or other.touched & written)
-    for bundle in [*bundles[max(needed, default=0) :], _Bundle()]:
-        if not bundle.launches:
-            bundles.append(bundle)
+    needed = (k for k, other in enumerate(groups, 1) if other.written & touched or other.touched & written)
+    for group in [*groups[max(needed, default=0) :], _Fused()]:
+        if not group.launches:
+            groups.append(group)
             break
-        fits = len(bundle.touched | touched) <= most and bundle.nodes + len(kernel.nodes) <= _MOST_NODES
-        if fits and bundle.launches[0].device == launch.device:
+        fits = len(group.touched | touched) <= most and group.nodes + len(kernel.nodes) <= _MOST_NODES
+        if fits and group.launches[0].device == launch.device:
             break
-    bundle.launches.append(launch)
-    bundle.touched |= touched
-    bundle.written |= written
-    bundle.nodes += len(kernel.nodes)
-    return bundle
+    group.launches.append(launch)
+    group.touched |= touched
+    group.written |= written
+    group.nodes += len(kernel.nodes)
+    return group
 
 
 def _joined(
@@ -117,7 +115,7 @@ def _joined(
         phases.append(kn.Phase(kernel.outer, tuple(kn.rewritten(s, rewrite, renamed) for s in kernel.statements)))
     scalars = tuple(sorted({symbol for kernel in members for symbol in kernel.scalars}, key=str))
     hints = {symbol: hint for kernel in members for symbol, hint in kernel.hints.items()}
-    kernel = kn.Kernel(tuple(buffers.values()), scalars, (), (), tuple(phases), hints, is_bundle=True)
+    kernel = kn.Kernel(tuple(buffers.values()), scalars, (), (), tuple(phases), hints, is_horizontal=True)
     device, ops = launches[0].device, launches[0].kernel.partition("_")[2]
     name = names.setdefault((device.type, kernel), f"kernel{len(names)}_{ops}_many")
     kernels[name] = kernel
