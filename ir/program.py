@@ -214,7 +214,8 @@ class Reduce(Folding):
 class SplitReduce(Reduce):
     """Leaves a reduction unfinished. Its outputs have a first dimension more, over which they combine to the result.
 
-    Which terms go into which partial result is for the kernel to say, so a kernel with other work on the same rows can do it.
+    Which terms go into which partial result is for the kernel to say, so a kernel with other work on the same
+    rows can do it.
     """
 
     @property
@@ -224,7 +225,7 @@ class SplitReduce(Reduce):
 
 @dataclass(frozen=True, eq=False)
 class Product(Loop):
-    """A matrix product: the sum of left * right over the `reduced` extents, whose axes follow those of the output.
+    """A contraction: the sum of left * right over the `reduced` extents, whose axes follow those of the output.
 
     Its columns are the output's fastest dimension in memory, and `left` does not depend on them. Results are finished
     a tile at a time or, `by_rows`, a block of whole rows at a time, so that they can be reduced and multiplied again.
@@ -238,11 +239,17 @@ class Product(Loop):
     panel: int = 0  # what the device's `product_panel` said
     across_rows: bool = False  # whether, by rows, it is the axis that it sums that makes the rows
     tf32: bool = False  # whether float32 operands may be rounded to TF32
+    has_windows: bool = False  # whether an operand is a window that moves over an image, as in a convolution
     computes = "left", "right"
 
     @property
     def extents(self) -> Shape:
         return self.output.shape + self.reduced
+
+
+def sums_a_window(step: Step) -> bool:
+    """Whether it is a convolution's product. That for the filters' gradient has windows too, but sums over pixels."""
+    return isinstance(step, Product) and step.has_windows and len(step.reduced) > 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,27 +21,14 @@ def emit(name: str, kernel: Kernel, machine: Machine) -> KernelSource:
     elif config.microkernel == "gemm":
         settings["product_lanes"] = config.panel // gemm.TILE_VECTORS[config.panel]
     if kernel.dots:
-        return KernelSource(name, _text(Printer(name, passes.for_printing(kernel, config), config)), settings)
+        return KernelSource(name, Printer(name, passes.for_printing(kernel, config), config).text(), settings)
     return KernelSource(name, _loops(name, kernel, config), settings)
-
-
-def _text(writer):  # TEMPORARY
-    text = writer.text()
-    from refcompiler.backends.c import toolchain
-
-    assert (
-        writer.w.widest == 4
-        or writer.config.lanes < toolchain.find().vector_bytes // 4
-        or writer.config.lanes in (2, 16)
-        or "avx512" in __import__("os").environ.get("PYTEST_CURRENT_TEST", "")
-    ), "WIDEST"
-    return text
 
 
 def _loops(name: str, kernel: Kernel, config: CpuConfig) -> str:
     plan, slack = vectorized(kernel, config.lanes, config.across_rows)
     if config.for_long_rows is None:
-        return _text((scatter.ScatterWriter if scatter.moves_rows(kernel) else KernelWriter)(name, plan, config))
+        return (scatter.ScatterWriter if scatter.moves_rows(kernel) else KernelWriter)(name, plan, config).text()
     # Two kernels, and an entry point that chooses between them by a size.
     across = KernelWriter(f"{name}_across", plan, config)
     along = _loops(f"{name}_along", kernel, config.for_long_rows)
@@ -50,5 +37,5 @@ def _loops(name: str, kernel: Kernel, config: CpuConfig) -> str:
         f"return {across.w.size(slack)} >= 0 ? {name}_across(args) : {name}_along(args);",
     ]
     return (
-        _text(across) + along + f"i32 {name}(const i64 *args) {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
+        across.text() + along + f"i32 {name}(const i64 *args) {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
     )

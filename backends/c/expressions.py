@@ -72,7 +72,6 @@ class ExpressionWriter:
         self.all_lanes = f"ALL_x{width}"
         self.scalar, self.vector = Spelling(0, width), Spelling(width, width)
         self.extents: Shape = kernel.outer  # of the phase being written
-        self.widest = 4  # the bytes in the widest lane so far
         self.ahead: dict[tuple[ex.Value, Index], Index] = {}  # what to prefetch along with an access
         self._numbers = itertools.count()
 
@@ -90,12 +89,10 @@ class ExpressionWriter:
 
     def declare(self, block: Block, dtype: torch.dtype, is_vector: bool, text: str, name: str = "") -> Code:
         name = name or self.fresh()
-        self.widest = max(self.widest, dtype.itemsize if is_vector else 0)
         block.lines.append(f"{self.spell(is_vector).type(dtype)} {name} = {text};")
         return Code(name, is_vector, block)
 
     def as_vector(self, code: Code, dtype: torch.dtype) -> str:
-        self.widest = max(self.widest, dtype.itemsize)
         return code.text if code.is_vector else self.vector.splat(dtype, code.text)
 
     def write(self, node: ex.Expr, block: Block, name: str = "") -> Code:
@@ -140,8 +137,6 @@ class ExpressionWriter:
             block.lines.append(f"if ({failed}) fault |= {int(node.fault)};")
             return is_vector, spell.op("where", node.dtype, args)
         if isinstance(node, ex.Op):
-            if spelling.is_approximated(node.name, node.dtype):
-                self.widest = max(self.widest, node.dtype.itemsize)
             return is_vector, spell.op(node.name, operands[-1].dtype, args)
         match node:  # a table of 16 looks at a lane's low bits alone
             case ex.Cast(ex.Op("and", (bits, ex.Const(15))), torch.float32) if is_vector and self.width == 16:
@@ -194,7 +189,6 @@ class ExpressionWriter:
 
     def by_lanes(self, dtype: torch.dtype, block: Block, scalar: str) -> str:
         """A vector that is filled one lane at a time."""
-        self.widest = max(self.widest, dtype.itemsize)
         sign = "-" if dtype == torch.bool else ""
         is_full = block.on == f"ALL_x{self.width}"
         loop = f"UNROLL for (i64 l = 0; l < {self.width}; l++)" if is_full else f"EACH_LANE(l, {block.on})"

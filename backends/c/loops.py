@@ -208,7 +208,6 @@ class KernelWriter(TaskWriter):
             if distance := prefetch.for_window(window, self.kernel, w.width):
                 ahead = f"&{buffer.name}[{w.index(ix.add(start, distance), block)} + {w.width} * j]"
                 w.prefetch(block, ahead, way == "OUT", f"for (i64 j = 0; j < {w.size(span)}; j++)")
-            w.widest = max(w.widest, buffer.dtype.itemsize)
             room = self.w.size(buffer.shape[0]) if way == "IN" else 0 if is_read else f"stop - {block.lane}"
             names = f"{w.vector.type(buffer.dtype)}, {w.vector.in_memory(buffer.dtype)}, {copy.name}, {buffer.name}"
             place = ", ".join(w.index(index, block) for index in (start, stride, span))
@@ -222,7 +221,6 @@ class KernelWriter(TaskWriter):
         rows = block.child([axis], conditional=True)
         for load in self.transposed:
             tile, vector = w.fresh("tile"), w.vector.type(load.dtype)
-            w.widest = max(w.widest, load.dtype.itemsize)
             on = self.w.all_lanes if even else f"first_x{w.width}({height})"
             read = f"load_{w.vector.in_memory(load.dtype)}(&{load.value.name}[{w.index(load.at[0], block, 'l')}], {on})"
             if block.on != self.w.all_lanes:

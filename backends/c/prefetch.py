@@ -11,8 +11,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from refcompiler.backends.c.nodes import Lanes, Prefetch
+from refcompiler.backends.c.transposes import Window
 from refcompiler.backends.c.tuning import TUNING
-from refcompiler.backends.c.turning import Window
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn

@@ -110,7 +110,7 @@ class Printer:
             loops[block] = size_of(ix.ceildiv(longest, kernel.splits) if block == "XBLOCK" else longest)
         held = max((x.block for x in self.config.inner.values() if x.held and not kernel.dots), default=1)
         entry = Entry(name, grid, loops, held, self.config.candidates, copies, float8=self.body.converts_float8)
-        # What a chain computes from a block's first position is the same for the whole block only up to its largest size.
+        # What a chain computes from a block's first position holds for the whole block only up to the largest size.
         named = set().union(*(s.reads for s in tl.walk(self.function.body) if not isinstance(s, tl.Compound)))
         blocks = (str(axis.block) for axis in self.function.axes if axis.first in named and not kernel.is_product)
         entry = replace(entry, largest={block: self.config.largest(block) for block in blocks})

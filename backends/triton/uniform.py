@@ -1,6 +1,7 @@
 """Finds what is the same at all the positions of a block, so that it is computed once, as a scalar.
 
-A `BlockMask` of flex attention is a table with an entry for every 128 rows and columns. A tile lies within one of those.
+A `BlockMask` of flex attention is a table with an entry for every 128 rows and columns. A tile lies within
+one of those.
 
     kind = table[3*(y // 128) + r // 128]      ->      kind = table[3*(y_first // 128) + r_first // 128]
 """

@@ -17,7 +17,6 @@ from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import Boundary, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
-from refcompiler.schedule.convolutions import take_convolutions
 from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.dropout import draw_masks_first
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
@@ -30,12 +29,13 @@ from refcompiler.schedule.layout import choose_layouts
 from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.operands import settle_operands
 from refcompiler.schedule.padding import pad_library_products
-from refcompiler.schedule.products import take_products
 from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
+from refcompiler.schedule.select import select_products
 from refcompiler.schedule.short_runs import lengthen_short_runs
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 from refcompiler.schedule.splitting import split_long_reductions
 from refcompiler.schedule.steering import UNSTEERED, Steering
+from refcompiler.schedule.windows import settle_windows
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,14 @@ def _schedule(
     """`names` are the kernels so far, by device type and structure, which a graph shares with its bodies."""
     program = unroll_windows(program)
     program = remove_dead_steps(share_common_steps(program))
-    program, pins = take_products(program, targets, options.autotune, boundary.tf32, steering)
+    program, pins = select_products(program, targets, options.autotune, boundary.tf32, steering)
     program = draw_masks_first(pad_library_products(program, targets, boundary.tf32))
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     frozen = frozen_values(program, boundary.weights)
-    program = take_convolutions(settle_operands(program, targets, frozen), targets, options, frozen, steering)
+    program = settle_windows(settle_operands(program, targets, frozen), frozen, options.inlining)
     program = take_depthwise(program, targets)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)

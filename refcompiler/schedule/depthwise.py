@@ -16,10 +16,10 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range, tree_sum, where, within
+from refcompiler.ir.editor import Editor, Order
 from refcompiler.ir.index import Shape
 from refcompiler.ir.ops import FLOATS, HALVES
-from refcompiler.schedule.editor import Editor, Order
-from refcompiler.schedule.geometry import FORWARD, Geometry, geometry_of, only_for, sum_by_channel
+from refcompiler.lower.geometry import FORWARD, Geometry, geometry_of, only_for, sum_by_channel
 
 _LONG_ROW = 48
 

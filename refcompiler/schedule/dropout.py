@@ -21,8 +21,8 @@ import numpy
 
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.ops import compute_dtype
-from refcompiler.schedule.editor import Editor
 
 
 def draw_masks_first(program: pg.Program) -> pg.Program:

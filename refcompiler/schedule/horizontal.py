@@ -72,8 +72,8 @@ def _most_tensors(launch: pl.Launch, kernels: Mapping[str, kn.Kernel], targets: 
 
 
 def _needs_tiles(kernel: kn.Kernel) -> bool:
-    """A fused kernel takes each member's axes flattened. That is slower for one with several, if it is large or if an access
-    jumps along the fastest axis."""
+    """A fused kernel takes each member's axes flattened. That is slower for one with several, if it is large or if
+    an access jumps along the fastest axis."""
     if len(kernel.outer) > 1 and ix.estimate(ix.mul(*kernel.outer), kernel.hints) > _MOST_FLATTENED:
         return True
     addresses = [node.at[0] for node in kernel.nodes if isinstance(node, ex.Load)]

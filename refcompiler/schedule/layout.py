@@ -13,10 +13,10 @@ from typing import Any
 from refcompiler.backends.device import Targets
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.expr import Load, Value
+from refcompiler.ir.editor import Editor
+from refcompiler.ir.expr import Load, Value, loads
+from refcompiler.lower.geometry import BACKWARD, FORWARD
 from refcompiler.schedule.depthwise import suits_any_layout
-from refcompiler.schedule.editor import Editor
-from refcompiler.schedule.geometry import BACKWARD, FORWARD
 from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
 
 # How many of each op's leading arguments are images or filters. Its results of rank 4 follow their layout.
@@ -39,6 +39,11 @@ def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
     return refs if dtype in device.capabilities.dtypes and device.prefers_channels_last(step.op.path, dtype) else ()
 
 
+def _image_loads(product: pg.Product) -> list[Load]:
+    """A convolution's right operand is its filters. Both operands of their gradient are images."""
+    return loads([product.left]) if pg.sums_a_window(product) else product.loads
+
+
 def choose_layouts(
     program: pg.Program, targets: Targets, first_saved: int | None = None, moved_inputs: Collection[int] = ()
 ) -> tuple[pg.Program, list[int]]:
@@ -47,7 +52,9 @@ def choose_layouts(
     Outputs from number `first_saved` on go to our own backward graph, so they may be. `moved_inputs` are such values.
     """
     images = {step: refs for step in program.steps if (refs := _images(step, targets))}
-    if all(suits_any_layout(step, targets, program.hints) for step in images) and not moved_inputs:
+    products = [step for step in program.steps if isinstance(step, pg.Product) and step.has_windows]
+    windowed = {load.value for step in products for load in _image_loads(step) if len(load.value.shape) == 4}
+    if all(suits_any_layout(step, targets, program.hints) for step in images) and not (moved_inputs or windowed):
         return program, []
     saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))
     flexible = [ref for refs in images.values() for ref in refs] + [program.outputs[k] for k in saved]
@@ -57,7 +64,8 @@ def choose_layouts(
     free = flexible_ids | image_ids
     pinned = {program.root(x.value) for x in leaves if isinstance(x, pg.Ref) and id(x) not in free}
     chooser = _Chooser(program, pinned | {root for root in program.storage.values() if root in program.inputs})
-    chooser.wanted = {ref.value for refs in images.values() for ref in refs if ref.is_whole}
+    chooser.wanted = {ref.value for refs in images.values() for ref in refs if ref.is_whole} | windowed
+    chooser.by_pixels = {step.output for step in products}
 
     inputs = list(program.inputs)
     for number in moved_inputs:
@@ -76,6 +84,7 @@ class _Chooser(Editor):
     def __init__(self, program: pg.Program, pinned: set[Value]) -> None:
         super().__init__(program)
         self.pinned, self.wanted = pinned, set[Value]()
+        self.by_pixels: set[Value] = set()  # the sums of products over windows, whose channels are neighbours
         self.twins: dict[Value, Value] = {}
         self.restores: dict[Value, pg.Map] = {}  # copies back to the traced layout, held until someone needs one
         self.copies: dict[pg.Ref, Value] = {}
@@ -109,9 +118,19 @@ class _Chooser(Editor):
             self.steps.append(pg.Map(self.copies[ref], Load(value, ref.at), origins=origins))
         return pg.Ref.whole(self.copies[ref], wanted)
 
+    def _stand_in(self, filters: pg.Ref) -> tuple[pg.Ref, ...]:
+        """The filters' gradient depends on their layout alone, so their own memory may do in place of a copy."""
+        shape, value = filters.shape, filters.value
+        if not filters.is_whole or value in self.twins or self.strides[value] != ix.dense_strides(shape):
+            return ()
+        position = ix.flatten(pg.own_indices(shape), channels_last(shape))
+        return (pg.Ref(value, shape, ix.unflatten(position, shape), channels_last(shape)),)
+
     def visit(self, step: pg.Step, images: tuple[pg.Ref, ...]) -> None:
         if isinstance(step, pg.Extern) and images:
-            args = (*(self.as_channels_last(ref, step.origins) for ref in images), *step.args[len(images) :])
+            stand_ins = self._stand_in(images[2]) if step.op.path == BACKWARD and not step.results[0] else ()
+            moved = (self.as_channels_last(ref, step.origins) for ref in images[: len(images) - len(stand_ins)])
+            args = (*moved, *stand_ins, *step.args[len(images) :])
 
             def result(x: Any) -> Any:
                 return self.arrives_moved(x, step.origins) if isinstance(x, Value) and len(x.shape) == 4 else x
@@ -124,7 +143,9 @@ class _Chooser(Editor):
             )
         else:
             step = with_loads_renamed(step, self.twins)
-            if isinstance(step, pg.Map | pg.Scatter):
+            if isinstance(step, pg.Map) and len(step.output.shape) == 4 and not self.by_pixels.isdisjoint(step.reads):
+                step = replace(step, output=self.arrives_moved(step.output, step.origins))
+            elif isinstance(step, pg.Map | pg.Scatter):
                 self._follow(step)
         if not (isinstance(step, pg.Bind) and not step.origins):
             self.steps += [self.restores.pop(value) for value in step.reads if value in self.restores]

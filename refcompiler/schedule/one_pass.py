@@ -17,7 +17,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, exp
 from refcompiler.ir.combiner import Combiner
-from refcompiler.schedule.editor import Editor
+from refcompiler.ir.editor import Editor
 from refcompiler.schedule.inline import Pins, inline
 from refcompiler.schedule.nest import make_nest
 from refcompiler.schedule.simplify import remove_dead_steps

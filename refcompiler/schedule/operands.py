@@ -15,8 +15,8 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
-from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.nest import column_of
 
 _MOST_UNPACKED_ROWS = 64  # with more, each block of rows would compute the right operand again
@@ -39,7 +39,8 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
     """`frozen` values are the same on every call, so it costs nothing to store them in panels."""
     settler = _Settler(program)
     for step in program.steps:
-        if isinstance(step, pg.Product) and not step.across_rows and (device := targets(step.device)):
+        is_matrix = isinstance(step, pg.Product) and not step.across_rows and not pg.sums_a_window(step)
+        if isinstance(step, pg.Product) and is_matrix and (device := targets(step.device)):
             inlined = replace(step, origins=step.origins[:-1] or step.origins)  # a stored operand is those ops' work
             left, right = settler.left(inlined), settler.right(inlined, device.capabilities.packs_operands, frozen)
             is_bare = all(isinstance(ex.unwidened(x), ex.Load) for x in (left, right)) and right is step.right

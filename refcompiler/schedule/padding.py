@@ -21,10 +21,10 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import ALWAYS, Array, guarded, in_range
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Shape
 from refcompiler.ir.ops import HALVES
-from refcompiler.schedule.editor import Editor
-from refcompiler.schedule.products import OUT_MATMULS
+from refcompiler.lower.contractions import OUT_MATMULS
 from refcompiler.schedule.simplify import remove_dead_steps
 
 # An H100 does 2^30 multiplications in the time of a launch, and about 500 in the time that it copies a half. A product

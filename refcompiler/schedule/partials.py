@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
+from refcompiler.ir.editor import Editor, Order
 from refcompiler.ir.index import Shape
-from refcompiler.schedule.editor import Editor, Order
 
 
 def partial_results(

@@ -18,9 +18,9 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule import partials
-from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.group import Group
 
 _LONGEST_SHORT_RUN, _SMALLEST_STEP, _LANES = 48, 1 << 14, 16

@@ -18,9 +18,9 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range, non_negative, where
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
 from refcompiler.schedule import partials
-from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.group import FEWEST_CROSSED_ROWS
 from refcompiler.schedule.nest import Nest, make_nest
 from refcompiler.schedule.steering import Steering

@@ -21,8 +21,8 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index
-from refcompiler.schedule.editor import Editor
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import with_loads_renamed
 
@@ -131,7 +131,8 @@ class _Chains(Editor):
             self.open.clear()
         if not isinstance(step, pg.Map | pg.Reduce | pg.Product) or step.writes[0] in self.program.storage:
             return
-        if isinstance(step, pg.Product) and step.output.shape[-1] == 1:  # its operands have traded places
+        # A GEMV's operands have traded places, and a convolution's rows overlap.
+        if isinstance(step, pg.Product) and (step.output.shape[-1] == 1 or step.has_windows):
             return
         wide, rank = self._seen_by(step), len(step.writes[0].shape)
         if isinstance(step, pg.Map) and wide:

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import UsageError
+from refcompiler.runtime.rng_state import RngState
 
 _UNSET = object()
 # The path may also hold another environment's packages.
@@ -191,7 +192,7 @@ class Sandbox:
                     self.tensors.append(x)
                 elif type(x) is torch.Generator:
                     generators.append(x)
-        self.draws = functools.partial(Draws, generators)
+        self.draws = functools.partial(RngState, generators)
 
     @contextlib.contextmanager
     def entered(self, wide: bool = False) -> Iterator[Trial]:

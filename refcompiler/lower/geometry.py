@@ -1,4 +1,4 @@
-"""What the passes over convolutions share: a call's geometry, and the gradient of its bias."""
+"""What all that deals with convolutions shares: a call's geometry, and the gradient of its bias."""
 
 from __future__ import annotations
 
