@@ -211,7 +211,7 @@ class KernelWriter(TaskWriter):
             room = self.w.size(buffer.shape[0]) if way == "IN" else 0 if is_read else f"stop - {block.lane}"
             names = f"{w.vector.type(buffer.dtype)}, {w.vector.in_memory(buffer.dtype)}, {copy.name}, {buffer.name}"
             place = ", ".join(w.index(index, block) for index in (start, stride, span))
-            block.lines.append(f"TURN_{way}_x{w.width}({names}, {room}, {place}, {block.on})")
+            block.lines.append(f"TRANSPOSE_{way}_x{w.width}({names}, {room}, {place}, {block.on})")
 
     def _tile(self, block: Block) -> None:
         """Reads a square of each transposed input along its own fast axis, and transposes it in registers."""

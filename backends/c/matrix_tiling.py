@@ -63,7 +63,7 @@ class _Tiler:
     def __init__(self, kernel: kn.Kernel, vector_bytes: int, threads: int, choose: Choose) -> None:
         self.kernel, self.threads, self.choose, self.panel = kernel, threads, choose, gemm.panel_width(vector_bytes)
         self.w = ExpressionWriter(kernel, vector_bytes // 4)
-        if has_wide_lanes(kernel, self._lane_of):
+        if has_wide_lanes(kernel, self._lane_of) or any(map(self._has_wide_operand, kernel.phases)):
             self.w = self.w.with_width(vector_bytes // 8)
         self.rows, self.first = self.typical(kernel.rows), kernel.phases[0]
 
@@ -75,6 +75,14 @@ class _Tiler:
         if phase.dot:
             return Operand(self.w, Matrix.in_kernel(kernel, phase), ALIGNMENT).axis
         return ix.axis(len(kernel.outer + phase.inner) - 1) if phase.inner or kernel.is_product else None
+
+    def _has_wide_operand(self, phase: kn.Phase) -> bool:
+        """An operand that differs from row to row is computed before its product, with the lanes along its row."""
+        if (dot := phase.dot) is None:
+            return False
+        rank = len(self.kernel.outer)
+        lanes = [(dot.left, ix.axis(rank + len(phase.inner) - 1)), *[(dot.right, ix.axis(rank))] * dot.crosses_rows]
+        return any(x.dtype.itemsize > 4 and lane in x.symbols for operand, lane in lanes for x in ex.walk([operand]))
 
     def _config(self, rows: int, columns: int | None, inner: dict[Shape, Blocking], work: Index) -> CpuConfig:
         kernel = self.kernel

@@ -125,9 +125,9 @@ class Printer(TaskWriter):
                 self._finish(folds, block, False)
             case Lanes(axis, body, copies):
                 folds = self._start(body, block, True, copies, ix.ceildiv(axis.block, w.width))
-                span, accumulators = (str(axis.first), str(axis.end)), [self.accumulators[x] for x in folds]
+                ends, accumulators = (str(axis.first), str(axis.end)), [self.accumulators[x] for x in folds]
                 each = lambda inside, copy: self.statements(body, inside, copy)  # noqa: E731
-                vector_loops(w, block, axis.symbol, span, axis.extent, copies, each, accumulators)
+                vector_loops(w, block, axis.symbol, ends, axis.extent, copies, each, accumulators)
                 self._finish(folds, block, True)
             case Routine():
                 s.write(w, block)

@@ -109,15 +109,19 @@ def _rows_are_bounded(
     wide: tl.Axis,
     into: list[tl.Statement],
 ) -> ex.Expr:
-    """Of the rows in memory that further products take, as a backward takes the incoming gradient."""
+    """Of the rows that further products take, as a backward takes the incoming gradient.
+
+    It is the operand that counts, and not what it is made of: the gradient of a logarithm divides by a tiny number.
+    """
     statements = list(tl.walk(function.body))
     operands = [(product.dot.left, product.dot.axis) for product in products if product.dot.axis != wide]
     operands += [(s.dot.right, s.dot.columns) for s in statements if isinstance(s, gemm.AddAcrossRows)]
     expand, in_rows = written_out(statements), ex.TRUE
-    for load, axis in dict.fromkeys((load, axis) for x, axis in operands for load in ex.loads([expand(x)])):
-        is_plain = load.value in b.kernel.buffers and load not in ex.lazy([expand(x) for x, _ in operands])
-        if is_plain and load.dtype.is_floating_point and not any(isinstance(x, ex.Var) for x in ex.walk([load])):
-            in_rows = ex.op("and", in_rows, b.reduce(into, "bounded", "min", is_bounded(load), axis))  # type: ignore[assignment]
+    for operand, axis in dict.fromkeys((expand(x), axis) for x, axis in operands):
+        is_in_memory = all(load.value in b.kernel.buffers for load in ex.loads([operand]))
+        if not is_in_memory or any(isinstance(x, ex.Var) for x in ex.walk([operand])):
+            return ex.FALSE  # it is not known before the block has run
+        in_rows = ex.op("and", in_rows, b.reduce(into, "bounded", "min", is_bounded(operand), axis))  # type: ignore[assignment]
     return b.reduce(into, "bounded", "min", in_rows, rows)
 
 

@@ -40,8 +40,8 @@ def narrow_operands(function: tl.Function) -> tl.Function:
     kernel, lets = function.kernel, {s.var: s.value for s in tl.walk(function.body) if isinstance(s, tl.Let)}
 
     def operand(x: ex.Expr, dtype: torch.dtype, axis: tl.Axis) -> ex.Expr:
-        if x in lets and ex.unwidened(lets[x]).dtype == dtype != x.dtype:  # type: ignore[index]
-            x = lets[x]  # type: ignore[index]
+        if x in lets and ex.unwidened(lets[x]).dtype == dtype != x.dtype:
+            x = lets[x]
         x, zero = ex.cast(x, dtype), ex.const(0, dtype)
         return ex.Guarded(axis.inside, x, zero) if isinstance(x, ex.Load) else ex.op("where", axis.inside, x, zero)
 

@@ -108,7 +108,7 @@ class Printer:
             extents = (axis.extent for axis in serial if axis.block == tuned(block))
             longest = max(extents, key=lambda extent: ix.estimate(extent, kernel.hints), default=0)
             loops[block] = size_of(ix.ceildiv(longest, kernel.splits) if block == "XBLOCK" else longest)
-        held = max((x.block for x in self.config.inner.values() if x.held and not kernel.dots), default=1)
+        held = max((x.block for x in self.config.inner.values() if x.held and x.block and not kernel.dots), default=1)
         entry = Entry(name, grid, loops, held, self.config.candidates, copies, float8=self.body.converts_float8)
         # What a chain computes from a block's first position holds for the whole block only up to the largest size.
         named = set().union(*(s.reads for s in tl.walk(self.function.body) if not isinstance(s, tl.Compound)))

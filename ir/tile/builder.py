@@ -24,7 +24,7 @@ class Builder:
         statements = list(walk(function.body))
         variables = [name for s in statements for name in s.writes if isinstance(name, Tile)]
         variables += [carry.var for s in statements if isinstance(s, Loop) for carry in s.carries]
-        self._names = {x.name for x in (*variables, *self.axes, *self.locals, *self.kernel.buffers)}
+        self._names = {x.name for named in (variables, self.axes, self.locals, self.kernel.buffers) for x in named}
 
     def finish(self, body: Iterable[Statement]) -> Function:
         body = tuple(body)  # a generator may still add axes

@@ -75,7 +75,7 @@ class _Machine:
             for level, count in enumerate(self.programs):
                 address = address + self.along(len(self.function.axes) + level, count) * size
                 size *= count
-        return tuple(torch.broadcast_tensors(address, wanted))  # type: ignore[return-value]
+        return tuple(torch.broadcast_tensors(address, wanted))
 
     # Statements
 
@@ -248,7 +248,8 @@ class _Values:
                 sides = ((value, holds & inside), (otherwise, ~holds & inside))
                 # A side that no position takes may divide by an extent of 0.
                 taken = (self.where(where)(x) if where.any() else self(ex.const(0, x.dtype)) for x, where in sides)
-                return torch.where(holds, *taken)
+                when_true, when_false = taken
+                return torch.where(holds, when_true, when_false)
             case ex.Checked(condition, value, fallback, fault):
                 if (machine.mask(condition.symbols) & self.guard & ~self(condition)).any():
                     machine.faults |= fault

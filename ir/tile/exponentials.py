@@ -51,8 +51,9 @@ def separate(term: Expr, x: Expr, top: Expr, along: Symbol, is_early: Callable[[
                 return slope(op("neg", b), x)
             case ex.Op("fma", (a, b, c)):
                 return slope(ex.Op("add", (ex.Op("mul", (a, b)), c)), x)
-            case ex.Op("neg", (a,)) if inner := slope(a, x):
-                return lambda gap: op("neg", inner(gap))
+            case ex.Op("neg", (a,)) if (found := slope(a, x)) is not None:
+                positive = found
+                return lambda gap: op("neg", positive(gap))
             case ex.Op("mul", (a, b)) if steady(a) and not steady(b):
                 return slope(ex.Op("mul", (b, a)), x)
             case ex.Op("mul" | "div" as name, (a, b)) if steady(b) and is_early(b) and (inner := slope(a, x)):
@@ -81,7 +82,8 @@ def separate(term: Expr, x: Expr, top: Expr, along: Symbol, is_early: Callable[[
                     op("mul", first.factor, second.factor),
                 )
             case ex.Op("mul" | "div" as name, (a, b)) if is_early(b) and (found := separated(a, x)):
-                return Separated(lambda gap: op(name, found.relative(gap), b), found.growth, found.factor)
+                relative = found.relative
+                return found._replace(relative=lambda gap: op(name, relative(gap), b))
             case ex.Op("mul", (a, b)) if is_early(a) and separated(b, x):
                 return separated(ex.Op("mul", (b, a)), x)
             case ex.Cast(ex.Cast(inner, narrow), wide) if inner.dtype == wide and narrow.is_floating_point:

@@ -59,7 +59,7 @@ class _Hoister(ex.Rewriter):
         return found.union(s.twin.symbol for s in tl.walk(loop.body) if isinstance(s, tl.Dot) and not s.sums_rows)
 
     def run(self) -> list[tl.Statement]:
-        body = []
+        body: list[tl.Statement] = []
         for s in self.loop.body:
             if isinstance(s, tl.Let) and not self.varies(s.value):
                 value = ex.Rewriter(known=self.moved)(s.value)

@@ -43,7 +43,7 @@ def with_prologue(function: tl.Function, programs: int) -> tuple[kn.Kernel, kn.K
     )
     count = max(each for each in _PART_COUNTS if each <= max(wanted, _PART_COUNTS[0]))
     outer, piece = (*(axis.extent for axis in batch), count), ix.ceildiv(length, count)
-    phases, results = [], []
+    phases, results = list[kn.Phase](), list[ex.Expr]()
     for operand in window.needs.bounded:
         others = [axis for axis in function.axes if axis.symbol in shape_of(operand) and axis != window.axis]
         inner = (piece, *(axis.extent for axis in others))
@@ -57,7 +57,7 @@ def with_prologue(function: tl.Function, programs: int) -> tuple[kn.Kernel, kn.K
         phases.append(kn.Phase(inner, (kn.Fold((largest,), Combiner("max", (torch.float32,)), (size,)),)))
     maxima = ex.Value("maxima", torch.float32, (ix.mul(*outer),), kernel.buffers[0].device)
     address = ix.flatten(ix.axes(len(outer)), ix.dense_strides(outer))
-    overall = functools.reduce(functools.partial(ex.op, "max"), results)  # type: ignore[arg-type]
+    overall = functools.reduce(functools.partial(ex.op, "max"), results)
     phases.append(kn.Phase((), (kn.Store(maxima, address, overall),)))
     loaded = {load.value for load in ex.loads(window.needs.bounded)}
     buffers = (*(buffer for buffer in kernel.buffers if buffer in loaded), maxima)

@@ -142,7 +142,7 @@ def _relative_to(b: Builder, task: _Task, top: _Task, earlier: list[_Task]) -> l
     assert isinstance(effect, tl.Reduce | tl.Dot) and isinstance(peak, tl.Reduce)
     late = set(peak.vars)
     for s in (*(each.statement for each in earlier), *products):
-        late |= s.writes if not late.isdisjoint(s.reads) else set()  # type: ignore[arg-type]
+        late |= s.writes if not late.isdisjoint(s.reads) else set()
     late.update(name for each in earlier if each.top is top for name in each.statement.writes)
 
     def is_early(node: ex.Expr) -> bool:

@@ -63,7 +63,7 @@ def window_of(function: tl.Function) -> tuple[tl.Loop, masks.Window] | None:
 
 
 def _all(conditions: Sequence[ex.Expr]) -> ex.Expr:
-    return functools.reduce(functools.partial(op, "and"), conditions, ex.TRUE)
+    return functools.reduce(functools.partial(op, "and"), [ex.TRUE, *conditions])
 
 
 def _adds_across_rows(s: tl.Statement) -> bool:

@@ -49,8 +49,8 @@ class _Settler(Editor):
     def filters(self, step: pg.Product, frozen: frozenset[ex.Value]) -> ex.Expr:
         """A matrix that runs along memory is packed as it is multiplied. Any other is packed first, once."""
         (load,), rank = ex.loads([step.right]), len(step.output.shape)
-        steps = self.steps_through(load, step.extents)
-        steps, has_one_tap = (steps[-1], steps[rank - 1]), ix.mul(*step.reduced) == step.reduced[-1]
+        every = self.steps_through(load, step.extents)
+        steps, has_one_tap = (every[-1], every[rank - 1]), ix.mul(*step.reduced) == step.reduced[-1]
         if has_one_tap and 1 in steps and 0 not in steps and None not in steps and load.value not in frozen:
             return step.right
         dims = [

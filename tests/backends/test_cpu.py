@@ -188,6 +188,21 @@ def test_threads_follow_set_num_threads():
     assert subprocess.check_output([sys.executable, "-c", COUNT_THREADS], text=True).strip() == "2"
 
 
+def test_schedules_and_the_cache_follow_the_threads_in_use(monkeypatch):
+    def kernels(threads):
+        torch.set_num_threads(threads)
+        torch.compiler.reset()
+        return len(CPU.explain(lambda x: x.softmax(1))(x).kernels)
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    before, x = torch.get_num_threads(), torch.randn(2, 1 << 19)
+    try:
+        alone, shared, alone_again = map(kernels, (1, 8, 1))
+    finally:
+        torch.set_num_threads(before)
+    assert alone == alone_again == 1 < shared
+
+
 def test_results_do_not_depend_on_the_threads():
     def fn(x):
         return x.sum(0), x.amax(), x.argmin(0), x.softmax(1), x.T + 1

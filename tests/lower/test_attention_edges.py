@@ -154,3 +154,16 @@ def test_subnormal_weights_count_where_they_are_all_there_is(keys):
     k[0], labels[0] = 92 / 8, torch.eye(16)[0]
     report = CPU.check(class_probabilities, q, k, labels, tolerance=1e-3)
     assert report.result.isfinite().all() and not report.library_calls
+
+
+def test_subnormal_weights_count_in_the_gradients():
+    def fn(q, k, labels):
+        return ((q @ k.mT).softmax(-1) @ labels).log()[..., 1].mean()
+
+    q, k = torch.ones(2, 256, 8), torch.zeros(2, 256, 8)
+    labels = F.one_hot(torch.arange(256) % 15 + 1).float().repeat(2, 1, 1)
+    k[:, 0], labels[:, 0] = 88 / 8, torch.eye(16)[0]  # the first key takes all but exp(-88) of each row
+    inputs = [x.requires_grad_() for x in (q, k, labels)]
+    got, want = (torch.autograd.grad(f(*inputs), inputs) for f in (CPU.compile(fn), fn))
+    for ours, eagers in zip(got, want, strict=True):
+        torch.testing.assert_close(ours, eagers, rtol=1e-3, atol=1e-4 * float(eagers.abs().max()))

@@ -142,6 +142,14 @@ def test_skipping_hides_no_nan(one_target):
     assert "trim" in passes(one_target.check(causal, q, k, v, tolerance=CLOSE))
 
 
+def test_a_bias_of_wide_integers_in_the_backward(one_target):
+    def fn(q, k, v):
+        scores = q @ k.mT / 4
+        return (scores - distance(scores).abs() / 16).relu() @ v
+
+    one_target.check(fn, *heads(300), tolerance=5 * CLOSE, dynamic=True)
+
+
 def test_very_large_scores():
     q, k, v = heads(gradients=False)
     whole = (100 * q).round(), (100 * k).round(), v
