@@ -197,7 +197,7 @@ def test_schedules_and_the_cache_follow_the_threads_in_use(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     before, x = torch.get_num_threads(), torch.randn(2, 1 << 19)
     try:
-        alone, shared, alone_again = map(kernels, (1, 8, 1))
+        alone, shared, alone_again = map(kernels, (1, 64, 1))
     finally:
         torch.set_num_threads(before)
     assert alone == alone_again == 1 < shared
