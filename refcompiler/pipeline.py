@@ -66,6 +66,7 @@ class CompiledGraph:
     decisions: Sequence[Decision] = ()  # known if it was observed or steered
     captured: fx.GraphModule | None = None  # the graph that `aten` was traced from
     emitted: Mapping[str, Kernel] = field(default_factory=dict)  # the kernels as the policy left them, if there was one
+    first_saved: int | None = None  # a forward's outputs from this one on are for its backward
 
     def tiles(self, kernel: str, where: torch.device) -> list[tile.Step]:
         """What each pass on the tile IR made of a kernel. Nothing, if its device writes it in another way."""
@@ -181,7 +182,7 @@ def build_graph(
     def run_stages() -> tuple[Runnable, tuple[int, ...]]:
         compiled = compile_aten(aten, role, options, boundary, notes_choices=bool(observe))
         if observe:
-            observe(compiled)
+            observe(replace(compiled, first_saved=boundary.first_saved))
         return fx.Interpreter(
             aten
         ).boxed_run if options.absent else compiled.executable, compiled.schedule.moved_outputs

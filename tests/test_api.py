@@ -39,7 +39,7 @@ EXTEND = """
 """
 ATTRIBUTES = {
     report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
-    "save_html to_json run_seconds rates",
+    "save_html to_json run_seconds rates peak_bytes saved_bytes",
     report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
     "origins graph flops seconds share bound choices",
     report.TakenChoice: "kind pick options about",

@@ -7,7 +7,6 @@ import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,17 +17,17 @@ from refcompiler.backends import registry, store
 from refcompiler.capture.backend import Backend, capture
 from refcompiler.options import Options
 from refcompiler.pipeline import compile_captured
-from refcompiler.runtime.batches import batch_launches
 from refcompiler.runtime.rng_state import RngState
 from refcompiler.torch_internals import peer
 from refcompiler.workbench.compare.precision import in_double_precision
 from refcompiler.workbench.compare.table import Comparison, Row
 from refcompiler.workbench.differences import relative_error
 from refcompiler.workbench.explain.call import explain_call
-from refcompiler.workbench.explain.report import Report
+from refcompiler.workbench.explain.memory import as_it_runs
 from refcompiler.workbench.measure import Step, interleave, knows_memory, peak_bytes, profiled, seconds_per_call
 from refcompiler.workbench.sandbox import Sandbox
 from refcompiler.workbench.task import Function, Results, Task
+from refcompiler.workbench.units import size
 
 log = logging.getLogger("refcompiler")
 
@@ -51,19 +50,6 @@ def _warmth(hits: object, misses: object) -> str:
 def _cache_entries() -> set[store.Entry]:
     """Less the libraries that every function shares."""
     return {entry for entry in store.entries(cache.location()) if entry.path.suffix != ".shared"}
-
-
-def _workspace_bytes(report: Report) -> int:
-    """Our CPU kernels keep temporaries in memory that outlives a call, which the allocator's peak does not show."""
-    sizes = [0]
-    for graph in report.graphs:
-        executable = graph.executable
-        measuring: Any = {
-            where: SimpleNamespace(capabilities=device.capabilities, batch=lambda *args: sizes.append(args[3]))
-            for where, device in executable.devices.items()
-        }
-        batch_launches(graph.plan, measuring, executable.launchers)
-    return max(sizes)
 
 
 class _FreshBackend(Backend):
@@ -186,7 +172,10 @@ class _Contest:
         report = explain_call(self.fn, self.args, {}, self.options, self.dynamic, self.fullgraph)
         row.kernels = sum(kernel.launches for kernel in report.kernels)
         if row.peak_bytes is not None:
-            row.peak_bytes += _workspace_bytes(report)
+            # Our CPU kernels keep temporaries in memory that outlives a call, which the allocator's peak does not show.
+            row.peak_bytes += max((as_it_runs(graph)[1] for graph in report.graphs), default=0)
+        saved = f", and save {size(report.saved_bytes)} for the backward" if report.saved_bytes else ""
+        self.notes.append(f"refcompiler's plans hold {size(report.peak_bytes)} at their peak{saved}.")
         has_library = any(kernel.device == registry.HOST for kernel in report.kernels)
         if row.cache == "cold" and has_library and not self.used_library and cache.directory():
             row.cache = "partly warm"  # this process had the library loaded already

@@ -23,6 +23,7 @@ from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.steering import Decision
 from refcompiler.workbench import export
+from refcompiler.workbench.explain.memory import Footprint, footprint
 from refcompiler.workbench.explain.stages import STAGES, Stage
 from refcompiler.workbench.explain.stopwatch import Cost, Rates, Stopwatch, Timing, rates_of
 from refcompiler.workbench.explain.traffic import kernel_bytes, kernel_flops
@@ -242,6 +243,20 @@ class Report:
         return sum(kernel.bytes_moved * kernel.launches for kernel in self.kernels)
 
     @cached_property
+    def _footprint(self) -> Footprint:
+        return footprint(self.graphs)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that the call and its backward hold at once, their inputs aside."""
+        return self._footprint.peak_bytes
+
+    @property
+    def saved_bytes(self) -> int:
+        """What the forward makes and keeps for the backward."""
+        return self._footprint.saved_bytes
+
+    @cached_property
     def rates(self) -> list[Rates]:
         """With `measure=True`, what each device that it uses was seen to do at best."""
         devices = dict.fromkeys(where for graph in self.graphs for where in graph.executable.devices)
@@ -257,7 +272,7 @@ class Report:
         return sum(map(total_seconds, self._work)) if self.stopwatch else None
 
     def to_json(self) -> str:
-        names = ["name", "absent", "seconds", "run_seconds", "bytes_moved", "rates"]
+        names = ["name", "absent", "seconds", "run_seconds", "bytes_moved", "peak_bytes", "saved_bytes", "rates"]
         names += ["kernels", "library_calls", "refusals", "graph_breaks"]
         fields = {name: getattr(self, name) for name in names}
         return export.to_json("refcompiler.report", graphs=[graph.role for graph in self.graphs], **fields)
@@ -299,6 +314,8 @@ class Report:
     def __str__(self) -> str:
         lines = [repr(self), *([self.absent] if self.absent else [])]
         lines.append(f"kernels move {size(self.bytes_moved)}")
+        saved = f", and saves {size(self.saved_bytes)} for the backward" if self.saved_bytes else ""
+        lines.append(f"the call holds {size(self.peak_bytes)} at its peak{saved}")
         lines.append(f"compiled in {duration(sum(self.seconds.values()))} ({_times(self.seconds)})")
         lines += self._measured_lines() if self.stopwatch else []
         if self.graph_breaks:
