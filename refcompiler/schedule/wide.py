@@ -26,9 +26,8 @@ from refcompiler.ir.index import Index
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import with_loads_renamed
 
-_LEAST_SHARE = (
-    0.72  # of the threads that whole batches must keep busy, since the transposed chain repeats 2 products in 7
-)
+# The share of the threads that whole batches must keep busy. The transposed chain repeats 2 products in 7.
+_LEAST_SHARE = 0.72
 
 
 class _Wide(NamedTuple):
@@ -37,9 +36,8 @@ class _Wide(NamedTuple):
     rows: frozenset[int]
     column: int
     seeds: frozenset[pg.Product]  # the products that it comes from
-    can_transpose: bool = (
-        True  # not if it reads a stored matrix as large as itself, which would have to be transposed too
-    )
+    # Not if it reads a stored matrix as large as itself, which would have to be transposed too.
+    can_transpose: bool = True
 
     def order(self, rank: int, transposed: bool = False) -> list[int]:
         batch, rows = [dim for dim in range(rank) if dim != self.column and dim not in self.rows], sorted(self.rows)

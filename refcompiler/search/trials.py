@@ -67,8 +67,8 @@ def is_timeable(work: Work) -> bool:
         return False
     if kernel.dots and not kernel.is_product:  # it skips what a mask leaves out
         return all(buffer.dtype.is_floating_point for buffer in kernel.buffers)
-    sweeps = [phase for phase in kernel.phases if phase.inner] or kernel.phases
-    statements = [statement for phase in sweeps for statement in phase.statements]
+    looping = [phase for phase in kernel.phases if phase.inner] or kernel.phases
+    statements = [statement for phase in looping for statement in phase.statements]
     nodes = ex.walk(expr for statement in statements for expr in statement.exprs)
     addresses = [index for node in nodes for index in node.indices]
     return not ex.indirect_exprs([*addresses, *(s.address for s in statements if isinstance(s, Update))])
