@@ -192,7 +192,7 @@ def test_attention_counts_what_its_mask_leaves_and_each_block_of_rows_reads_the_
         return (q @ k.mT).masked_fill(position[:, None] < position, -torch.inf).softmax(-1) @ v
 
     q, k, v = torch.randn(3, 2, 512, 64)
-    (kernel,) = refcompiler.explain(causal, device="cuda")(q, k, v).kernels
+    _, kernel = refcompiler.explain(causal, device="cuda")(q, k, v).kernels
     assert (kernel.bytes_moved, kernel.bytes_written) == (4 * q.nbytes, q.nbytes)
     assert kernel.flops == pytest.approx(2 * 2 * q.numel() * 512 / 2, rel=0.05)
     assert kernel.bytes_reread == pytest.approx((kernel.programs / 2 / 2 - 1) * (k.nbytes + v.nbytes), rel=0.05)
