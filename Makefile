@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test oldest lint benchmark gpu
+.PHONY: demo test oldest lint benchmark architectures gpu
 
 demo: $(READY)
 	$(BIN)/python -m benchmarks.demo
@@ -17,6 +17,10 @@ oldest: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
+
+# It installs timm and diffusers in .venv-architectures.
+architectures: $(READY)
+	$(BIN)/python -m tools.architectures
 
 # This one installs nothing, so that it runs on a GPU machine with no network.
 gpu:

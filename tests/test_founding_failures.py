@@ -106,7 +106,7 @@ def test_nested_regions_with_sizes_read_from_data_through_torch_compile(whole_gr
 
 def test_longformer_trains_with_graph_trees(one_target):
     pytest.importorskip("transformers")
-    from tools.architectures import ARCHITECTURES
+    from tools.compiled_away import ARCHITECTURES
 
     theirs, inputs = ARCHITECTURES["Longformer"].build(one_target.tensors)
     ours = copy.deepcopy(theirs)

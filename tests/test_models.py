@@ -1,4 +1,4 @@
-"""Whole models, at tiny sizes. `python -m tools.architectures` covers twelve."""
+"""Whole models, at tiny sizes. `python -m tools.compiled_away` covers twelve."""
 
 import functools
 
@@ -9,7 +9,7 @@ from benchmarks.accuracy import Reference
 from benchmarks.workload import Workload
 from refcompiler.ir.plan import Allocate
 from tests.harness import CPU, Counted
-from tools.architectures import ARCHITECTURES, LEAST_COMPILED_AWAY, VOCABULARY, Autocast, compare
+from tools.compiled_away import ARCHITECTURES, LEAST_COMPILED_AWAY, VOCABULARY, Autocast, compare
 
 transformers = pytest.importorskip("transformers")
 

@@ -1,6 +1,6 @@
 """Trains twelve small transformers models for one step, compiled and in eager mode, and prints how they compare.
 
-    python -m tools.architectures [--only BERT T5] [--device cuda [--emulate]]
+    python -m tools.compiled_away [--only BERT T5] [--device cuda [--emulate]]
 
 Outputs, gradients and buffers are compared in fp32 and under bf16 autocast, with an fp64 run as the judge of rounding.
 "Compiled away" is the share of eager's ATen calls that are gone, among those that are not views, allocations, or
