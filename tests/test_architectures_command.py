@@ -75,6 +75,19 @@ def test_a_fault_is_found_in_the_gradient_of_outputs_whose_sum_is_constant(monke
     assert outcomes() == [Outcome.RIGHT, Outcome.RIGHT, Outcome.WRONG]
 
 
+def test_a_table_that_a_model_makes_at_its_first_call_is_compiled_too(monkeypatch):
+    def forward(self, x):
+        if not hasattr(self, "table"):
+            self.register_buffer("table", torch.arange(4.0).sin())
+        return x * self.table + self.gate
+
+    monkeypatch.setattr(Gated, "forward", forward)
+    assert outcomes() == [Outcome.RIGHT] * 3
+    torch.compiler.reset()
+    plant(monkeypatch, torch.ops.aten.sin.default, torch.cos)
+    assert outcomes() == [Outcome.WRONG] * 3
+
+
 def test_a_model_that_is_left_to_eager_does_not_count_as_right(monkeypatch):
     monkeypatch.setattr(Gated, "forward", torch.compiler.disable(Gated.forward))
     assert outcomes() == [Outcome.UNCAPTURED] * 3

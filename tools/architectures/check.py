@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import refcompiler
-from benchmarks.accuracy import Reference
 from refcompiler.conformance import torch_testing
 from refcompiler.torch_internals import peer
-from tools.architectures.case import Case
+from tools.architectures.case import Case, Subject
+from tools.architectures.reference import ReferenceInBothLayouts
 from tools.architectures.step import ModelStep
 
 OURS = "refcompiler"
@@ -45,19 +45,23 @@ class Finding:
 def check(case: Case, backend: str, stages: Sequence[str] = STAGES) -> Iterator[Finding]:
     """Yields a finding for each stage. One compiled model serves them all, as it would in a user's program."""
     try:
-        subject = case.build()
+        # Eager has a model of its own, so that it cannot fill a table that the compiled one should make for itself.
+        subject, twin = case.build(), case.build()
     except Exception as error:
         yield from (_raised(stage, Outcome.INVALID, error) for stage in stages)
         return
     with _settings_of(backend):
         compiled = _compile(subject.model, backend)
         for stage in stages:
-            subject.model.train(stage == TRAINING)
-            inputs = subject.second if stage == SECOND_SHAPE else subject.first
             if stage == TRAINING:
                 # Or Dynamo would remember that the sizes have changed, and no training step would have static ones.
                 torch.compiler.reset()
-            yield _check_stage(stage, ModelStep.of(subject.model, inputs, stage == TRAINING), compiled)
+            yield _check_stage(stage, _step(twin, stage), _step(subject, stage), compiled)
+
+
+def _step(subject: Subject, stage: str) -> ModelStep:
+    inputs, training = subject.second if stage == SECOND_SHAPE else subject.first, stage == TRAINING
+    return ModelStep.of(subject.model.train(training), inputs, training)
 
 
 def _compile(model: nn.Module, backend: str) -> Callable[..., Any]:
@@ -71,9 +75,9 @@ def _settings_of(backend: str) -> AbstractContextManager[object]:
     return peer.inductor_modules(fallback_random=True, compile_threads=1)
 
 
-def _check_stage(stage: str, step: ModelStep, compiled: Callable[..., Any]) -> Finding:
+def _check_stage(stage: str, eager: ModelStep, step: ModelStep, compiled: Callable[..., Any]) -> Finding:
     try:
-        reference = Reference(step)
+        reference = ReferenceInBothLayouts(eager)
     except Exception as error:
         return _raised(stage, Outcome.INVALID, error)
     graphs_before = torch_testing.captured_graphs()

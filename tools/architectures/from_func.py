@@ -55,7 +55,7 @@ def gradient_penalty(network: Network, weights: Weights, x: Tensor) -> Any:
 
 
 def pullback(network: Network, weights: Weights, x: Tensor) -> Any:
-    output, pull = func.vjp(network, weights, x)
+    output, pull = func.vjp(network, weights, x)[:2]
     return pull(output.tanh())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.workload import Function, Step, Workload
+from benchmarks.workload import Function, Results, Step, Workload
 from tools.architectures.case import Inputs
 
 
@@ -35,6 +35,13 @@ class ModelStep(Workload):
             return outputs, torch.autograd.grad(_random_sum(outputs), leaves, materialize_grads=True)
 
         return run
+
+    @torch.no_grad()
+    def restore(self, saved: Results) -> None:
+        """A model may make a buffer, or replace it with one of another size, when it first sees an input."""
+        for name, tensor in self._state().items():
+            if name in saved and tensor.shape == saved[name].shape:
+                tensor.copy_(saved[name])
 
 
 def _random_sum(outputs: tuple[Tensor, ...]) -> Tensor:
