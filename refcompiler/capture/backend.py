@@ -19,7 +19,7 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends import registry
 from refcompiler.capture.callables import original_of
 from refcompiler.capture.encoder import zero_padded_positions
-from refcompiler.capture.flex import widen_flex_positions
+from refcompiler.capture.flex import mend_flex_attention
 from refcompiler.capture.origins import failure, origin_of
 from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
@@ -60,7 +60,7 @@ class Backend:
                     captured, {x.device.type for x in flat(inputs) if isinstance(x, torch.Tensor)}
                 )
             zero_padded_positions(captured)
-            widen_flex_positions(captured)
+            mend_flex_attention(captured)
             compiled = self._compile(captured, inputs, self.options, self._observer)
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__

@@ -85,6 +85,8 @@ class Modifier:
         for own, x in given.items():
             pairs = zip(own.shape, x.shape, strict=False) if isinstance(own, ex.Value) else [(own, x)]
             sizes.update((name, size) for name, size in pairs if ix.is_symbol(name))
+        self._bind_numbers(sizes)
+        floats = {ex.Scalar(own): as_array(x, torch.float64).expr for own, x in sizes.items() if not own.is_integer}
         steps = [each for step in self.program.steps for each in _as_maps(step)]
         maps = {step.output: step for step in steps if isinstance(step, pg.Map)}
         for step in steps:
@@ -99,7 +101,7 @@ class Modifier:
         def element(value: ex.Value, at: Shape) -> ex.Expr:
             if (value, at) not in done:
                 if value in maps:
-                    done[value, at] = ex.Rewriter(sizes | ex.at_indices(at), shape, element)(maps[value].body)
+                    done[value, at] = ex.Rewriter(sizes | ex.at_indices(at), shape, element, floats)(maps[value].body)
                 elif value not in given:
                     raise Unsupported("its function makes a tensor from a constant")
                 else:
@@ -124,6 +126,13 @@ class Modifier:
         for node, count in zip(self.results, self.counts, strict=True):
             results.append(self._scatter(node, [next(found) for _ in range(count)], shape) if count else next(found))
         return results
+
+    def _bind_numbers(self, sizes: dict[ix.Symbol, Index]) -> None:
+        """What the host computes for the function, such as an offset that it closes over, it computes for the caller."""
+        for step in self.program.steps:
+            if isinstance(step, pg.Bind) and all(type(x) is int or ix.is_symbolic(x) for x in step.operands):
+                operands = (ix.substitute(x, sizes) for x in step.operands)
+                sizes[step.symbol] = self.b.bind("number", bool(step.symbol.is_integer), step.formula, *operands)
 
     def _scatter(self, node: fx.Node, parts: list[Any], shape: Shape) -> Array:
         (*indices, update), sizes = parts, self.b.sizes.shape(node.meta["val"].shape)

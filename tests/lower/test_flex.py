@@ -227,3 +227,28 @@ def test_float64_with_shared_keys_and_a_gradient_of_the_logsumexp(coordinates):
     want = observe(attend(scores, v.repeat_interleave(2, 1)), scores.logsumexp(-1))
     assert_close(observe(*report.result), want, rtol=1e-10, atol=1e-10)
     assert [call.reason for call in report.library_calls if "flex" in call.op and coordinates == 3] == []
+
+
+# Symbolic numbers
+
+
+@pytest.mark.parametrize("where", ["mask", "score"])
+def test_a_number_that_changes_between_calls_stays_in_the_kernel(one_target, where):
+    def scaled(past):
+        return lambda score, b, h, i, j: score - (i + past - j).abs() / (2 * past) + score * (past / 64)
+
+    def fn(q, k, v, mask, past):
+        return flex_attention(q, k, v, scaled(past) if where == "score" else None, mask)
+
+    def shifted(past):
+        return lambda b, h, i, j: j <= i + past
+
+    torch.compiler.reset()
+    for past in (20, 45, 31):
+        inputs = q, k, v = heads(one_target, 70, 70 + past)
+        mask = create_block_mask(shifted(past), None, None, 70, 70 + past, device=one_target.tensors)
+        report = one_target.explain(fn, dynamic=past != 20 or None)(q, k, v, mask, past)
+        scores, at = q @ k.mT / 4, positions(q, k)
+        scores = scaled(past)(scores, *at) if where == "score" else scores
+        assert_same_with_gradients(report.result, attend(scores, v, shifted(past)(*at)), inputs)
+        assert not [call for call in report.library_calls if "flex" in call.op]
