@@ -128,7 +128,7 @@ class Modifier:
         return results
 
     def _bind_numbers(self, sizes: dict[ix.Symbol, Index]) -> None:
-        """What the host computes for the function, such as an offset that it closes over, it computes for the caller."""
+        """Has the host compute what the function needs of it, such as an offset that the function closes over."""
         for step in self.program.steps:
             if isinstance(step, pg.Bind) and all(type(x) is int or ix.is_symbolic(x) for x in step.operands):
                 operands = (ix.substitute(x, sizes) for x in step.operands)
