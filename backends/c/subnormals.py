@@ -119,9 +119,14 @@ def _rows_are_bounded(
     expand, in_rows = written_out(statements), ex.TRUE
     for operand, axis in dict.fromkeys((expand(x), axis) for x, axis in operands):
         is_in_memory = all(load.value in b.kernel.buffers for load in ex.loads([operand]))
-        if not is_in_memory or any(isinstance(x, ex.Var) for x in ex.walk([operand])):
+        is_named = any(isinstance(x, ex.Var) for x in ex.walk([operand]))
+        if not is_in_memory or is_named or b.shape_of(operand) - {rows.symbol, axis.symbol}:
             return ex.FALSE  # it is not known before the block has run
-        in_rows = ex.op("and", in_rows, b.reduce(into, "bounded", "min", is_bounded(operand), axis))  # type: ignore[assignment]
+        # The product's own axis comes into scope only later.
+        along = b.axis("checked", axis.extent, axis.extent)
+        into.append(tl.Block(along, along.whole))
+        operand = ex.Rewriter({axis.symbol: along.symbol}, b.extents)(operand)
+        in_rows = ex.op("and", in_rows, b.reduce(into, "bounded", "min", is_bounded(operand), along))
     return b.reduce(into, "bounded", "min", in_rows, rows)
 
 

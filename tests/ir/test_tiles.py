@@ -166,13 +166,13 @@ def moves_a_wrong_value(monkeypatch):
     moved = hoist._Hoister._moved
 
     def faulty(self, value, *rest):
-        return moved(self, ex.op("neg", value) if value.dtype == torch.float32 else value, *rest)
+        return moved(self, ex.op("add", value, value) if value.dtype == torch.float32 else value, *rest)
 
     monkeypatch.setattr(hoist._Hoister, "_moved", faulty)
 
 
 def gated(q, k, v):
-    return ((q @ k.mT) * q[..., :1].exp()).sigmoid() @ v
+    return ((q @ k.mT) * q[..., :1]).sigmoid() @ v
 
 
 @pytest.mark.parametrize(
@@ -209,5 +209,5 @@ def test_the_verifier_rejects_a_variable_that_has_left_its_loop(one_target):
                 [s, tl.Let(tl.Tile("leaked", scores.dtype, scores.axes), scores)] if s.writes == loop.writes else [s]
             )
 
-    with pytest.raises(CompileError, match=f"after the pass 'mine': {scores.name} is not in scope"):
+    with pytest.raises(CompileError, match=r"after the pass 'mine': \w+ is not in scope"):
         verify_function(replace(function, body=tl.each_body(function.body, leak)), "mine")

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import refcompiler
 from refcompiler import extend
-from refcompiler.ir.blocks import find_window
 from tests.harness import CPU
+from tests.tiles import passes
 
 CASES = {}
 
@@ -75,10 +75,11 @@ def test_a_users_attention_gets_the_loops_of_ours():
             pytest.skip("this processor leaves attention to the library")
         (kernel,) = report.graphs[0].plan.kernels.values()
         phases = [(phase.inner, list(map(type, phase.statements))) for phase in kernel.phases]
-        return report.library_calls, kernel.outer, phases, [x.shape for x in kernel.scratch], find_window(kernel).end
+        return report.library_calls, kernel.outer, phases, [x.shape for x in kernel.scratch], passes(report)
 
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "custom_attention.py"))
     ours = loops(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.2))
+    assert "trim" in ours[-1]
     assert loops(lambda *qkv: example["causal_attention"](*qkv, 0.2), options=example["OPTIONS"]) == ours
 
 

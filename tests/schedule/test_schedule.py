@@ -165,7 +165,7 @@ def test_fast_numerics_draw_inside_the_kernel(target):
 def test_long_reductions_with_few_results_are_split(target, dynamic):
     x = torch.randint(-3, 4, (3, 2, 71, 101)).float()
     report = target.check(lambda x: (x.sum((0, 2, 3)), x.transpose(0, 3).argmax()), x, dynamic=dynamic, tolerance=0)
-    assert target.name == "cpu" or "_pieces" in str(report.graphs[0].schedule.programs[-1])
+    assert target.name == "cpu" or "_partial" in str(report.graphs[0].schedule.programs[-1])
 
 
 def test_readers_whose_axes_have_no_common_refinement_stay_apart(target):
