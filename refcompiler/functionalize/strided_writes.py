@@ -113,8 +113,13 @@ def _has_untrue_inverse(views: list[fx.Node]) -> bool:
     return (
         any((x.is_conj(), x.is_neg()) != (base.is_conj(), base.is_neg()) for x in tensors)
         or any(called_name(node) == "as_strided" for node in views[1:])
-        or any(_loses_elements(source, node) for source, node in itertools.pairwise(views))
+        or any(_loses_elements(*pair) or _loses_strides(*pair) for pair in itertools.pairwise(views))
     )
+
+
+def _loses_strides(source: fx.Node, node: fx.Node) -> bool:
+    """The inverse of an `unfold` is always contiguous."""
+    return called_name(node) == "unfold" and not internals.is_row_major(example(source))
 
 
 def _is_transformed(write: fx.Node, views: list[fx.Node]) -> bool:

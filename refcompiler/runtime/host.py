@@ -82,6 +82,8 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
 
 # Python's own bindings parse their arguments in a third of the time that `torch.ops` takes.
 _BINDINGS = {f"aten.{name}.out": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+# Its kernel refuses a strided tensor that requires a gradient, though nothing is being recorded.
+_BINDINGS["aten.as_strided_scatter.default"] = lambda x, *args, **kwargs: x.detach().as_strided_scatter(*args, **kwargs)
 
 
 def operator(path: str) -> Callable[..., Any]:

@@ -38,6 +38,20 @@ def _can_replay(output: Any) -> bool:
     return not any(type(view).__name__ in ("_unsafe_view_ViewMeta", "resize__ViewMeta") for view in views)
 
 
+def _without_real_base(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """The same view of a complex base, no longer known to autograd as a view of the real parts that we compute in.
+
+    An output is taken of its base again by the views that autograd has recorded, or else by its strides. Strides say
+    nothing of a lazy conjugate or negative, so those stay recorded.
+    """
+    if not base.is_complex() or view._base is None or view._base.is_complex():
+        return view
+    if view.is_neg():  # the imaginary parts of a conjugate
+        strides = [stride // 2 for stride in view.stride()]
+        return base.as_strided(view.shape, strides, view.storage_offset() // 2).detach().conj().imag
+    return view.conj().detach().conj() if view.is_conj() else view.detach()
+
+
 @dataclass(frozen=True)
 class Convention:
     """AOTAutograd's own records, which pickle. Saved functions hold these fields.
@@ -150,7 +164,15 @@ class Convention:
         constant = [k for k, info in enumerate([*updated, *meta.output_info]) if not info.requires_grad]
         others = [k for k in range(self.result_count) if k not in constant]
 
+        bases = {}  # for each view of an intermediate, the result that it is a view of
+        for k, info in enumerate(meta.output_info):
+            if info.output_type.name.startswith("alias_of_intermediate"):
+                is_output = info.output_type.name.endswith("base_is_user_output")
+                bases[first + k] = first + info.base_idx + (0 if is_output else meta.num_outputs)
+
         def mark(ctx: Any, results: list[Any]) -> None:
+            for k, base in bases.items():
+                results[k] = _without_real_base(results[k], results[base])
             for k in hidden:
                 results[k] = TensorAlias(results[k])
             for k in reshaped:

@@ -260,3 +260,40 @@ def test_writes_inside_vmap_are_true_or_refused():
     assert_close(refcompiler.compile(scaled(2))(x), scaled(2)(x))
     with pytest.raises(refcompiler.RefcompilerError, match=r"(?s)y\.unfold.*inside a transform"):
         refcompiler.compile(scaled(3), dynamic=False)(x)
+
+
+def detached_twin_of_a_complex_result(x):
+    z = torch.complex(x * 1, 1 - x)
+    z.imag[0] = 3
+    twin = z.detach()
+    return z, twin, twin.conj(), twin.real, twin[1:].conj().imag
+
+
+def write_through_windows_that_cover_all(x):
+    y = x * 2
+    windows = y.unfold(0, 3, 3)
+    windows.copy_(windows.flip(0) * 3)
+    return y, y * 1
+
+
+def write_through_detached_windows_of_an_input(x):
+    x.detach().unfold(1, 2, 3).mul_(-2)
+    return (x * 1,)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        detached_twin_of_a_complex_result,
+        write_through_windows_that_cover_all,
+        write_through_detached_windows_of_an_input,
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views_of_a_strided_input_that_requires_a_gradient(fn, dynamic):
+    def observe(fn):
+        memory = torch.arange(120.0).requires_grad_().clone()
+        results = fn(memory.view(12, 10).T[2:8, 3:10])
+        return results, [x.stride() for x in results], memory
+
+    torch.testing.assert_close(observe(refcompiler.compile(fn, dynamic=dynamic)), observe(fn))
