@@ -231,6 +231,9 @@ class _Miner:
         rewrite, body, stores = self._rewriter(positions), list[tl.Statement](), list[tl.Statement]()
         # In a kernel, a load means the value from before the stores of its phase. So here the stores come last.
         overwrites = any(isinstance(s, kn.Store) and s.buffer in self.kernel.read for s in phase.statements)
+        # A whole row is reduced after its stores, so that it does not keep their values in registers meanwhile.
+        totals: list[tl.Statement] = []
+        reduces_last = not (overwrites or loops or self.kernel.dots)
         for s in phase.statements:
             values = tuple(map(rewrite, s.exprs))
             match s:
@@ -242,7 +245,8 @@ class _Miner:
                     into = body if buffer in self.kernel.scratch else stores
                     self._store(buffer, rewrite.index(address), value, into)
                 case kn.Fold(variables):
-                    results = values if axis is None else self._fold(s, values, axis, loops, body)
+                    into = totals if reduces_last and not s.running else body
+                    results = values if axis is None else self._fold(s, values, axis, loops, into)
                     self.vars.update(zip(variables, results, strict=True))
                     rewrite.known.update(zip(variables, results, strict=True))
                 case kn.Accumulate():
@@ -252,7 +256,7 @@ class _Miner:
                     axes = self.b.block_axes(each.symbol for each in self.grid_axes)
                     where = rewrite.index(address)
                     stores.append(tl.Update(buffer, where, values[0], combiner, axes, values[1], self.config.atomic))
-        return [*body, *stores]
+        return [*body, *stores, *totals]
 
     def _let(self, let: kn.Let, value: ex.Expr, body: list[tl.Statement], is_looped: bool) -> tl.Tile:
         """A kernel with no scratch repeats a Let in each phase that needs it. A held one is still in scope."""
