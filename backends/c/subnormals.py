@@ -116,7 +116,8 @@ def _rows_are_bounded(
     statements = list(tl.walk(function.body))
     operands = [(product.dot.left, product.dot.axis) for product in products if product.dot.axis != wide]
     operands += [(s.dot.right, s.dot.columns) for s in statements if isinstance(s, gemm.AddAcrossRows)]
-    expand, in_rows = written_out(statements), ex.TRUE
+    expand = written_out(statements)
+    in_rows: ex.Expr = ex.TRUE
     for operand, axis in dict.fromkeys((expand(x), axis) for x, axis in operands):
         is_in_memory = all(load.value in b.kernel.buffers for load in ex.loads([operand]))
         is_named = any(isinstance(x, ex.Var) for x in ex.walk([operand]))

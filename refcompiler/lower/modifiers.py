@@ -86,7 +86,9 @@ class Modifier:
             pairs = zip(own.shape, x.shape, strict=False) if isinstance(own, ex.Value) else [(own, x)]
             sizes.update((name, size) for name, size in pairs if ix.is_symbol(name))
         self._bind_numbers(sizes)
-        floats = {ex.Scalar(own): as_array(x, torch.float64).expr for own, x in sizes.items() if not own.is_integer}
+        floats: dict[ex.Expr, ex.Expr] = {
+            ex.Scalar(own): as_array(x, torch.float64).expr for own, x in sizes.items() if not own.is_integer
+        }
         steps = [each for step in self.program.steps for each in _as_maps(step)]
         maps = {step.output: step for step in steps if isinstance(step, pg.Map)}
         for step in steps:
