@@ -28,7 +28,7 @@ Layer = list[fx.Node]  # the nodes of one call of a layer
 
 
 def zero_padded_positions(captured: fx.GraphModule) -> None:
-    modules = [each for each in captured.modules() if isinstance(each, fx.GraphModule)]
+    modules = internals.modules_in(captured)
     if not any(_padding_of(node) for module in modules for node in module.graph.nodes):
         return
     # Autocast takes the encoder off its fast path, and packing is a part of that.

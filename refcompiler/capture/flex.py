@@ -23,7 +23,7 @@ _POSITIONS = 4  # of the batch, the head, the query and the key
 
 def mend_flex_attention(captured: fx.GraphModule) -> None:
     # Flex attention may lie in the body of another op, such as a checkpoint.
-    for module in [each for each in captured.modules() if isinstance(each, fx.GraphModule)]:
+    for module in internals.modules_in(captured):
         for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
             arguments: Any = call.args
             score_mod, mask_mod = arguments[3], arguments[4][-1]

@@ -44,7 +44,7 @@ def as_in_eager(captured: fx.GraphModule) -> AbstractContextManager[None]:
     for op in (getattr(aten, name) for name in _RESIZES.split()):
         kernels |= {op.default: None, op.vec: functools.partial(_resize, op.default)}
     metas = {getattr(aten, f"{name}_backward").default: _resize_gradient for name in _RESIZES.split()}
-    for module in (module for module in captured.modules() if isinstance(module, fx.GraphModule)):
+    for module in internals.modules_in(captured):
         route_writes(module)
         mend(module)
         separate_dependent_rows(module)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from refcompiler import torch_internals as internals
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
@@ -22,7 +23,6 @@ from refcompiler.lower.graph import lower
 from refcompiler.lower.narrowing import Narrowed
 from refcompiler.lower.registry import Unsupported
 
-_GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
 _SEVERAL_NUMBERS = "a captured tensor's gradient has several numbers for each score"
 _DEEPEST = 40  # a longer function is cut into several steps, since later stages walk each one's expression by recursion
 _MOST_TERMS = 16  # of a reduction within the function, which is written out term by term
@@ -72,7 +72,7 @@ class Modifier:
         output = graph_copy.output_node()
         # A scatter is no function of one number. Its indices and its update are, so they are returned in its place.
         self.results = list(pg.flat([output.args[0]]))
-        self.scatters = {x for x in self.results if str(getattr(x, "target", "")) == _GRADIENT_OF_A_GATHER}
+        self.scatters = set(filter(internals.is_gradient_of_a_gather, self.results))
         parts = [[*x.args[1], x.args[2]] if x in self.scatters else x for x in self.results]
         self.counts = [len(part) if isinstance(part, list) else 0 for part in parts]
         output.args = (tuple(pg.flat(parts)),)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from refcompiler import torch_internals as internals
 from refcompiler.backends.device import ProductShape
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
@@ -41,7 +42,7 @@ def packing() -> str:
 
 def reads_packed_weights(graph: fx.GraphModule) -> bool:
     """Whether the code for an ATen graph depends on `packing`."""
-    bodies = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
+    bodies = (module.graph for module in internals.modules_in(graph))
     return any(body.find_nodes(op="call_function", target=aten._weight_int4pack_mm_for_cpu.default) for body in bodies)
 
 

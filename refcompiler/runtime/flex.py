@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-_GRADIENT_OF_A_GATHER = "flex_lib.zeros_and_scatter.default"
+from refcompiler import torch_internals as internals
+
 _PER_SCORE = "per score"  # marks an argument that has a number for each score
 _POSITIONS = (0, 1, 2, 3)  # these mark the positions along a dimension of the scores
 
@@ -123,7 +124,7 @@ def _through_score_mod(joint: fx.GraphModule, scores: _Scores, change: Tensor, c
     graph.eliminate_dead_code()
     summed = _summed_already(graph)
     for node in graph.nodes:
-        if str(node.target) == _GRADIENT_OF_A_GATHER:
+        if internals.is_gradient_of_a_gather(node):
             node.target, node.args = _scatter_by_elements, (node.target, *node.args)
 
     totals = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in (change, *captured)]
@@ -160,6 +161,6 @@ def _summed_already(graph: fx.Graph) -> set[fx.Node]:
     """The gradients of gathers, and all that is computed from them."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        if str(node.target) == _GRADIENT_OF_A_GATHER or not found.isdisjoint(node.all_input_nodes):
+        if internals.is_gradient_of_a_gather(node) or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found

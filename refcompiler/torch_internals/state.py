@@ -20,7 +20,7 @@ from torch._guards import TracingContext
 from torch.nn import attention
 
 from refcompiler.torch_internals.trace import UNBOUND_METHODS
-from refcompiler.torch_internals.values import size_hints
+from refcompiler.torch_internals.values import modules_in, size_hints
 from refcompiler.torch_internals.watch import autocast_state
 from refcompiler.torch_internals.writes import called_name
 
@@ -43,7 +43,7 @@ def settings() -> list[object]:
 
 def guard_choice_of_attention(captured: fx.GraphModule) -> None:
     """Tracing picks a kernel for attention, and Dynamo would keep the graph under another `sdpa_kernel`."""
-    nodes = (node for module in captured.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
+    nodes = (node for module in modules_in(captured) for node in module.graph.nodes)
     if TracingContext.try_get() and any(map(_may_attend, nodes)):
         for name in _ATTENTION_SETTINGS:
             setting = CallFunctionNoArgsSource(AttrSource(AttrSource(ImportSource("torch"), "_C"), name))

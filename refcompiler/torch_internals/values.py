@@ -96,6 +96,16 @@ def argument(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
     return {**dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=False)), **kwargs}.get(name)
 
 
+def modules_in(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """A graph, and the bodies of the higher-order ops in it."""
+    return [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+
+
+def is_gradient_of_a_gather(node: Any) -> bool:
+    """Whether it is the op by which flex attention's backward sums into a tensor that a `score_mod` indexes."""
+    return str(getattr(node, "target", "")) == "flex_lib.zeros_and_scatter.default"
+
+
 def example(x: Any) -> Any:
     """Nested arguments of a captured or an ATen graph, with what tracing recorded in place of each node."""
     return torch.fx.node.map_arg(x, lambda node: node.meta.get("example_value", node.meta.get("val")))
