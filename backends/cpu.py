@@ -58,6 +58,9 @@ class Cpu(Device):
             batches=True,
             most_depthwise_taps=16,
             most_depthwise_gradient_taps=49,
+            smallest_wide_matrix=TUNING.smallest_wide_matrix,
+            chunk_elements=TUNING.chunk_elements,
+            chunk_rows=TUNING.chunk_rows,
         )
 
     def unavailable(self) -> str | None:
@@ -95,6 +98,13 @@ class Cpu(Device):
         tools = toolchain.find()
         panel = gemm.panel_width(tools.vector_bytes)
         saves_a_call = dtype == torch.float32 and shape.among_small
+        if shape.by_rows and shape.batch == 1 and shape.columns * shape.depth > TUNING.largest_chained_operand:
+            return None
+        if shape.is_reduced:  # each thread packs the right operand, and needs a block of rows to pay for that
+            has_rows = shape.batch * shape.rows >= TUNING.streamed_chain_rows * torch.get_num_threads()
+            is_matrix = min(shape.rows, shape.columns) >= TUNING.chain_rows
+            if not (has_rows and is_matrix and shape.multiplications >= TUNING.smallest_product):
+                return None
         if shape.rows <= TUNING.most_skinny_rows:
             is_one_long_task = shape.batch * shape.columns <= gemv.STRETCH and shape.depth > TUNING.longest_lone_task
             pays = (saves_a_call or shape.multiplications >= TUNING.smallest_skinny_product) and not is_one_long_task

@@ -80,6 +80,11 @@ class Capabilities:
     casts_float8: bool = False
     # The halves that a scatter adds in float32, and rounds once, because the device could add them only one by one.
     widened_scatters: frozenset[torch.dtype] = frozenset()
+    # A wide matrix of this many elements is too large to store. Where no kernel can keep it to itself, it is computed
+    # in chunks of about `chunk_elements`. Each chunk reads the other operand again, which `chunk_rows` rows pay for.
+    smallest_wide_matrix: int = 1 << 23
+    chunk_elements: int = 1 << 23
+    chunk_rows: int = 1024
     # The library's fast matrix products need each row to start at a multiple of so many bytes.
     product_alignment: int = 1
 
@@ -135,6 +140,7 @@ class ProductShape(NamedTuple):
     depth: int
     expanded: bool = False  # whether the library would need the right operand dequantized or gathered into memory
     by_rows: bool = False  # whether it is one of a chain, whose wide matrices a kernel would keep to itself
+    is_reduced: bool = False  # whether that chain has no second product, and so is worth less
     among_small: bool = False  # whether its graph has only small ones, so that its time goes to the calls between them
     along_depth: bool = False  # whether the terms of a column are neighbours in memory, as in a linear layer's weights
 

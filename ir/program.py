@@ -81,6 +81,9 @@ class Operator:
 
 NARROW = 256  # in a chain of products by rows, the most depth of the first and the most columns of the second
 LOPSIDED = 8  # without a batch, the rows and columns of the first must be this many times its depth
+WIDE = 4  # a product with more columns than this many times its depth is no layer of a network, but a wide matrix
+THIN = 64  # beside a wide matrix, a thin tensor has at most one element for so many
+ROOM_TO_GROW = 64  # a matrix of symbolic size counts as this many times larger, since later calls may make it so
 ONCE = Operator("refcompiler.once")  # calls a body only when its operands have changed
 
 
@@ -408,6 +411,7 @@ class Boundary:
     moved_inputs: tuple[int, ...] = ()  # a backward's inputs that its forward made channels-last
     # Dynamo's guards vouch for the strides of a forward's inputs. Hooks may have changed those of a backward's.
     checks_inputs: bool = False
+    is_chunk: bool = False  # whether it is a loop's body whose wide matrices have been cut to a size that may be stored
     # The device types on which float32 products may use TF32. A backward is compiled later, but its forward's guards
     # are all that it has, so it goes by the settings of that time.
     tf32: tuple[str, ...] = ()

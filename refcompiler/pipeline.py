@@ -37,7 +37,6 @@ from refcompiler.lower import cheap_ops, lower
 from refcompiler.lower.registry import Unsupported
 from refcompiler.options import Options
 from refcompiler.partition import partition, traceable
-from refcompiler.partition.recompute import recompute_wide_chains
 from refcompiler.runtime import gate
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.link import Compiled, Later, Runnable, link
@@ -125,9 +124,7 @@ def compile_traced(traced: Traced, operands: gate.Operands, options: Options, bu
             weights = _weights(graph, operands) if options.freeze else ()
             return Compiled(convention, operands, build(graph, "inference", Boundary(weights, tf32=tf32))[0], weights)
         with _stage("partition", {}):
-            fusible, views = cheap_ops()
-            recompute_wide_chains(graph.graph, convention.first_saved, {*fusible, *views}, options.target)
-            forward, backward, cut = partition(traced, fusible, views)
+            forward, backward, cut = partition(traced, *cheap_ops(), options.target)
         first = convention.first_saved
         built, moved = build(forward, "forward", Boundary(first_saved=first, tf32=tf32))
     boundary = Boundary(moved_inputs=tuple(k - first for k in moved), checks_inputs=True, tf32=tf32)

@@ -130,6 +130,17 @@ class Tuning:
     # Longer rows would push each other out of the cache, so they are taken so many columns at a time.
     longest_held_row: int = 384
     chain_columns: int = 256
+    # Each thread packs a chain's right operand whole. With more elements than this, that memory would be a burden.
+    largest_chained_operand: int = 1 << 23
+
+    # Wide matrices, in elements
+
+    # A smaller one stays in the last cache, and its memory is used again without page faults.
+    smallest_wide_matrix: int = 1 << 22
+    # So many of a chunk stay there from one kernel to the next, if rows are short enough.
+    chunk_elements: int = 1 << 20
+    # So many rows pay for packing the other operand again.
+    chunk_rows: int = 256
 
 
 TUNING = Tuning()

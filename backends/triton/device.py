@@ -112,6 +112,9 @@ class _TritonDevice(Device):
         return f"{self.name}{' emulated' if self.emulated else ''}, triton {_triton_version()}, {target}"
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
+        if shape.is_reduced:  # a program goes along whole rows, so those alone must fill the device
+            has_rows = shape.batch * shape.rows >= TUNING.smallest_product_side * self.target.processors
+            return 0 if has_rows and min(shape.rows, shape.columns) >= 2 * TUNING.smallest_product_side else None
         if shape.by_rows:  # a program for each few rows of a batch would leave most of a tile idle
             return 0 if shape.rows >= TUNING.smallest_product_side // 2 else None
         if shape.expanded and dtype.is_floating_point and shape.rows <= TUNING.most_skinny_rows:

@@ -94,6 +94,17 @@ def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def _euclidean_distance(x: torch.Tensor, y: torch.Tensor) -> Any:
+    """|x|^2 + |y|^2 - 2 x.y as one product, which is how eager computes it, and so how it rounds."""
+    if x.dtype not in FLOATS or x.dtype != y.dtype or not all(map(internals.typical, (*x.shape, *y.shape))):
+        return NotImplemented
+    x_squares, y_squares = (each.square().sum(-1, keepdim=True) for each in (x, y))
+    left = torch.cat([-2 * x, x_squares, torch.ones_like(x_squares)], -1)
+    right = torch.cat([y, torch.ones_like(y_squares), y_squares], -1)
+    with internals.autocast_disabled():
+        return (left @ right.mT).clamp_min(0).sqrt()
+
+
 def _unless_stepwise(op: Any, decomposition: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     keep_whole = isinstance(x, torch.Tensor) and rounds_between_steps(op, x)
     return NotImplemented if keep_whole else decomposition(x, *args, **kwargs)
@@ -116,5 +127,6 @@ def _ours() -> dict[Any, Callable[..., Any]]:
         **repairs.DECOMPOSITIONS,
         **changing_numbers.DECOMPOSITIONS,
         aten._log_softmax.default: _log_softmax,
+        aten._euclidean_dist.default: _euclidean_distance,
         **_foreach_entries(),
     }

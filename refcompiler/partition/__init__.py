@@ -16,8 +16,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from refcompiler import torch_internals as internals
+from refcompiler.backends.device import Targets
 from refcompiler.functionalize import Traced
 from refcompiler.ir.program import flat
+from refcompiler.partition.recompute import recompute_wide_matrices
 from refcompiler.partition.unread import Unread, find_unread
 from refcompiler.torch_internals import Boxed
 
@@ -44,11 +46,14 @@ class Halves(NamedTuple):
     cut: Cut
 
 
-def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) -> Halves:
+def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any], targets: Targets) -> Halves:
     """`fusible` and `views` are the ops that cost little to recompute."""
     joint, convention = traced
     first = convention.first_saved
-    live, idle = _live_inputs(joint), _return_unused_draws(joint, first)
+    early = recompute_wide_matrices(joint.graph, first, fusible, views, targets)
+    # Unused draws move the generator, and the cut would drop them.
+    unused = [node for node in _draws(joint) if not node.users and not internals.is_backward(node)]
+    live, idle = _live_inputs(joint), _keep_in_forward(joint, first, [*(value for value, _ in early), *unused])
     while True:
         forward, backward = internals.min_cut_partition(joint, first + idle, convention, fusible, views)
         # A tight memory budget recomputes even a draw. Marked as in a checkpoint, it starts from the same state.
@@ -65,6 +70,7 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any]) 
     saves = _protected(saves, overwritten, forward)
     inputs = {node.name: node for half in (backward, forward) for node in half.graph.find_nodes(op="placeholder")}
     saves += [(inputs[name], inputs[now]) for name, now in live.items()]
+    saves += [(value, inputs[given.name]) for value, (_, given) in zip(results[first:], early, strict=False)]
     rewritten = _written(backward)
     checked = [save for save in saves if internals.is_checked_save(save[0]) and save[1] not in rewritten]
     saves = list(dict.fromkeys(checked + saves))
@@ -145,14 +151,13 @@ def _live_inputs(joint: fx.GraphModule) -> dict[str, str]:
     return names
 
 
-def _return_unused_draws(joint: fx.GraphModule, first: int) -> int:
-    """They move the generator, and the cut would drop them. They follow the forward's outputs; returns how many."""
-    unused = [node for node in _draws(joint) if not node.users and not internals.is_backward(node)]
+def _keep_in_forward(joint: fx.GraphModule, first: int, nodes: list[fx.Node]) -> int:
+    """Makes them outputs of the forward, after its own. Returns how many they are."""
     output: Any = joint.graph.output_node()
-    output.args = ([*output.args[0][:first], *unused, *output.args[0][first:]],)
+    output.args = ([*output.args[0][:first], *nodes, *output.args[0][first:]],)
     if described := output.meta.get("desc"):
-        output.meta["desc"] = [*described[:first], *[None] * len(unused), *described[first:]]
-    return len(unused)
+        output.meta["desc"] = [*described[:first], *[None] * len(nodes), *described[first:]]
+    return len(nodes)
 
 
 def _protected(

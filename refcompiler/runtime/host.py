@@ -10,6 +10,7 @@ import torch
 from refcompiler import torch_internals as internals
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 from refcompiler.ir.evaluate import find_operator
+from refcompiler.ir.loops import LOOP, run_loop
 from refcompiler.ir.program import ONCE
 from refcompiler.runtime import flex, rechecks, ties  # noqa: F401 (the last two define operators)
 from refcompiler.runtime.frozen import Once
@@ -69,6 +70,7 @@ def _unboxed(body: Boxed, is_test: bool) -> Callable[..., Any]:
 
 
 _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    LOOP.path: run_loop,
     "higher_order.auto_functionalized_v2": _on_copies,
     "higher_order.triton_kernel_wrapper_mutation": internals.launch_user_kernel,
     "higher_order.cond": _cond,

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.loops import LOOP
 from refcompiler.ir.memory import plan_memory
 from refcompiler.ir.plan import Plan
-from refcompiler.ir.program import Boundary, Program
+from refcompiler.ir.program import Boundary, Extern, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
 from refcompiler.schedule.depthwise import take_depthwise
@@ -35,6 +36,9 @@ from refcompiler.schedule.short_runs import lengthen_short_runs
 from refcompiler.schedule.simplify import remove_dead_steps, share_common_steps
 from refcompiler.schedule.splitting import split_long_reductions
 from refcompiler.schedule.steering import UNSTEERED, Steering
+from refcompiler.schedule.wide.chunks import cut_into_chunks, stored_sizes
+from refcompiler.schedule.wide.regions import wide_regions
+from refcompiler.schedule.wide.simplify import simplify_wide_steps
 from refcompiler.schedule.windows import settle_windows
 
 
@@ -61,9 +65,29 @@ def _schedule(
     names: dict[tuple[str, Kernel], str],
 ) -> Schedule:
     """`names` are the kernels so far, by device type and structure, which a graph shares with its bodies."""
-    program = unroll_windows(program)
-    program = remove_dead_steps(share_common_steps(program))
-    program, pins = select_products(program, targets, options.autotune, boundary.tf32, steering)
+    program = remove_dead_steps(share_common_steps(unroll_windows(program)))
+    if not boundary.is_chunk:
+        program = simplify_wide_steps(program, targets)
+        if wide_regions(program, targets):
+            # Whether kernels keep a wide matrix to themselves shows only once they have been fused.
+            tried = dict(names)
+            trial = _schedule_steps(program, targets, options, boundary, UNSTEERED, tried)
+            whole, program = program, cut_into_chunks(program, targets, stored_sizes(trial.plan, program), steering)
+            if program is whole and not steering:
+                names |= tried
+                return trial
+    return _schedule_steps(program, targets, options, boundary, steering, names)
+
+
+def _schedule_steps(
+    program: pg.Program,
+    targets: Targets,
+    options: Options,
+    boundary: Boundary,
+    steering: Steering,
+    names: dict[tuple[str, Kernel], str],
+) -> Schedule:
+    program, pins = select_products(program, targets, options.autotune, boundary, steering)
     program = draw_masks_first(pad_library_products(program, targets, boundary.tf32))
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
@@ -81,10 +105,11 @@ def _schedule(
     )
     bodies: list[Schedule] = []
 
-    def schedule_body(body: Program) -> Plan:
-        bodies.append(
-            _schedule(body, targets, options, Boundary(checks_inputs=True, tf32=boundary.tf32), steering, names)
-        )
+    def schedule_body(body: Program, call: Extern) -> Plan:
+        # A loop's body writes to its inputs where they lie, and they are laid out as it expects.
+        is_loop = call.op == LOOP
+        within = Boundary(checks_inputs=not is_loop, is_chunk=is_loop and bool(call.kwargs["chunk"]), tf32=boundary.tf32)
+        bodies.append(_schedule(body, targets, options, within, steering, names))
         return bodies[-1].plan
 
     plan = make_plan(program, targets, groups, names, schedule_body, boundary.checks_inputs)

@@ -11,10 +11,12 @@ import torch
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir import index as ix
+from refcompiler.ir import loops
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.ir.kernel import Kernel
+from refcompiler.ir.memory import with_memory_from_outside
 from refcompiler.ir.verify import verify_kernel
 from refcompiler.schedule.assemble import assemble, short_name
 from refcompiler.schedule.group import Group
@@ -28,7 +30,7 @@ def make_plan(
     targets: Targets,
     work: list[Group | pg.Step],
     kernel_names: dict[tuple[str, Kernel], str],
-    schedule_body: Callable[[pg.Program], pl.Plan],
+    schedule_body: Callable[[pg.Program, pg.Extern], pl.Plan],
     checks_inputs: bool,
 ) -> pl.Plan:
     planner = _Planner(program, targets, kernel_names, schedule_body)
@@ -55,7 +57,7 @@ class _Planner:
         program: pg.Program,
         targets: Targets,
         names: dict[tuple[str, Kernel], str],
-        schedule_body: Callable[[pg.Program], pl.Plan],
+        schedule_body: Callable[[pg.Program, pg.Extern], pl.Plan],
     ) -> None:
         self.program, self.targets, self.names, self.schedule_body = program, targets, names, schedule_body
         self.prologues: dict[tuple[str, Kernel], tuple[Kernel, Kernel] | None] = {}
@@ -144,7 +146,13 @@ class _Planner:
         ours += [new for new, _ in step.updates]
         for value in ours:
             self.allocate(value)
-        args, kwargs = pg.map_tree(self.argument, step.arguments)
+
+        def argument(x: Any) -> Any:
+            return self.schedule_body(x, step) if isinstance(x, pg.Program) else self.argument(x)
+
+        args, kwargs = pg.map_tree(argument, step.arguments)
+        if step.op == loops.LOOP:
+            args = self._with_temporaries(*args, kwargs["chunk"] or 1)
         results = pg.map_tree(lambda x: (None if x in ours else x.name) if isinstance(x, Value) else x, step.results)
         devices = tuple(dict.fromkeys(value.device for value in (*step.reads, *step.writes)))
         effects = step.aliases, step.mutates, tuple(self.program.root(value).name for value in ours)
@@ -152,11 +160,15 @@ class _Planner:
         self.instructions += [pg.Bind(f"{{0}}.{how}", (pl.View(x.name),), symbol) for symbol, x, how in step.reveals]
         self.conform([value for value in step.writes if value not in ours])
 
+    def _with_temporaries(self, body: pl.Plan, operands: list[Any], windows: list[Any], chunk: int) -> tuple[Any, ...]:
+        """A loop's arguments, with the memory that all its iterations share."""
+        body, allocations = with_memory_from_outside(body, {loops.SIZE: chunk})
+        self.instructions += allocations
+        return body, [*operands, *(pl.View(each.tensor) for each in allocations)], [*windows, *[None] * len(allocations)]
+
     def argument(self, x: Any) -> Any:
         if isinstance(x, pg.Into):
             return pl.View(x.value.name)
-        if isinstance(x, pg.Program):
-            return self.schedule_body(x)
         if not isinstance(x, pg.Ref):
             return x
         name, layout = self.program.root(x.value).name, self.program.strides.get(x.value)

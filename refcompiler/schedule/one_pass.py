@@ -11,6 +11,9 @@ Both hold for any `shift` and `centre` that are the same along the row, so it do
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -24,22 +27,36 @@ from refcompiler.schedule.simplify import remove_dead_steps
 
 
 def fold_in_one_pass(program: pg.Program, targets: Targets, inlining: bool) -> pg.Program:
-    joiner = _Joiner(program, targets)
-    for step in program.steps:
-        joiner.add(step)
-    if not joiner.terms:
+    program, terms = join_reductions(program, functools.partial(_is_read_again, program, targets))
+    if not terms:
         return program
-    program = remove_dead_steps(joiner.result())
+    program = remove_dead_steps(program)
     # The exponentials of a softmax were stored for two readers, and may have one now. Products have their operands.
     operands = {value for step in program.steps if isinstance(step, pg.Product) for value in step.reads}
-    stored = frozenset(program.strides.keys() - (joiner.terms - operands))
+    stored = frozenset(program.strides.keys() - (terms - operands))
     return inline(program, pins=Pins(stored=stored)) if inlining else program
 
 
+def _is_read_again(program: pg.Program, targets: Targets, step: pg.Reduce) -> bool:
+    device = targets(step.device)
+    if device is None or (held := device.capabilities.longest_held_row) is None:
+        return False
+    tile = max(device.capabilities.narrowest_tile // 4, 1) if make_nest(step, program).is_columnar else 1
+    return not ix.proves_le(ix.mul(*step.reduced, tile), held)
+
+
+def join_reductions(program: pg.Program, pays: Callable[[pg.Reduce], bool]) -> tuple[pg.Program, set[ex.Value]]:
+    """Joins those for which it pays. Also returns what the sums among them had read."""
+    joiner = _Joiner(program, pays)
+    for step in program.steps:
+        joiner.add(step)
+    return joiner.result() if joiner.terms else program, joiner.terms
+
+
 class _Joiner(Editor):
-    def __init__(self, program: pg.Program, targets: Targets) -> None:
+    def __init__(self, program: pg.Program, pays: Callable[[pg.Reduce], bool]) -> None:
         super().__init__(program)
-        self.targets, self.maps = targets, dict[ex.Value, pg.Map]()
+        self.pays, self.maps = pays, dict[ex.Value, pg.Map]()
         self.firsts: dict[tuple[str, ex.Expr, ix.Shape, ix.Shape], int] = {}  # the position of each plain reduction
         self.terms: set[ex.Value] = set()  # what the sums that were joined had read
 
@@ -49,24 +66,20 @@ class _Joiner(Editor):
             self.firsts.clear()
         elif isinstance(step, pg.Map):
             self.maps[step.output] = step
-        elif type(step) is pg.Reduce and step.combiner.name in ("max", "sum") and self._is_read_again(step):
-            term = self._written_out(step.body[0], step.extents)
-            if step.combiner.name == "sum" and self._join(step, term):
+        elif type(step) is pg.Reduce and step.combiner.name in ("max", "sum") and self._may_join(step):
+            # The two may meet their common term after passing through different numbers of Maps.
+            forms = list(dict.fromkeys(self._written_out(step.body[0], step.extents, depth) for depth in range(4)))
+            if step.combiner.name == "sum" and any(self._join(step, term) for term in forms):
                 self.terms.update(step.reads)
                 return
-            self.firsts[step.combiner.name, term, step.extents, step.reduced] = len(self.steps)
+            self.firsts |= {(step.combiner.name, term, step.extents, step.reduced): len(self.steps) for term in forms}
         self.steps.append(step)
 
-    def _is_read_again(self, step: pg.Reduce) -> bool:
-        device, length = self.targets(step.device), ix.mul(*step.reduced)
-        if device is None or (held := device.capabilities.longest_held_row) is None or 0 in step.extents:
-            return False
-        if not step.outputs[0].dtype.is_floating_point or not ix.proves_le(1, length):
-            return False
-        tile = max(device.capabilities.narrowest_tile // 4, 1) if make_nest(step, self.program).is_columnar else 1
-        return not ix.proves_le(ix.mul(length, tile), held)
+    def _may_join(self, step: pg.Reduce) -> bool:
+        has_terms = 0 not in step.extents and ix.proves_le(1, ix.mul(*step.reduced))
+        return has_terms and step.outputs[0].dtype.is_floating_point and self.pays(step)
 
-    def _written_out(self, term: ex.Expr, extents: ix.Shape, depth: int = 3) -> ex.Expr:
+    def _written_out(self, term: ex.Expr, extents: ix.Shape, depth: int) -> ex.Expr:
         """With the bodies of the Maps that have as many elements as the loop in place of their loads."""
 
         def on_load(value: ex.Value, at: ix.Shape) -> ex.Expr:

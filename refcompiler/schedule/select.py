@@ -6,7 +6,7 @@ run what follows it on results that are still in cache.
     w = q * scale                                y_sums[i0, i1] = dot over i2 < 768 of x[i0, i2], q[i2, i1] * scale[i1]
     y = call aten.addmm(bias, x, w)      ->      y[i0, i1]      = y_sums[i0, i1] + bias[i1]
 
-A matrix product that the library would do faster alone is still generated if it is part of a chain: see wide.py.
+A matrix product that the library would do faster alone is still generated if it is part of a chain: see wide/chains.py.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from refcompiler.lower.geometry import only_for
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
-from refcompiler.schedule.wide import keep_rows_together
+from refcompiler.schedule.wide.chains import keep_rows_together
 
 # In a graph with so many products, whose largest has so few multiplications, the calls between them take longest.
 _SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)
@@ -37,9 +37,9 @@ _MOST_PIXELS_PER_FILTER = 8
 
 
 def select_products(
-    program: pg.Program, targets: Targets, autotune: bool, tf32: Container[str], steering: Steering
+    program: pg.Program, targets: Targets, autotune: bool, boundary: pg.Boundary, steering: Steering
 ) -> tuple[pg.Program, Pins]:
-    selector = _Selector(program, autotune, tf32, steering)
+    selector = _Selector(program, autotune, boundary.tf32, steering)
     for step in program.steps:
         found = contractions_of(step, program) if isinstance(step, pg.Extern) else []
         if isinstance(step, pg.Extern) and found and (device := targets(step.writes[0].device)):
@@ -48,8 +48,8 @@ def select_products(
             selector.steps.append(step)
     if len(selector.strides) == len(program.strides):
         return program, Pins()
-    program, pins = keep_rows_together(selector.result(), targets)
-    # wide.py has replaced the products that it found in a chain. The others that were on trial go back to the library.
+    program, pins = (selector.result(), Pins()) if boundary.is_chunk else keep_rows_together(selector.result(), targets)
+    # The products that were found in a chain have been replaced. The others that were on trial go back to the library.
     kept, back = set(program.steps), dict[pg.Step, pg.Step | None]()
     for call, (product, *finishing) in selector.on_trial.items():
         back |= {product: call, **dict.fromkeys(finishing)} if product in kept else {}

@@ -216,6 +216,12 @@ def is_backward(node: fx.Node) -> bool:
     return node.op != "output" and node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
 
 
+def move_to_forward(node: fx.Node) -> None:
+    """Lets the partitioner put a node in the forward, though it ran in the backward."""
+    if node.op == "call_function" and is_backward(node):
+        node.meta["partitioner_tag"] = "is_forward"
+
+
 def is_checked_save(node: fx.Node) -> bool:
     """Whether eager would raise if it changed. An `autograd.Function` may keep a tensor as a plain attribute."""
     return isinstance(node.meta.get("val"), torch.Tensor) and not node.meta.get("saved_tensor_with_no_vc_check")

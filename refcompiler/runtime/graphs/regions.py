@@ -20,6 +20,7 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.evaluate import find_operator
+from refcompiler.ir.loops import LOOP
 from refcompiler.ir.memory import plan_memory, without_memory_plan
 
 # Parts of the names of ATen ops that may read from the device, to check a status or size a buffer, and have no tag.
@@ -83,7 +84,7 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool], waiting: Co
                 result.regions.insert(0, region)
                 run, call = _calls_of(region)
                 instructions.append(call)
-            elif isinstance(run, pl.Call) and run.bodies:
+            elif isinstance(run, pl.Call) and run.bodies and run.op != LOOP:
                 run = run.with_each_body(cut)
             needed.update(pl.reads(run))
             instructions.append(run)
@@ -160,6 +161,10 @@ def _obstacle(
 def _why_not_recorded(
     call: pl.Call, following: pl.Instruction | None, has_graphs: Callable[[torch.device], bool]
 ) -> str | None:
+    if call.op == LOOP:  # how often it runs follows from sizes alone, so all its iterations are recorded
+        work = itertools.pairwise([*call.bodies[0].instructions, None])
+        obstacles = (_obstacle(i, after, has_graphs) for i, after in work if i)
+        return next((f"in its body, {obstacle.reason}" for obstacle in obstacles if obstacle), None)
     if call.bodies:
         return "the host runs control flow; its bodies have regions of their own"
     if len(call.devices) != 1:

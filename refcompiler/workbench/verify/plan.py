@@ -119,7 +119,7 @@ class _Interception:
         self.executable = graph.executable
         self.launchers: dict[str, Callable[..., int]] = {}
         self.callees: dict[pg.Operator, Callable[..., Any]] = {}
-        scheduled = graph.schedule.programs[-1]
+        scheduled = graph.schedule.programs[0]
         self.writers: defaultdict[str, list[tuple[pg.Step, ex.Value]]] = defaultdict(list)  # by storage
         for step in scheduled.steps:
             for value in step.writes:

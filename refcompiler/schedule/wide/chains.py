@@ -1,7 +1,8 @@
-"""Finds the chains from one product to another whose matrices need never be stored, as in attention.
+"""Finds the chains from a product to its reductions whose matrices one kernel can keep to itself, as in attention.
 
 A product of small depth makes a *wide* matrix. So does each Map over it. If a second product sums the wide matrix down
-again, both are computed by rows, and the group rule puts them in one kernel with all that lies between.
+again, or if reductions are all that read it, the products are computed by rows. The group rule then puts them in one
+kernel with all that lies between.
 
     s[i, j] = dot over d of q[i, d], k[j, d]      p[i, j] = exp(s[i, j] - top[i])      o[i, d] = dot over j of p, v
 
@@ -23,8 +24,11 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index
+from refcompiler.ir.ops import HALVES
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import with_loads_renamed
+from refcompiler.schedule.wide.accesses import compares_floats
+from refcompiler.schedule.wide.regions import is_large
 
 # The share of the threads that whole batches must keep busy. The transposed chain repeats 2 products in 7.
 _LEAST_SHARE = 0.72
@@ -48,6 +52,7 @@ def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Progra
     chains = _Chains(program, targets)
     for step in program.steps:
         chains.trace(step)
+    chains.seeds |= chains.seeds_of_reductions()
     if not chains.seeds:
         return program, Pins()
     for step in program.steps:
@@ -77,7 +82,8 @@ class _Chains(Editor):
         super().__init__(program)
         self.targets, self.wide = targets, dict[ex.Value, _Wide]()
         self.readers: dict[pg.Step, _Wide] = {}  # the reductions and products that sum a wide matrix down
-        self.seeds: set[pg.Product] = set()  # those that lead to a second product
+        self.along_rows: set[pg.Step] = set()  # the reductions of each row of one
+        self.seeds: set[pg.Product] = set()  # those whose chains are kept together
         self.writer = {step.output: step for step in program.steps if isinstance(step, pg.Map | pg.Product)}
         self.laid_out = {*program.returned, *program.versioned}
         self.laid_out.update(value for step in program.steps if isinstance(step, pg.Host) for value in step.reads)
@@ -87,7 +93,7 @@ class _Chains(Editor):
         self.not_positional: set[tuple[ex.Value, int]] = set()  # each with the area that it was measured against
         self.open: set[ex.Value] = set()  # the wide values whose sources are still as they were
 
-    def _panel(self, step: pg.Product, row: int, narrow: Index) -> int | None:
+    def _panel(self, step: pg.Product, row: int, narrow: Index, is_reduced: bool = False) -> int | None:
         """What the device says to a product by rows, which run along that dimension of its output."""
         device, (*batch, first, second) = self.targets(step.device), step.output.shape
         assert device is not None
@@ -95,7 +101,7 @@ class _Chains(Editor):
             return None
         rows, columns = (first, second) if row == len(batch) else (second, first)
         sizes = self.typical(*batch), self.typical(rows), self.typical(columns), self.typical(*step.reduced)
-        return device.product_panel(ProductShape(*sizes, by_rows=True), step.output.dtype, False)
+        return device.product_panel(ProductShape(*sizes, by_rows=True, is_reduced=is_reduced), step.output.dtype, False)
 
     def _seen_by(self, step: pg.Loop) -> _Wide | None:
         """How a step runs over the wide matrices that it reads, if it meets each element of them once."""
@@ -140,7 +146,10 @@ class _Chains(Editor):
             )
             stored = [load.value for load in self._sides(step, wide) if not self._is_positional(load.value, area)]
             is_heavy = any(self.typical(value.numel) >= size and value.dtype.itemsize > 1 for value in stored)
-            self.wide[step.output] = wide._replace(can_transpose=wide.can_transpose and not is_heavy)
+            is_fragile = compares_floats(step) and not all(map(self._is_symmetric, wide.seeds))
+            self.wide[step.output] = wide._replace(can_transpose=wide.can_transpose and not (is_heavy or is_fragile))
+        elif isinstance(step, pg.Reduce) and wide and wide.column >= rank and ix.mul(*step.reduced) == step.extents[wide.column]:
+            self.along_rows.add(step)
         elif (
             isinstance(step, pg.Reduce)
             and wide
@@ -151,19 +160,57 @@ class _Chains(Editor):
         elif isinstance(step, pg.Product) and wide and (found := self._wide_on_left(step)):
             row = found[1]
             fits = (wide.column == rank and wide.rows <= {*range(rank - 2), row}) or (
-                wide[:2] == ({rank}, row) and (wide.can_transpose or self._can_cross(step, wide))
+                wide[:2] == ({rank}, row) and (self._pays_to_transpose(wide) or self._can_cross(step, wide))
             )
             narrow = step.output.shape[2 * rank - 3 - row]
-            if fits and narrow != 1 and self._panel(step, row, narrow) is not None:
+            if fits and narrow != 1 and self._panel(step, row, narrow) is not None and all(map(self._is_lopsided, wide.seeds)):
                 self.readers[step] = wide
                 self.seeds |= wide.seeds
         elif isinstance(step, pg.Product) and step.output.dtype.is_floating_point:
-            shortest = min(map(self.typical, step.output.shape[-2:]))
-            is_lopsided = rank > 2 or shortest >= pg.LOPSIDED * self.typical(*step.reduced)
-            if is_lopsided and self._panel(step, rank - 2, *step.reduced) is not None:
+            if self._panel(step, rank - 2, *step.reduced) is not None:
                 self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
         if step.writes[0] in self.wide:
             self.open.add(step.writes[0])
+
+    def _is_lopsided(self, seed: pg.Product) -> bool:
+        """Without a batch, two products in a row are otherwise just two layers of a network."""
+        shortest = min(map(self.typical, seed.output.shape[-2:]))
+        return len(seed.output.shape) > 2 or shortest >= pg.LOPSIDED * self.typical(*seed.reduced)
+
+    def _is_symmetric(self, seed: pg.Product) -> bool:
+        """Whether a transposed copy has the same bits: not if operands are split in parts, or summed along lanes."""
+        rank, device = len(seed.output.shape), self.targets(seed.device)
+        assert device is not None
+        if device.capabilities.matrix_units:
+            return all(ex.unwidened(operand).dtype in HALVES for operand in seed.exprs)
+        return all(self._panel(seed, row, 1) for row in (rank - 2, rank - 1))
+
+    def _pays_to_transpose(self, wide: _Wide) -> bool:
+        """One large matrix is better cut into chunks, from which products in both directions read."""
+        is_single = any(len(x.output.shape) == 2 and is_large(x.output, self.program, self.targets) for x in wide.seeds)
+        return wide.can_transpose and not is_single
+
+    def seeds_of_reductions(self) -> set[pg.Product]:
+        """Those whose matrices nothing but reductions read in the end, as in a search for nearest neighbours."""
+        seeds = {seed for wide in self.wide.values() for seed in wide.seeds}
+        directions: dict[pg.Product, set[bool]] = {seed: set() for seed in seeds}
+        refused = {seed for value in self.laid_out & self.wide.keys() for seed in self.wide[value].seeds}
+        for step in self.program.steps:
+            for seed in (seed for value in step.reads if value in self.wide for seed in self.wide[value].seeds):
+                if isinstance(step, pg.Reduce) and (step in self.along_rows or step in self.readers):
+                    directions[seed].add(step in self.along_rows)
+                elif not (isinstance(step, pg.Map) and step.output in self.wide):
+                    refused.add(seed)
+        refused.update(seed for seed in seeds - refused if not self._pays_to_reduce(seed, directions[seed]))
+        return seeds.difference(*(wide.seeds for wide in self.wide.values() if wide.seeds & refused))
+
+    def _pays_to_reduce(self, seed: pg.Product, along_rows: set[bool]) -> bool:
+        """Reductions in both directions compute the product twice, where a chunk in cache would serve them both."""
+        rank, device = len(seed.output.shape), self.targets(seed.device)
+        assert device is not None
+        if not along_rows or (len(along_rows) > 1 and device.capabilities.cheap_kernels):
+            return False
+        return all(self._panel(seed, rank - 1 - each, 1, is_reduced=True) is not None for each in along_rows)
 
     def _can_cross(self, step: pg.Product, wide: _Wide) -> bool:
         device, batch = self.targets(step.device), step.output.shape[:-2]
