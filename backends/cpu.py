@@ -61,6 +61,7 @@ class Cpu(Device):
             smallest_wide_matrix=TUNING.smallest_wide_matrix,
             chunk_elements=TUNING.chunk_elements,
             chunk_rows=TUNING.chunk_rows,
+            largest_kept_operand=TUNING.largest_kept_operand,
         )
 
     def unavailable(self) -> str | None:

@@ -85,6 +85,8 @@ class Capabilities:
     smallest_wide_matrix: int = 1 << 23
     chunk_elements: int = 1 << 23
     chunk_rows: int = 1024
+    # An operand of up to so many elements is packed once for all the chunks, which then need a quarter of those rows.
+    largest_kept_operand: int = 0
     # The library's fast matrix products need each row to start at a multiple of so many bytes.
     product_alignment: int = 1
 

@@ -66,6 +66,16 @@ class Combiner(Interned):
         keep = op("or", better, op("and", tie, preferred))
         return op("where", keep, x, y), op("where", keep, a[1], b[1])
 
+    def extend(self, a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
+        """`combine`, where `b` is one element whose position follows all of `a`'s. A tie then needs no test."""
+        if self.name not in ("argmax", "argmin"):
+            return self.combine(a, b)
+        x, y = a[0], b[0]
+        keep = op("le", y, x) if self.name == "argmax" else op("le", x, y)
+        keep = op("or", keep, op("ne", x, x)) if x.dtype.is_floating_point else keep
+        keep = op("and", keep, op("ne", a[1], self.identity[1]))
+        return op("where", keep, x, y), op("where", keep, a[1], b[1])
+
 
 def _softmax(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
     """The sum with the smaller maximum is scaled down to the other. Equal maxima may be infinite."""

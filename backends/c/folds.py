@@ -25,11 +25,19 @@ def drifts(combiner: Combiner) -> bool:
     return combiner.name == "sum" and combiner.dtypes[0].is_floating_point
 
 
-def combine(w: ExpressionWriter, combiner: Combiner, a: Sequence[Code], b: Sequence[Code], block: Block) -> list[Code]:
+def counts_upwards(state: Sequence[ex.Expr], axes: Sequence[ix.Symbol]) -> bool:
+    """Whether the position in an arg-reduction's state grows from each iteration of some loops to the next."""
+    position = state[-1]
+    return isinstance(position, ex.IndexValue) and len(axes) == 1 and ix.stride_of(position.index, axes[0]) == 1
+
+
+def combine(
+    w: ExpressionWriter, combiner: Combiner, a: Sequence[Code], b: Sequence[Code], block: Block, in_order: bool = False
+) -> list[Code]:
     variables = [[ex.Var(w.fresh("state"), dtype) for dtype in combiner.dtypes] for _ in range(2)]
     for var, code in zip(variables[0] + variables[1], [*a, *b], strict=True):
         block.known[var] = code._replace(block=block)
-    return [w.write(expr, block) for expr in combiner.combine(*variables)]
+    return [w.write(expr, block) for expr in (combiner.extend if in_order else combiner.combine)(*variables)]
 
 
 class Accumulator:
@@ -54,7 +62,9 @@ class Accumulator:
     def _assign(self, copy: str | int, codes: Sequence[Code], block: Block) -> None:
         block.lines += [f"{old.text} = {new.text};" for old, new in zip(self.state(copy), codes, strict=True)]
 
-    def add(self, codes: Sequence[Code], block: Block, copy: str = "0", idle_lanes: bool = False) -> None:
+    def add(
+        self, codes: Sequence[Code], block: Block, copy: str = "0", idle_lanes: bool = False, in_order: bool = False
+    ) -> None:
         w = self.w
         if idle_lanes:
             mask = f"mask_x{w.width}({block.on})"
@@ -65,7 +75,7 @@ class Accumulator:
             codes = [
                 w.declare(block, dtype, True, text) for dtype, text in zip(self.combiner.dtypes, texts, strict=True)
             ]
-        self._assign(copy, combine(w, self.combiner, self.state(copy), codes, block), block)
+        self._assign(copy, combine(w, self.combiner, self.state(copy), codes, block, in_order), block)
 
     def after_iteration(self, block: Block) -> None:
         if self.has_total:

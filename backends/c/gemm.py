@@ -1,7 +1,7 @@
 """The calls around the float32 micro-kernels of product.h, which multiply six rows by one packed panel of columns.
 
 A single product packs one slice of a panel at a time, which stays in cache while all the rows of a block pass it. A
-chain's operands are small, so it packs each of them whole, once for a batch.
+wide and shallow one packs several panels. A chain's operands are small, so it packs each whole, once for a batch.
 """
 
 from __future__ import annotations
@@ -209,27 +209,39 @@ class MultiplyTile(Routine):
 
 @dataclass(frozen=True)
 class PackPanels(Routine):
-    """Packs the whole of a right operand. Each panel is `depth` deep."""
+    """Packs the whole of a right operand, or the current `block` of its columns. Each panel is `depth` deep."""
 
     matrix: Matrix
     panel: int
     depth: Index
     panels: ex.Value
+    block: tl.Axis | None
+    start: Index | None = None  # if they lie packed in one of the kernel's buffers already, where
 
     @classmethod
-    def of(cls, b: Builder, dot: tl.Dot, config: CpuConfig) -> PackPanels:
+    def of(cls, b: Builder, dot: tl.Dot, config: CpuConfig, block: tl.Axis | None = None) -> PackPanels:
         matrix, panel = Matrix.of(dot, b.extents), config.panel
+        if config.is_packed and isinstance(dot.right, ex.Load):
+            start = ix.substitute(dot.right.at[0], {matrix.column: 0, matrix.depth: 0})
+            return cls(matrix, panel, dot.axis.extent, dot.right.value, None, start)
         multiple = Operand(ExpressionWriter(b.kernel, config.lanes), matrix, panel).grain
         depth = ix.mul(ix.ceildiv(dot.axis.extent, multiple), multiple)
-        return cls(matrix, panel, depth, b.local("panels", ix.mul(ix.ceildiv(dot.columns.extent, panel), depth, panel)))
+        count = ix.ceildiv(block.block if block else dot.columns.extent, panel)
+        return cls(matrix, panel, depth, b.local("panels", ix.mul(count, depth, panel)), block)
+
+    def origin(self, w: ExpressionWriter, block: Block) -> str:
+        """Where the panel of column 0 would lie."""
+        if self.start is not None:
+            return w.address(self.panels, self.start, block)
+        return f"{self.panels.name} - {self.block.first} * {w.size(self.depth)}" if self.block else self.panels.name
 
     def write(self, w: ExpressionWriter, block: Block) -> None:
         right, loop = Operand(w, self.matrix, self.panel), block.child(conditional=True)
-        columns = w.size(right.columns)
-        loop.lines.append(f"f32 *panel = {self.panels.name} + start * {w.size(self.depth)};")
-        loop.lines.append(f"i64 stop = min_index(start + {self.panel}, {columns});")
+        first, end = (self.block.first, self.block.end) if self.block else (0, w.size(right.columns))
+        loop.lines.append(f"f32 *panel = {self.origin(w, loop)} + start * {w.size(self.depth)};")
+        loop.lines.append(f"i64 stop = min_index(start + {self.panel}, {end});")
         right.pack(loop, self.panel, "panel", ("start", "stop"), ("0", w.size(right.length)))
-        loop.close(f"for (i64 start = 0; start < {columns}; start += {self.panel})")
+        loop.close(f"for (i64 start = {first}; start < {end}; start += {self.panel})")
 
 
 def _as_matrix(w: ExpressionWriter, block: Block, load: ex.Load, rows: tl.Axis, along: tl.Axis) -> str:
@@ -261,7 +273,7 @@ class MultiplyBlock(Routine):
         _point_at_rows(w, block, rows, self.left, ex.Rewriter({axis.symbol: 0}).index(self.left.at[0]))
         sums = f"{_as_matrix(w, block, self.sums, rows, columns)}, {int(self.resumes)}"
         left = f"rows, {rows.end} - {rows.first}, {w.size(ix.stride_of(self.left.at[0], axis.symbol))}"
-        right = f"{self.right.panels.name}, {w.size(self.right.depth)}"
+        right = f"{self.right.origin(w, block)}, {w.size(self.right.depth)}"
         spans = f"{columns.first}, {columns.end}, {axis.first}, {axis.end}"
         block.lines.append(f"multiply_block({sums}, {left}, {right}, {spans});")
         block.close("")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from refcompiler.backends.c import prefetch, spelling, transposes
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
-from refcompiler.backends.c.folds import RUN_LENGTH, Accumulator, Partials, combine, pointer_to
+from refcompiler.backends.c.folds import RUN_LENGTH, Accumulator, Partials, combine, counts_upwards, pointer_to
 from refcompiler.backends.c.lanes import Vectorized
 from refcompiler.backends.c.nodes import Prefetch
 from refcompiler.backends.c.tasks import TaskAxis, TaskWriter
@@ -131,7 +131,9 @@ class KernelWriter(TaskWriter):
             elif isinstance(s, kn.Store):
                 w.store(s.buffer, s.address, codes[0], block)
             elif s in self.accumulators:
-                self.accumulators[s].add(codes, block, copy, idle_lanes=folds_lanes and block.on != self.w.all_lanes)
+                inner = ix.axes(len(phase.inner), len(self.kernel.outer))
+                in_order = isinstance(s, kn.Fold) and counts_upwards(s.state, inner)
+                self.accumulators[s].add(codes, block, copy, folds_lanes and block.on != w.all_lanes, in_order)
                 if isinstance(s, kn.Fold) and s.running:
                     self._bind(s.vars, self.accumulators[s].state(), block)
             elif isinstance(s, kn.Accumulate):

@@ -127,7 +127,10 @@ class _Tiler:
         fits = ix.proves_le(inner[-1], depth) and ix.proves_le(ix.mul(*inner), 2 * deepest)
         is_one_slice = fits and (is_packed or len(inner) == 1)  # a panel is packed one run at a time
         blocking = Blocking(depth, held=is_one_slice, nested=len(inner) > 1)
-        config = self._config(rows, self.panel, {inner: blocking}, ix.mul(*kernel.outer, *inner))
+        is_dense = not is_packed or self._panel_pitch(right) == ix.mul(inner[-1], self.panel)
+        is_wide = is_one_slice and len(inner) == 1 and is_dense and not packs_rows and self._is_wide()
+        columns = TUNING.wide_product_columns if is_wide else self.panel
+        config = self._config(rows, columns, {inner: blocking}, ix.mul(*kernel.outer, *inner))
         # Batches whose results lie within a row's, as a convolution's groups do, take a block of rows in turn.
         *batch, by_rows, by_columns = config.grid
         outside = sum(k < max(kernel.row_axes, default=0) for k in kernel.batch_axes)
@@ -135,6 +138,12 @@ class _Tiler:
         return replace(
             config, grid=grid, microkernel="gemm", panel=self.panel, is_packed=is_packed, packs_rows=packs_rows
         )
+
+    def _is_wide(self) -> bool:
+        """Whether its time would go to writing its results, if each task wrote just one panel's part of each row."""
+        columns, depth = self.typical(self.kernel.outer[-1]), self.typical(*self.first.inner)
+        is_large = self.rows * columns >= TUNING.smallest_wide_product
+        return is_large and depth <= NARROW and columns >= 8 * TUNING.wide_product_columns
 
     def _should_pack_rows(self, left: ex.Load, step: Index) -> bool:
         """Steps that lie far apart, as in a weight's gradient, push each other out of the cache."""
@@ -153,6 +162,10 @@ class _Tiler:
         if ix.stride_of(address, right.depth) != self.panel or not is_filled:
             return False
         return all(atom == whole or right.column not in ix.symbols(atom) for atom in rest)
+
+    def _panel_pitch(self, right: Operand) -> Index | None:
+        assert isinstance(right.expr, ex.Load)
+        return ix.linear(right.expr.at[0])[0].get(ix.floordiv(right.column, self.panel, self.kernel.outer))
 
     def _rows_per_block(self, is_packed: bool, packs_rows: bool) -> int:
         """Many rows pay for packing a panel. If it is packed already, few enough to stay in cache are better."""
@@ -206,6 +219,9 @@ class _Tiler:
             return None
         held = held_extents(kernel, lambda extent: self.typical(extent) <= NARROW)
         wide = {extent for phase in kernel.phases for extent in phase.inner}.difference(held)
+        # A short loop of its own, such as that over a row of the left operand, is held too.
+        of_products = {extent for phase in kernel.phases if phase.dot for extent in phase.inner}
+        wide = {extent for extent in wide if extent in of_products or self.typical(extent) > NARROW}
         if len(wide) != 1 or any(len(phase.inner) > 1 + bool(phase.dot) for phase in kernel.phases):
             return None
         (extent,) = wide

@@ -18,6 +18,7 @@ from dataclasses import replace
 from refcompiler.backends.c import gemm, gemv, pairs
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.nodes import Lanes, Rows
+from refcompiler.backends.c.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index
@@ -91,7 +92,18 @@ class _Product:
             task = [pairs.PackColumns(squares), self._over(tile, each_tile)]
         return [pairs.PackRows(squares)], [pairs.BEGIN, *task, pairs.END]
 
+    def _several_panels(self) -> tuple[Statements, Statements]:
+        dot, tile = self.dot, self._tile(TUNING.wide_product_rows)
+        panels = gemm.PackPanels.of(self.b, dot, self.config, dot.columns)
+        sums = self.b.local("sums", tile.block * dot.columns.block)
+        each = ex.Load(sums, (ix.add(ix.mul(tile.place, dot.columns.block), dot.columns.place),))
+        assert isinstance(dot.left, ex.Load)
+        multiply = gemm.MultiplyBlock(replace(dot, rows=tile), dot.left, panels, each, resumes=False)
+        return [], [*[panels] * (not self.config.is_packed), self._over(tile, [multiply, self._epilogue(tile, sums, 0)])]
+
     def _gemm(self) -> tuple[Statements, Statements]:
+        if self.dot.columns.block != self.config.panel:
+            return self._several_panels()
         b, dot, config, tile = self.b, self.dot, self.config, self._tile(gemm.TILE_ROWS)
         runs = next((loop.axis for loop in self.loops if loop.axis.is_single), None)
         is_one_slice = all(loop.axis != dot.axis for loop in self.loops)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.expressions import Block, Code, ExpressionWriter
-from refcompiler.backends.c.folds import Accumulator
+from refcompiler.backends.c.folds import Accumulator, counts_upwards
 from refcompiler.backends.c.nodes import Lanes, Routine, Rows, each_row
 from refcompiler.backends.c.tasks import TaskAxis, TaskWriter
 from refcompiler.backends.c.vectors import vector_loops
@@ -112,7 +112,8 @@ class Printer(TaskWriter):
                     w.store(buffer, address, w.write(value, block), block)
             case tl.Reduce():
                 has_idle_lanes = block.lane is not None and block.on != w.all_lanes
-                self.accumulators[s].add([w.write(x, block) for x in s.state], block, copy, has_idle_lanes)
+                state, in_order = [w.write(x, block) for x in s.state], counts_upwards(s.state, [s.axis.symbol])
+                self.accumulators[s].add(state, block, copy, has_idle_lanes, in_order)
             case tl.If(condition, body):
                 test, branch = w.write(condition, block).text, block.child(conditional=True)
                 self.statements(body, branch)

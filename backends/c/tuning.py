@@ -100,6 +100,11 @@ class Tuning:
     packed_row_bytes: int = 2 * _MB
     # A right operand of up to this many bytes stays in cache between calls, and is not fetched ahead.
     cached_bytes: int = 512 * _KB
+    # A shallow product with so many results finishes so many columns of each row at once, and so writes long runs.
+    smallest_wide_product: int = 1 << 19
+    wide_product_columns: int = 256
+    # It takes so many rows at a time, whose sums stay in the first cache.
+    wide_product_rows: int = 12
 
     # GEMV
 
@@ -141,6 +146,8 @@ class Tuning:
     chunk_elements: int = 1 << 20
     # So many rows pay for packing the other operand again.
     chunk_rows: int = 256
+    # One that is no larger than this is packed once, and then stays in the last cache.
+    largest_kept_operand: int = 1 << 22
 
 
 TUNING = Tuning()

@@ -33,6 +33,7 @@ from refcompiler.lower import (  # noqa: F401
     searching,
     sorting,
     special,
+    topk,
     views,
 )
 from refcompiler.lower.graph import lower

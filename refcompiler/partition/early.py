@@ -65,7 +65,7 @@ def _in_both_halves(matrix: WideMatrix) -> set[fx.Node]:
     nodes = list(matrix.nodes)
     for node in nodes:
         neighbours = [*node.users, *(() if node.target in PRODUCTS else node.all_input_nodes)]
-        others = (x for x in neighbours if internals.is_backward(x) and x.op != "placeholder" and x not in nodes)
+        others = (x for x in neighbours if x.op == "call_function" and x not in nodes)
         nodes += [x for x in others if size_of(x) * THIN > matrix.size and x.target not in PRODUCTS]
     return set(nodes)
 

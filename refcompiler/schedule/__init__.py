@@ -27,6 +27,7 @@ from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
 from refcompiler.schedule.inline import inline
 from refcompiler.schedule.layout import choose_layouts
+from refcompiler.schedule.loop_calls import boundary_of_body
 from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.operands import settle_operands
 from refcompiler.schedule.padding import pad_library_products
@@ -106,9 +107,8 @@ def _schedule_steps(
     bodies: list[Schedule] = []
 
     def schedule_body(body: Program, call: Extern) -> Plan:
-        # A loop's body writes to its inputs where they lie, and they are laid out as it expects.
-        is_loop = call.op == LOOP
-        within = Boundary(checks_inputs=not is_loop, is_chunk=is_loop and bool(call.kwargs["chunk"]), tf32=boundary.tf32)
+        usual = Boundary(checks_inputs=True, tf32=boundary.tf32)
+        within = boundary_of_body(call, targets, boundary.tf32) if call.op == LOOP else usual
         bodies.append(_schedule(body, targets, options, within, steering, names))
         return bodies[-1].plan
 

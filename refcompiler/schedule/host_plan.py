@@ -11,15 +11,15 @@ import torch
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir import index as ix
-from refcompiler.ir import loops
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.ir.kernel import Kernel
-from refcompiler.ir.memory import with_memory_from_outside
+from refcompiler.ir.loops import LOOP
 from refcompiler.ir.verify import verify_kernel
 from refcompiler.schedule.assemble import assemble, short_name
 from refcompiler.schedule.group import Group
+from refcompiler.schedule.loop_calls import hoist_from_loop
 from refcompiler.schedule.pieces import side_by_side
 
 _OPS_IN_A_NAME = 4
@@ -151,20 +151,15 @@ class _Planner:
             return self.schedule_body(x, step) if isinstance(x, pg.Program) else self.argument(x)
 
         args, kwargs = pg.map_tree(argument, step.arguments)
-        if step.op == loops.LOOP:
-            args = self._with_temporaries(*args, kwargs["chunk"] or 1)
+        if step.op == LOOP:
+            hoisted, args = hoist_from_loop(args, kwargs["chunk"])
+            self.instructions += hoisted
         results = pg.map_tree(lambda x: (None if x in ours else x.name) if isinstance(x, Value) else x, step.results)
         devices = tuple(dict.fromkeys(value.device for value in (*step.reads, *step.writes)))
         effects = step.aliases, step.mutates, tuple(self.program.root(value).name for value in ours)
         self.instructions.append(pl.Call(step.op, args, kwargs, results, step.reason, devices, step.origins, *effects))
         self.instructions += [pg.Bind(f"{{0}}.{how}", (pl.View(x.name),), symbol) for symbol, x, how in step.reveals]
         self.conform([value for value in step.writes if value not in ours])
-
-    def _with_temporaries(self, body: pl.Plan, operands: list[Any], windows: list[Any], chunk: int) -> tuple[Any, ...]:
-        """A loop's arguments, with the memory that all its iterations share."""
-        body, allocations = with_memory_from_outside(body, {loops.SIZE: chunk})
-        self.instructions += allocations
-        return body, [*operands, *(pl.View(each.tensor) for each in allocations)], [*windows, *[None] * len(allocations)]
 
     def argument(self, x: Any) -> Any:
         if isinstance(x, pg.Into):

@@ -109,6 +109,16 @@ def _is_worth_inlining(body: _Body, size: int, evaluations: list[int]) -> bool:
     return body.cost <= _CHEAP and body.large_reads <= 1
 
 
+def _is_a_useful_transpose(step: pg.Map, evaluations: list[int], program: pg.Program) -> bool:
+    """Whether it copies a small tensor to another layout, in which it is then read very many times."""
+    load, strides = step.body, program.strides[step.output]
+    if not isinstance(load, ex.Load) or max(evaluations) < pg.THIN * program.typical(*step.extents):
+        return False
+    address = ix.flatten(load.at, program.strides[load.value], step.extents)
+    fastest = (ix.axis(dim) for dim, size in enumerate(step.extents) if size != 1 and strides[dim] == 1)
+    return any(ix.stride_of(address, axis) not in (0, 1, None) for axis in fastest)
+
+
 def _evaluations(load: ex.Load, step: pg.Loop, stacked: list[int], program: pg.Program) -> int:
     """How often a load runs. One that gives each axis a dimension, as in a cat, meets no element twice."""
     extents = [1 if k in stacked and ix.axis(k) not in load.symbols else n for k, n in enumerate(step.extents)]
@@ -148,6 +158,7 @@ def _choose(program: pg.Program, pins: Pins, steering: Steering) -> dict[ex.Valu
             if is_too_large or last_reader[step.output] >= body.deadline:
                 continue
             pays = _is_worth_inlining(body, size, evaluations[step.output])
+            pays = pays and not _is_a_useful_transpose(step, evaluations[step.output], program)
             repeats = sum(evaluations[step.output]) / max(size, 1)
             if step.output in pins.unstored or steering.choose("inline", (pays, not pays), [step], program, repeats):
                 bodies[step.output], chosen[step.output] = body, step

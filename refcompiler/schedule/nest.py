@@ -58,6 +58,7 @@ class _Axis(NamedTuple):
 
 
 _FREE, _COLUMNS, _FOLDED = range(3)  # in the order in which they are nested
+_LONG_SUM = 256
 
 
 def _folded_axes(step: pg.Loop) -> set[Symbol]:
@@ -96,7 +97,8 @@ def _speed(loop: _Axis, accesses: Shape, hints: Mapping[Symbol, int]) -> float:
         ]
         if direct:
             return min(abs(ix.estimate(coefficient, hints)) for coefficient in direct)
-    return float("inf")
+    # Vectors are best run along a long sum that touches no memory, such as one over a broadcast.
+    return 0 if loop.role == _FOLDED and ix.estimate(loop.extent, hints) >= _LONG_SUM else float("inf")
 
 
 def _can_merge(slow: _Axis, fast: _Axis, indices: Shape) -> bool:

@@ -17,9 +17,11 @@ from dataclasses import replace
 
 from refcompiler.backends.device import Capabilities, Targets
 from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
 from refcompiler.ir.editor import Editor
+from refcompiler.schedule.inline import Pins, inline
 from refcompiler.schedule.one_pass import join_reductions
 from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
@@ -62,7 +64,11 @@ def _in_chunks(
 ) -> pg.Program | None:
     device = targets(region.seeds[0].writes[0].device)
     assert device is not None
-    cuts = [_with_fewer_passes(cut, targets) for cut in cuts_of(region, program)]
+    # One mask may be read both ways round, as the labels of a contrastive loss are. So each reader computes its own.
+    masks, seed = region.values - region.derived(), region.seeds[0].writes[0]
+    program = inline(program, pins=Pins(masks, frozenset(program.strides.keys() - masks)))
+    found = _region_of(seed, program, targets)
+    cuts = [_with_fewer_passes(cut, targets) for cut in cuts_of(found, program)] if found else []
     options = [(cut, rows) for cut in filter(_is_reproducible, cuts) if (rows := _rows_in_a_chunk(cut, largest, device.capabilities))]
     for cut, rows in sorted(options, key=lambda option: _cost(*option)):
         if not _pays(cut, device.capabilities) or not (result := _with_loops(cut, rows, None)):
@@ -76,11 +82,15 @@ def _in_chunks(
     return None
 
 
+def _region_of(value: ex.Value, program: pg.Program, targets: Targets) -> Region | None:
+    return next((region for region in wide_regions(program, targets) if value in region.values), None)
+
+
 def _with_fewer_passes(cut: Cut, targets: Targets) -> Cut:
     """A maximum across the rows and the sum of exponentials that waits for it can be found together."""
     across = {step for step in cut.sinks if cut.is_across(step)}
     program = remove_dead_steps(join_reductions(cut.program, across.__contains__)[0])
-    region = next((each for each in wide_regions(program, targets) if cut.matrix in each.values), None)
+    region = _region_of(cut.matrix, program, targets)
     return (region and cut_along(region, program, cut.matrix, cut.dim)) or cut
 
 
@@ -102,13 +112,20 @@ def _pays(cut: Cut, limits: Capabilities) -> bool:
     return is_too_large or cut.pass_count * depth <= _MOST_SLOWDOWN * if_stored
 
 
+def _is_packed_once(cut: Cut, limits: Capabilities) -> bool:
+    """Whether no chunk has to pack a product's right operand, or to add to a product's total."""
+    products = [step for step in cut.region.steps if isinstance(step, pg.Extern) and is_matmul(step)]
+    are_kept = (ix.proves_le(step.args[-1].value.numel, limits.largest_kept_operand) for step in products)
+    return all(are_kept) and all(cut.axes.get(step) == (0,) for step in products)
+
+
 def _rows_in_a_chunk(cut: Cut, largest: int, limits: Capabilities) -> int | None:
     """None if the rows are too few to be worth cutting."""
     typical, length = cut.program.typical, cut.program.typical(cut.length)
     width, fewest = max(largest // length, 1), 1
     rows = limits.chunk_elements // width
     if any(is_matmul(step) and axes[0] >= len(step.writes[0].shape) - 2 for step, axes in cut.axes.items()):
-        rows, fewest = max(rows, limits.chunk_rows), _FEWEST_ROWS
+        rows, fewest = max(rows, limits.chunk_rows // (4 if _is_packed_once(cut, limits) else 1)), _FEWEST_ROWS
     if type(cut.length) is int:
         rows = min(rows, length // _FEWEST_CHUNKS)
     # Each chunk reads and writes all that is summed across rows. One that is much smaller would save little memory.

@@ -17,12 +17,13 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, position_dtype
+from refcompiler.ir.array import Array, guarded, index_array, position_dtype, replaced, where
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.ops import FLOATS, HALVES
 from refcompiler.schedule import partials
-from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
+from refcompiler.schedule.simplify import remove_dead_steps
+from refcompiler.schedule.wide.copies import copy_for_each_pass
 from refcompiler.schedule.wide.pieces import split_into_pieces
 from refcompiler.schedule.wide.regions import Region, is_large, wide_regions
 
@@ -39,10 +40,11 @@ def simplify_wide_steps(program: pg.Program, targets: Targets) -> pg.Program:
     program = summed
     rewrites: tuple[Callable[[pg.Program, Region], pg.Program], ...] = (
         _with_scatters_as_maps,
+        _with_plain_maxima,
         _with_picks,
         _reduced_along_one_axis,
         split_into_pieces,
-        _with_a_copy_for_each_direction,
+        copy_for_each_pass,
     )
     for rewrite in rewrites:
         settled: set[ex.Value] = set()
@@ -56,11 +58,14 @@ def _with_narrow_products_as_sums(program: pg.Program, targets: Targets) -> pg.P
     editor = Editor(program)
     wide = {x.output for x in program.steps if isinstance(x, pg.Map) and is_large(x.output, program, targets)}
     for step in program.steps:
-        terms = _terms_of_narrow_product(step, wide) if isinstance(step, pg.Extern) and not step.stays else None
+        terms = _terms_of_narrow_product(step, program, targets, wide) if isinstance(step, pg.Extern) else None
         if terms is None:
             editor.steps.append(step)
             continue
         (result,) = step.writes
+        if terms.shape[-1] == 1:
+            editor.fill(step, result, (terms[..., 0] + 0).to(result.dtype))  # as in any sum, -0 becomes 0
+            continue
         sums = editor.temporary(result, "sums", result.shape, dtype=terms.dtype)
         combiner = Combiner("sum", (terms.dtype,))
         editor.steps.append(pg.Reduce((sums,), combiner, (terms.expr,), terms.shape[-1:], origins=step.origins))
@@ -68,9 +73,12 @@ def _with_narrow_products_as_sums(program: pg.Program, targets: Targets) -> pg.P
     return editor.result()
 
 
-def _terms_of_narrow_product(call: pg.Extern, wide: set[ex.Value]) -> Array | None:
-    """With the summed axis last."""
-    if call.op.path not in ("aten.mv.default", "aten.mm.out", "aten.bmm.out") or wide.isdisjoint(call.reads):
+def _terms_of_narrow_product(call: pg.Extern, program: pg.Program, targets: Targets, wide: set[ex.Value]) -> Array | None:
+    """For one that sums a wide matrix down to a few columns, or makes one of a few. The summed axis is last."""
+    if call.op.path not in ("aten.mv.default", "aten.mm.out", "aten.bmm.out") or call.stays:
+        return None
+    is_seed = is_large(call.results, program, targets) and ix.proves_le(call.args[0].shape[-1], _FEW_COLUMNS)
+    if not is_seed and wide.isdisjoint(call.reads):
         return None
     left, right = map(Array.viewing, call.args)
     if left.dtype != right.dtype or left.dtype not in FLOATS | HALVES or any(x.strides is None for x in call.args):
@@ -78,7 +86,7 @@ def _terms_of_narrow_product(call: pg.Extern, wide: set[ex.Value]) -> Array | No
     if right.rank == 1:
         return left.widen() * right.widen() if left.shape[-1] == right.shape[0] else None
     narrow = right.shape[-1] if left.load.value in wide else left.shape[-2]
-    if not ix.proves_le(narrow, _FEW_COLUMNS) or left.shape[-1] != right.shape[-2]:
+    if not (is_seed or ix.proves_le(narrow, _FEW_COLUMNS)) or 0 in left.shape or left.shape[-1] != right.shape[-2]:
         return None
     *batch, rows, columns, depth = range(rank := left.rank + 1)
     return left.placed([*batch, rows, depth], rank).widen() * right.placed([*batch, depth, columns], rank).widen()
@@ -86,28 +94,76 @@ def _terms_of_narrow_product(call: pg.Extern, wide: set[ex.Value]) -> Array | No
 
 def _with_scatters_as_maps(program: pg.Program, region: Region) -> pg.Program:
     """A scatter of one element to each row is the gradient of a gather, or of a maximum."""
-    steps, storage = list(program.steps), dict(program.storage)
-    for step in region.steps:
+    editor, storage, touching = Editor(program), dict(program.storage), set(region.steps)
+    for step in program.steps:
         is_alone = isinstance(step, pg.Scatter) and list(storage.values()).count(step.base) == 1
-        if isinstance(step, pg.Scatter) and is_alone and step.output in region.values and (body := _one_hot(step)):
-            steps[steps.index(step)] = pg.Map(step.output, body, origins=step.origins)
-            del storage[step.output]
-    return replace(program, steps=tuple(steps), storage=storage)
+        dim = _scattered_dim(step) if isinstance(step, pg.Scatter) and is_alone and step in touching else None
+        if not isinstance(step, pg.Scatter) or dim is None:
+            editor.steps.append(step)
+            continue
+        old, dtype = Array.of(step.base), position_dtype(step.output.shape[dim])
+        counts, place, update = (Array(step.domain, x) for x in (step.condition, step.at[dim].expr, step.update))
+        chosen, new = editor.store(step, "chosen", guarded(counts, place, -1).to(dtype)), editor.store(step, "update", guarded(counts, update, 0))
+        if step.combiner:
+            new = Array(old.shape, step.combiner.combine([old.to(new.dtype).expr], [new.expr])[0])
+        own = index_array(old.shape, pg.own_indices(old.shape)[dim], dtype)
+        editor.fill(step, step.output, where(own.eq(chosen), new.to(old.dtype), old))
+        del storage[step.output]
+    return replace(editor.result(), storage=storage)
 
 
-def _one_hot(step: pg.Scatter) -> ex.Expr | None:
+def _scattered_dim(step: pg.Scatter) -> int | None:
+    """The one dimension along which each row has a single update, at a position that is read from data."""
     shape, own = step.output.shape, pg.own_indices(step.output.shape)
-    chosen = [dim for dim, index in enumerate(step.at) if isinstance(index, ix.Indirect)]
-    if len(chosen) != 1 or len(step.domain) != len(shape) or step.domain[dim := chosen[0]] != 1:
+    others = [dim for dim in range(len(shape)) if len(step.domain) == len(shape) and step.at[dim] != own[dim]]
+    if len(others) != 1 or not isinstance(step.at[dim := others[0]], ix.Indirect):
         return None
-    if any((step.at[k], step.domain[k]) != (own[k], shape[k]) for k in range(len(shape)) if k != dim):
-        return None
-    dtype, old = position_dtype(shape[dim]), Array.of(step.base).expr
-    new = step.update
-    if step.combiner:
-        new = ex.cast(step.combiner.combine([ex.cast(old, new.dtype)], [new])[0], old.dtype)
-    is_chosen = ex.op("eq", ex.index_value(own[dim], dtype), ex.cast(step.at[dim].expr, dtype))
-    return ex.op("where", ex.op("and", step.condition, is_chosen), new, old)
+    return dim if step.domain == replaced(shape, dim, 1) else None
+
+
+def _with_plain_maxima(program: pg.Program, region: Region) -> pg.Program:
+    """Online softmax needs a row's maximum without its position, and needs it only once.
+
+    Some code subtracts the maximum before it calls a softmax, which looks for another. That one is `top - top`.
+    """
+    editor, touching = Editor(program), set(region.steps)
+    maps = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
+    tops: dict[ex.Value, ex.Expr] = {}  # the terms of which each is the maximum
+    subtracted = {value for step in region.steps if step.writes[0] in region.values for value in step.reads}
+    subtracted.update(value for each in subtracted & maps.keys() for value in maps[each].reads)
+
+    def uncopied(node: ex.Expr) -> ex.Expr:
+        """Without the casts and the Maps around it, if those only copy."""
+        while isinstance(node, ex.Cast) and node.operand.dtype.is_floating_point:
+            node = node.operand
+        source = maps.get(node.value) if isinstance(node, ex.Load) else None
+        inner = uncopied(ex.Rewriter(ex.at_indices(node.indices))(source.body)) if source else node
+        return inner if isinstance(inner, ex.Load) else node
+
+    def of_a_difference(step: pg.Reduce) -> ex.Expr | None:
+        term = ex.unwidened(step.body[0])
+        if not isinstance(term, ex.Load) or term.value not in maps:
+            return None
+        difference = body = ex.Rewriter(ex.at_indices(term.at), step.extents)(maps[term.value].body)
+        difference = difference.operand if isinstance(difference, ex.Cast) else difference
+        if not (isinstance(difference, ex.Op) and difference.name == "sub"):
+            return None
+        (x, shift), top = difference.args, uncopied(difference.args[1])
+        is_its_own = isinstance(top, ex.Load) and top.at == pg.own_indices(step.outputs[0].shape) and tops.get(top.value) is x
+        return ex.cast(ex.Rewriter(known={x: shift})(body), step.outputs[0].dtype) if is_its_own else None
+
+    for step in program.steps:
+        if step in touching and type(step) is pg.Reduce and step.outputs[0].dtype.is_floating_point:
+            if step.combiner.name == "argmax" and step.outputs[0] in subtracted:
+                (top, place), plain = step.outputs, Combiner("max", step.combiner.dtypes[:1])
+                editor.steps.append(replace(step, outputs=(editor.temporary(top, "again", top.shape), place)))
+                step = replace(step, outputs=(top,), combiner=plain, body=step.body[:1])
+            if step.combiner.name == "max" and (known := of_a_difference(step)):
+                step = pg.Map(step.outputs[0], known, origins=step.origins)
+            elif step.combiner.name == "max":
+                tops[step.outputs[0]] = step.body[0]
+        editor.steps.append(step)
+    return editor.result()
 
 
 def _with_picks(program: pg.Program, region: Region) -> pg.Program:
@@ -158,33 +214,3 @@ def _reduced_along_one_axis(program: pg.Program, region: Region) -> pg.Program:
     return editor.result()
 
 
-def _with_a_copy_for_each_direction(program: pg.Program, region: Region) -> pg.Program:
-    """A matrix with no product in it costs little to compute again. So sums down its columns get a transposed copy."""
-    made = [step for step in region.steps if not region.values.isdisjoint(step.writes)]
-    if region.has_products or not all(isinstance(step, pg.Map) for step in made):
-        return program
-    editor, touching = Editor(program), set(region.steps)
-    maps = {step.writes[0]: step for step in made}
-    copies: dict[tuple[ex.Value, int], ex.Value] = {}
-
-    def copies_for(step: pg.Step, axis: int) -> dict[ex.Value, ex.Value]:
-        """Of the wide values that a step reads, laid out along one of its axes."""
-        assert isinstance(step, pg.Loop)
-        loads = (load for load in step.loads if load.value in maps and ix.axis(axis) in load.at)
-        return {load.value: copy(load.value, load.at.index(ix.axis(axis))) for load in loads}
-
-    def copy(value: ex.Value, fastest: int) -> ex.Value:
-        if editor.strides[value][fastest] == 1:
-            return value
-        if (value, fastest) not in copies:
-            step = with_loads_renamed(maps[value], copies_for(maps[value], fastest))
-            order = [*(dim for dim in range(len(value.shape)) if dim != fastest), fastest]
-            copies[value, fastest] = editor.temporary(value, f"along{fastest}", value.shape, order)
-            editor.steps.append(replace(step, output=copies[value, fastest]))  # type: ignore[call-arg]
-        return copies[value, fastest]
-
-    for step in program.steps:
-        if step in touching and isinstance(step, pg.Reduce):
-            step = with_loads_renamed(step, copies_for(step, max(k for k, n in enumerate(step.extents) if n != 1)))
-        editor.steps.append(step)
-    return editor.result()
