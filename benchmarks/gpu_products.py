@@ -1,17 +1,20 @@
-"""Attention, and products of a few rows with narrow weights: the kernels in which a GPU multiplies matrices for us.
+"""Attention, other wide matrices, and products with narrow weights: the programs in which our kernels multiply.
 
 Each entry of `GPU_PRODUCTS` is called as those of `PROGRAMS` are.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.attention_forms import HEADS, VARIANTS, spelled
 from benchmarks.programs import Maker, Program
+from benchmarks.wide_programs import WIDE_PROGRAMS, attention_with_sinks
 from benchmarks.workload import Workload
 
 GROUP = 32  # int4 weights that share a scale
@@ -31,6 +34,16 @@ def attention(spelling: str, variant: str, size: int, make: Maker) -> Workload:
 
     shape = batch, HEADS, length, size
     return Workload(program, tuple(make.variable(*shape) for _ in range(3)), make.cotangent(*shape))
+
+
+def decoding(length: int, make: Maker) -> Workload:
+    """One query for each of 32 heads, which share 8 heads of keys."""
+
+    def program(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return flex_attention(q, k, v, enable_gqa=True)
+
+    keys, size = (600, 16) if make.small else (length, 128)
+    return Workload(program, (make.constant(1, 32, 1, size), *(make.constant(1, 8, keys, size) for _ in range(2))))
 
 
 def narrow_weights(kind: str, rows: int, make: Maker) -> Workload:
@@ -69,6 +82,10 @@ GPU_PRODUCTS: dict[str, Callable[..., Workload]] = {
     "written_causal_train": _attention("matmul", "causal", 64, torch.bfloat16),
     "written_window_80_fp16_train": _attention("einsum", "window", 80, torch.float16),
     "written_alibi_32_fp32_train": _attention("matmul", "alibi", 32, torch.float32),
+    **{f"flex_decode_{length}": Program(partial(decoding, length), torch.bfloat16) for length in (4096, 30000)},
+    **{f"wide_{name}": program for name, program in WIDE_PROGRAMS.items()},
+    "wide_language_model_loss_bf16": replace(WIDE_PROGRAMS["language_model_loss"], dtype=torch.bfloat16),
+    "wide_attention_with_sinks_train": Program(attention_with_sinks, torch.bfloat16, backward=True),
     "linear_bf16_weights": Program(partial(narrow_weights, "bf16", 4)),
     **{
         f"linear_{kind}_{rows}_rows": Program(partial(narrow_weights, kind, rows), torch.bfloat16)

@@ -44,6 +44,7 @@ STAGES = {
     "steps": Stage(0.6, suite="gpu", words=("resnet50_amp", "bert_amp", "llama_amp")),
     "back-end": Stage(0.2, tests=_BACK_END),
     "attention": Stage(0.4, suite="gpu", words=("flex_", "written_", "linear_")),
+    "wide": Stage(0.5, suite="gpu", words=("wide_",)),
     "tests": Stage(0.4, tests=("tests",)),
     "schedules": Stage(0.5, suite="gpu", words=("norm_bf16", "sums_bf16", "entropy_bf16", "cumsum", "adamw")),
     "whisper": Stage(0.4, suite="gpu", words=("whisper_amp",)),

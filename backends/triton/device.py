@@ -115,8 +115,11 @@ class _TritonDevice(Device):
         if shape.is_reduced:  # a program goes along whole rows, so those alone must fill the device
             has_rows = shape.batch * shape.rows >= TUNING.smallest_product_side * self.target.processors
             return 0 if has_rows and min(shape.rows, shape.columns) >= 2 * TUNING.smallest_product_side else None
-        if shape.by_rows:  # a program for each few rows of a batch would leave most of a tile idle
-            return 0 if shape.rows >= TUNING.smallest_product_side // 2 else None
+        if shape.by_rows:
+            # A few rows leave most of a tile idle. That is no loss if many programs each have a long matrix to read.
+            is_long = max(shape.columns, shape.depth) >= TUNING.shortest_lone_row
+            waits_for_memory = is_long and 2 * shape.batch >= self.target.processors
+            return 0 if shape.rows >= TUNING.smallest_product_side // 2 or waits_for_memory else None
         if shape.expanded and dtype.is_floating_point and shape.rows <= TUNING.most_skinny_rows:
             return 0
         # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.

@@ -59,8 +59,10 @@ class _Approximate(ex.Rewriter):
     def _rewrite(self, node: ex.Expr) -> ex.Expr:
         match node:
             case ex.Op("exp" | "exp2" as name, (x,)) if node.dtype == torch.float32:
-                to_base_two = ex.const(math.log2(math.e) if name == "exp" else 1, x.dtype)
-                return HardwareExp2("exp2", (ex.op("mul", self(x), to_base_two),))
+                x, scale = self(x), math.log2(math.e) if name == "exp" else 1
+                if isinstance(x, ex.Op) and x.name == "mul" and isinstance(x.args[1], ex.Const):
+                    x, scale = x.args[0], scale * x.args[1].value
+                return HardwareExp2("exp2", (ex.op("mul", x, ex.const(scale, x.dtype)),))
         return super()._rewrite(node)
 
 

@@ -7,6 +7,7 @@ FlashAttention, it owns YBLOCK rows, holds the narrow axes whole, and steps thro
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -63,7 +64,8 @@ def tile_chain(kernel: Kernel, target: Target) -> GpuConfig:
             registers += power_of_two(columns) * (1 if is_half else 1.5) if columns in held else 0
             registers += power_of_two(depth) * (0.5 if is_half else 2) if depth in held else 0
             in_halves &= is_half
-    return _config(kernel, target, _chain_candidates(registers, in_halves and max(held) <= 128), inner)
+    candidates = _chain_candidates(registers, in_halves and max(held) <= 128)
+    return replace(_config(kernel, target, candidates, inner), unswitches=True, merges_scales=in_halves)
 
 
 def _chain_candidates(registers: float, is_light: bool) -> list[Config]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from refcompiler.backends.triton import matrices, reductions, uniform
+from refcompiler.backends.triton import matrices, reductions, uniform, unswitch
 from refcompiler.backends.triton.tiling import GpuConfig
 from refcompiler.ir import expr as ex
 from refcompiler.ir import tile
@@ -19,8 +19,9 @@ def lower(kernel: Kernel, config: GpuConfig) -> Iterator[tile.Step]:
         kernel, config, [uniform.find_scalars, reductions.defer_reductions, matrices.narrow_operands]
     ):
         yield step
-    if (function := reductions.reduce_in_two_steps(step.function)) is not step.function:
-        yield tile.Step("reduce_in_two_steps", function)
+    for run in (reductions.reduce_in_two_steps, unswitch.unswitch):
+        if (function := run(step.function)) is not step.function:
+            yield (step := tile.Step(run.__name__, function))
 
 
 def for_printing(kernel: Kernel, config: GpuConfig) -> tl.Function:

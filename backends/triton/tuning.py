@@ -71,6 +71,8 @@ class Tuning:
         (32, 64, 4, 3),
         (16, 64, 2, 2),
     )
+    # A chain with very few rows, as in decoding, is generated if each has so many columns.
+    shortest_lone_row: int = 128
     # Rows, columns and warps of a chain, from the largest. An H100's fastest matrix instructions need 64 rows.
     chain_tiles: tuple[tuple[int, ...], ...] = (
         (128, 64, 8),

@@ -61,6 +61,10 @@ class TileConfig:
     strip: int = 0
     # Whether a Dot reads its operands from memory by itself, and a thread can prepare them once for a whole batch.
     packs_operands: bool = False
+    # Whether the device can also skip blocks in the middle of a window, so that `trim` should say which count.
+    unswitches: bool = False
+    # Whether its exponentials multiply by a constant anyway, so that `stream` should leave a softmax's scale to them.
+    merges_scales: bool = False
 
     def pitch(self, length: Index) -> Index:
         """How far apart the rows of a local array lie."""

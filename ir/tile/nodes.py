@@ -344,7 +344,7 @@ class Loop(Compound):
 
     Carries are the only state that crosses iterations. The loop also ends after an iteration in which `until` holds.
     A carry may have the loop's own axis, and so a partial result for each position of a block. After the loop, none
-    of those positions is masked.
+    of those positions is masked. It may leave out a block in which `counts` is false everywhere.
     """
 
     axis: Axis
@@ -353,11 +353,12 @@ class Loop(Compound):
     parallel: bool = False
     carries: tuple[Carry, ...] = ()
     until: Expr | None = None
+    counts: Expr | None = None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
         carried = (x for carry in self.carries for x in (carry.initial, carry.next))
-        return (*carried,) if self.until is None else (*carried, self.until)
+        return *carried, *(x for x in (self.until, self.counts) if x is not None)
 
     @property
     def indices(self) -> Shape:
@@ -381,6 +382,7 @@ class Loop(Compound):
             body=tuple(s.rewritten(rewrite) for s in self.body),
             carries=tuple(Carry(var, rewrite(initial), rewrite(new)) for var, initial, new in self.carries),
             until=None if self.until is None else rewrite(self.until),
+            counts=None if self.counts is None else rewrite(self.counts),
         )
 
 

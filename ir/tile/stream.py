@@ -69,7 +69,7 @@ def _merged(b: Builder, body: tl.Body) -> Iterator[tl.Statement]:
     if not any(task.effect for task in tasks):
         yield from body
         return
-    pending = _made_relative(b, tasks)
+    pending = _made_relative(b, list(_with_scales_last(b, tasks)) if b.config.merges_scales else tasks)
 
     def is_ready(task: _Task, beside: _Task | None = None) -> bool:
         earlier = (other for other in pending[: pending.index(task)] if other is not beside)
@@ -125,6 +125,30 @@ def _combines_by(effect: tl.Statement | None, how: str) -> bool:
     if isinstance(effect, tl.Reduce):
         return effect.combiner.name == how and not effect.running and effect.combiner.dtypes[0].is_floating_point
     return isinstance(effect, tl.Dot) and how == "sum"
+
+
+def _with_scales_last(b: Builder, tasks: list[_Task]) -> Iterator[_Task]:
+    """max(x * c) is max(x) * c. The scale then joins the exponential's own, which saves a multiplication for each x."""
+    rewrite = ex.Rewriter()
+    for task in tasks:
+        effect, products = task.effect and task.effect.rewritten(rewrite), task.loop.body[:-1] if task.effect else ()
+        if isinstance(effect, tl.Reduce) and _combines_by(effect, "max") and (found := _unscaled(effect.state[0])):
+            (top,), (x, scale) = effect.vars, found
+            rewrite = ex.Rewriter(known={effect.state[0]: op("mul", x, scale)})
+            effect = replace(effect, vars=(b.like(top, "unscaled"),), state=(x,))
+            yield _Task(_with_only(task.loop, effect, products), effect)
+            yield _Task(tl.Let(top, op("mul", effect.vars[0], scale)))
+        else:
+            yield _Task(_with_only(task.loop, effect, products), effect) if effect else task
+
+
+def _unscaled(x: ex.Expr) -> tuple[ex.Expr, ex.Expr] | None:
+    match x:
+        case ex.Op("mul", (y, ex.Const(value) as scale)) if 0 < value < 1:
+            return y, scale
+        case ex.Op("where", (mask, y, ex.Const(value) as fill)) if value == -math.inf and (found := _unscaled(y)):
+            return op("where", mask, found[0], fill), found[1]
+    return None
 
 
 def _made_relative(b: Builder, tasks: list[_Task]) -> list[_Task]:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -72,6 +73,14 @@ def _adds_across_rows(s: tl.Statement) -> bool:
 
 def _number(value: Index) -> ex.Expr:
     return ex.index_value(value)
+
+
+class _Chosen(NamedTuple):
+    """The steps that a block of rows takes."""
+
+    first: ex.Expr
+    end: ex.Expr
+    may_skip: ex.Expr
 
 
 class _Trimmer:
@@ -172,8 +181,8 @@ class _Trimmer:
         checked = {name for name in tl.names_in(self.window.needs.of_rows) if isinstance(name, tl.Tile)}
         ends, head = self._ends(early), tl.needed_for(checked, tuple(rest))
         if not head:
-            first, end = self._chosen(early, op("and", are_bounded, self._check_rows(early)), ends)
-            return [*early, *self._within(rest, first, end, is_held)]
+            chosen = self._chosen(early, op("and", are_bounded, self._check_rows(early)), ends)
+            return [*early, *self._within(rest, chosen, is_held)]
         if last := [s for s in rest if not self._is_repeatable(s)]:
             # What cannot be done twice waits until an attempt has succeeded, and so does whatever it does not need.
             needed = (name for s in last for name in s.reads if isinstance(name, tl.Tile))
@@ -183,29 +192,34 @@ class _Trimmer:
         if not all(map(self._is_repeatable, head)):
             return [*[tl.Block(self.axis, self.axis.whole)] * is_held, *body]
         attempt, inside = b.axis("attempt", 2), list[tl.Statement]()
-        first, end = self._chosen(inside, op("and", are_bounded, ex.NonNegative(ix.mul(attempt.symbol, -1))), ends)
-        inside += self._within(head, first, end, is_held)
+        first, end, _ = chosen = self._chosen(inside, op("and", are_bounded, ex.NonNegative(ix.mul(attempt.symbol, -1))), ends)
+        inside += self._within(head, chosen, is_held)
         is_whole = op("and", op("eq", first, _number(0)), op("eq", end, _number(self.steps)))
+        if b.config.unswitches and self.window.tests:  # it may have skipped blocks between the ends too
+            is_whole = op("not", chosen.may_skip)
         done = b.let(inside, "done", op("or", self._check_rows(inside), is_whole))
         if tail := [s for s in rest if s not in head]:
-            inside.append(tl.If(done, tuple(self._within(tail, first, end, False))))
+            inside.append(tl.If(done, tuple(self._within(tail, chosen, False))))
         return [*early, tl.Loop(attempt, attempt.whole, tuple(inside), until=done)]
 
     def _is_repeatable(self, statement: tl.Statement) -> bool:
         is_read = not self.b.kernel.read.isdisjoint(statement.writes)
         return not is_read and not any(map(_adds_across_rows, tl.walk([statement])))
 
-    def _chosen(self, into: list[tl.Statement], may_skip: ex.Expr, ends: Sequence[ex.Expr]) -> list[ex.Expr]:
+    def _chosen(self, into: list[tl.Statement], may_skip: ex.Expr, ends: Sequence[ex.Expr]) -> _Chosen:
         whole = _number(0), _number(self.steps)
-        return [
+        first, end = (
             end if end is widest else self.b.let(into, stem, op("where", may_skip, end, widest))
             for stem, end, widest in zip(("low", "high"), ends, whole, strict=True)
-        ]
+        )
+        return _Chosen(first, end, may_skip)
 
-    def _within(self, body: Sequence[tl.Statement], first: ex.Expr, end: ex.Expr, is_held: bool) -> list[tl.Statement]:
-        span = self._span(self._index(first), self._index(end))
+    def _within(self, body: Sequence[tl.Statement], chosen: _Chosen, is_held: bool) -> list[tl.Statement]:
+        span = self._span(self._index(chosen.first), self._index(chosen.end))
+        counts = op("or", op("not", chosen.may_skip), _all(self.window.tests)) if self.b.config.unswitches else None
 
         def narrow(statements: tl.Body) -> Iterator[tl.Statement]:
-            return (replace(s, span=span) if isinstance(s, tl.Loop) and s.axis == self.axis else s for s in statements)
+            for s in statements:
+                yield replace(s, span=span, counts=counts) if isinstance(s, tl.Loop) and s.axis == self.axis else s
 
         return [*[tl.Block(self.axis, span)] * is_held, *tl.each_body(tuple(body), narrow)]

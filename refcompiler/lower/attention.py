@@ -15,7 +15,8 @@ import torch
 from refcompiler.backends.device import ProductShape
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, Operand, as_array, exp, index_array, log, non_negative, sqrt, where
+from refcompiler.ir.array import Array, Operand, as_array, exp, guarded, in_range, index_array, log, non_negative, replaced, sqrt, where
+from refcompiler.ir.index import Index
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.lower.block_masks import kept_scores
 from refcompiler.lower.builder import Builder
@@ -23,7 +24,7 @@ from refcompiler.lower.modifiers import Modifier
 from refcompiler.lower.registry import Unsupported, aten, expect, lowers
 
 _LIBRARY = "attention is a library call"
-_KEYS = [3]  # the dimension of the scores that softmax runs over
+_BLOCK_OF_QUERIES, _BLOCK_OF_KEYS = 64, 128  # what one program takes, and a BlockMask's usual block
 _higher_order = torch.ops.higher_order
 
 
@@ -40,6 +41,7 @@ class _Heads:
         self.b, self.group, self.dtype, self.key_shape = b, group, q.dtype, k.shape
         self.q, self.k, self.v = q.widen(), self._for_each_query_head(k, q), self._for_each_query_head(v, q)
         self.shape = (*q.shape[:3], k.shape[2])
+        self.pieces: tuple[Index, Index] | None = None  # how many the keys are split into, and the size of each
 
     def _for_each_query_head(self, x: Array, q: Array) -> Array:
         shape = (*q.shape[:2], *x.shape[2:])
@@ -51,8 +53,33 @@ class _Heads:
         dims = [0] * (self.key_shape[0] != x.shape[0]) + [2] * (self.group != 1)
         return (self.b.reduce("sum", x, dims) if dims else x).reshape((*self.key_shape[:3], x.shape[-1]))
 
+    def split_keys(self) -> None:
+        """With too few queries to fill the device, as in decoding, each piece of the keys is attended to on its own."""
+        batch, heads, queries, keys = (ix.estimate(size, self.b.sizes.hints) for size in self.shape)
+        group = ix.estimate(self.group, self.b.sizes.hints)  # the heads that share their keys also share a program
+        programs = batch * heads // group * -(-group * queries // _BLOCK_OF_QUERIES)
+        wanted = self.b.target.capabilities.parallel_rows
+        if 4 * programs <= wanted and (count := min(wanted // (2 * programs), keys // (2 * _BLOCK_OF_KEYS))) > 1:
+            size = ix.mul(ix.ceildiv(self.shape[3], count * _BLOCK_OF_KEYS), _BLOCK_OF_KEYS)
+            self.pieces = (ix.ceildiv(self.shape[3], size) if type(size) is int else count), size
+
+    def _in_pieces(self, x: Array, keys: int, fill: float) -> Array:
+        """With a new dimension after the heads for the piece, and one piece along the dimension of the keys."""
+        if self.pieces is None:
+            return x
+        count, size = self.pieces
+        shape = (*x.shape[:2], count, *replaced(x.shape, keys, size)[2:])
+        batch, head, piece, *rest = pg.own_indices(shape)
+        at = replaced([batch, head, *rest], keys, ix.add(ix.mul(piece, size), rest[keys - 2]))
+        return guarded(in_range(shape, at[keys], x.shape[keys]), x.reindex(shape, at), fill)
+
     def scores(self) -> Array:
-        return self.b.product(self.q, self.k.permute([0, 1, 3, 2]))
+        if self.pieces is None:
+            return self.b.product(self.q, self.k.permute([0, 1, 3, 2]))
+        scores = self.b.product(self.q[:, :, None], self._in_pieces(self.k, 2, 0).permute([0, 1, 2, 4, 3]))
+        batch, head, query, key = pg.own_indices(self.shape)
+        piece, place = ix.unflatten(key, self.pieces, self.shape)
+        return scores.reindex(self.shape, [batch, head, piece, query, place])
 
     def _operand(self, x: Array) -> Array:
         """Matrix units need both operands in half precision."""
@@ -60,11 +87,20 @@ class _Heads:
 
     def forward(self, scores: Array) -> tuple[Array, Array, Array]:
         """The result, and each row's maximum and sum. A row that is masked entirely has a maximum of -inf."""
-        b, scores = self.b, self.b.store(scores)
-        top = b.reduce("max", scores, _KEYS)
-        weights = b.store(exp(scores - b.store(where(top.eq(-math.inf), 0, top))))
-        total = b.reduce("sum", weights, _KEYS)
-        return b.product(self._operand(weights), self.v) * b.store(where(total.eq(0), 0, 1 / total)), top, total
+        b, scores = self.b, self.b.store(self._in_pieces(scores.expand(self.shape), 3, -math.inf))
+        top = b.reduce("max", scores, [-1])
+        weights = b.store(exp(scores - self._shift(top)))
+        total = b.reduce("sum", weights, [-1])
+        sums = b.product(self._operand(weights), self._in_pieces(self.v, 2, 0))
+        if self.pieces:
+            overall = b.reduce("max", top, [2])
+            share = b.store(exp(top - self._shift(overall)))
+            sums, total = (b.reduce("sum", x * share, [2])[:, :, 0] for x in (sums, total))
+            top = overall[:, :, 0]
+        return sums * b.store(where(total.eq(0), 0, 1 / total)), top, total
+
+    def _shift(self, top: Array) -> Array:
+        return self.b.store(where(top.eq(-math.inf), 0, top))
 
     def backward(
         self, weights: Array, gradient: Array, mean: Array, to_scores: Callable[[Array], Array], scale: Operand
@@ -131,6 +167,7 @@ def dot_product_attention(
     scale: Operand | None = None,
 ) -> tuple[Array, Array]:
     heads = _dot_product_heads(b, q, k, v, dropout_p)
+    heads.split_keys()
     result, top, total = heads.forward(_masked_scores(heads, is_causal, attn_mask, _scale(heads, scale)))
     return result, where(total.eq(0), 0, top + log(total))
 
@@ -176,6 +213,7 @@ def flex_attention(
     b: Builder, q: Array, k: Array, v: Array, score_mod: Any, block_mask: Any, scale: Operand, _: Any, *captured: Any
 ) -> list[Array]:
     heads = _Heads(b, q, k, v)
+    heads.split_keys()
     scores, _ = _flex_scores(heads, heads.scores() * scale, score_mod, block_mask, captured, is_backward=False)
     result, top, total = heads.forward(scores)
     return [result, (top + log(total)) / math.log(2), top / math.log(2)]

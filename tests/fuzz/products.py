@@ -1,9 +1,11 @@
-"""Random programs around matrix products, large enough to be generated: layers, and attention in any spelling.
+"""Random programs around matrix products, large enough to be generated: layers, attention in any spelling, and
+the other wide matrices of wide.py.
 
 Their values are inexact, so float64 judges: a result may be a few times as far from it as eager's is. It must also be
 NaN or infinite just where eager's is.
 """
 
+import contextlib
 import math
 import random
 from collections import namedtuple
@@ -13,6 +15,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import refcompiler
 from tests.fuzz.generator import AGREES, SCOPE, layout_of
+from tests.fuzz.wide import WideForms
+from tests.small_matrices import counted_as_wide
 
 LENGTHS = [1, 2, 3, 5, 8, 16, 17, 31, 48, 49, 64, 65, 97, 128, 130, 200, 257]
 DEPTHS = [1, 2, 3, 8, 8, 16, 16, 20, 32, 33, 64, 80]
@@ -24,13 +28,16 @@ _MOST_EMULATED = 30_000  # elements of the largest input or result
 Input = namedtuple("Input", "sizes dtype span scale order padding")
 
 
-class ProductProgram:
+class ProductProgram(WideForms):
+    is_wide = False
+
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         self.lines, self.inputs, self.sizes, self.outputs = [], {}, {}, ["y"]
         self.dtype = self.pick(*[torch.float32] * 5, torch.bfloat16, torch.bfloat16, torch.float16)
         self.trains, self.dynamic, self.takes_extremes = self.chance(0.4), self.chance(0.15), True
-        self.pick(self.layers, self.layers, self.written_out, self.written_out, self.written_out, self.fused)()
+        form = self.pick(self.layers, self.layers, self.written_out, self.written_out, self.written_out, self.fused)
+        (self.wide if seed % 3 == 2 else form)()
         body = "".join(f"    {line}\n" for line in self.lines)
         self.source = f"def program({', '.join(self.inputs)}):\n{body}    return [{', '.join(self.outputs)}]\n"
         self.extreme = self.pick(math.nan, math.inf, -math.inf, 1e4) if self.chance(0.2 * self.takes_extremes) else None
@@ -183,6 +190,7 @@ class ProductProgram:
     def written_out(self):
         self.heads(lead := self.pick(["B", "H"], ["B", "H"], ["H"], []))
         self.positions()
+        self.is_wide, self.chains = self.seed % 4 == 0, True
         if lead:
             self.add("k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))")
         scale = f"{self.depth**-0.5:.3}"
@@ -201,7 +209,8 @@ class ProductProgram:
         in_base_two = "(e := ((s - s.amax(-1, True).detach()) * 1.5).exp2()) / e.sum(-1, True)"
         heated = "(e := (s / 2 - s.amax(-1, True).detach() / 2).exp()) * e.sum(-1, True).reciprocal()"
         linear = "(e := s.relu()) / e.sum(-1, True)"  # a row that keeps nothing is 0 / 0
-        others = in_base_two, heated, linear, "s.sigmoid()", "s.relu().square() / 99", "s.softmax(-2)"
+        sunk = "(e := torch.cat([s, q[..., :1]], -1)).sub(e.max(-1, True).values).softmax(-1)[..., :-1]"
+        others = in_base_two, heated, linear, sunk, "s.sigmoid()", "s.relu().square() / 99", "s.softmax(-2)"
         self.add(f"p = {self.pick(*softmaxes, spelled, *others)}")
         if self.chance(0.2):
             self.add(f"p = {self.pick('F.dropout(p, 0.25)', 'p.masked_fill(i < j, 0)', 'p * (i >= j)')}")
@@ -287,7 +296,9 @@ def check(seed):
         with torch.compiler.set_stance("force_eager"):
             want, exact = (observe(program, program.function(exact), call, exact) for exact in (False, True))
         try:
-            _compare(program, observe(program, compiled, call), want, exact)
+            with counted_as_wide(program.chains) if program.is_wide else contextlib.nullcontext():
+                got = observe(program, compiled, call)
+            _compare(program, got, want, exact)
         except Exception as error:
             raise AssertionError(f"seed {seed} fails in call {call} with {program}\n{error}") from error
     return AGREES
