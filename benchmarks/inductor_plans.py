@@ -67,7 +67,13 @@ _install_h100()
 
 from torch._inductor import compile_fx  # noqa: E402
 from torch._inductor.codecache import PyCodeCache  # noqa: E402
-from torch._inductor.codegen.wrapper import KernelCallLine  # noqa: E402
+from torch._inductor.codegen.wrapper import (  # noqa: E402
+    AllocateLine,
+    FreeIfNotReusedLine,
+    FreeLine,
+    KernelCallLine,
+    ReuseLine,
+)
 from torch._inductor.graph import GraphLowering  # noqa: E402
 from torch._inductor.ir import MultiOutput  # noqa: E402
 
@@ -77,12 +83,37 @@ _counted: dict[tuple[Any, ...], tuple[float, float]] = {}
 def compiler(launches: list[Launch], index_bound: int) -> Callable[..., Any]:
     """A back end for fake tensors, which adds to `launches`."""
 
-    def plan_only(graph: GraphLowering) -> SimpleNamespace:
-        graph.codegen()
+    def count(graph: GraphLowering) -> None:
         sources = {name: source for source, name in graph.wrapper_code.src_to_kernel.items()}
         calls = (line for line in graph.wrapper_code.lines if isinstance(line, KernelCallLine) and line.triton)
         launches.extend(_launch(graph, call, sources[call.kernel_name], index_bound) for call in calls)
         launches.extend(_library_launches(graph))
+
+    return _planner(count)
+
+
+def peak_finder(peaks: list[int]) -> Callable[..., Any]:
+    """One that adds the most bytes that each graph holds. It leaves out what library calls allocate themselves."""
+
+    def follow(graph: GraphLowering) -> None:
+        saved = (name for name in graph.graph_inputs if graph.is_backward and not name.startswith(("primals", "tangents")))
+        live = {name: _bytes(graph, name) for name in saved}
+        for line in graph.wrapper_code.lines:
+            if isinstance(line, AllocateLine):
+                live[line.node.get_name()] = _bytes(graph, line.node.get_name())
+            elif isinstance(line, ReuseLine):
+                live[line.reused_as.get_name()] = live.pop(line.node.get_name(), 0)
+            elif isinstance(line, FreeLine) or (isinstance(line, FreeIfNotReusedLine) and not line.is_reused):
+                live.pop(line.node.get_name(), 0)
+            peaks.append(sum(live.values()))
+
+    return _planner(follow)
+
+
+def _planner(observe: Callable[[GraphLowering], None]) -> Callable[..., Any]:
+    def plan_only(graph: GraphLowering) -> SimpleNamespace:
+        graph.codegen()
+        observe(graph)
         traced = [getattr(node, "meta", {}).get("val") for node in graph.module.graph.output_node().args[0]]
         graph.cache_key, graph.cache_path, graph.cache_linemap = "", __file__, []
         return SimpleNamespace(call=lambda _: list(map(_like, traced)), runner=None, __file__=__file__, key="")

@@ -64,13 +64,13 @@ def _fused_attention(
     return attend(query, key, value, bias, True, dropout_p, is_causal, scale=scale)[0]
 
 
-def _traced(name: str, step: Callable[[Workload], Any]) -> tuple[Any, int]:
+def traced(build: Callable[[str], Workload], step: Callable[[Workload], Any]) -> tuple[Any, int]:
     """What the step returns, and the bytes of the workload's inputs and parameters."""
     fake_gpu.enable("cuda")
     torch.nn.functional.scaled_dot_product_attention = _fused_attention
     torch.compiler.reset()
     with FakeTensorMode(allow_non_fake_inputs=True):
-        workload = WORKLOADS[name]("cuda")
+        workload = build("cuda")
         parameters = workload.function.parameters() if isinstance(workload.function, torch.nn.Module) else ()
         with workload.grad_mode():
             return step(workload), sum(x.nbytes for x in (*workload.inputs, *parameters))
@@ -81,7 +81,7 @@ def _index_bound(workload: Workload) -> int:
     return min((x.below for x in workload.inputs if hasattr(x, "below")), default=2)
 
 
-def _explain(workload: Workload) -> Any:
+def explained(workload: Workload) -> Any:
     import refcompiler
 
     return refcompiler.explain(workload.function, device="cuda", dynamic=False, fullgraph=True)(*workload.inputs)
@@ -112,7 +112,7 @@ def _our_library_launches(report: Any) -> Iterator[Launch]:
 
 
 def _ours(name: str) -> Plan:
-    (report, bound), input_bytes = _traced(name, lambda workload: (_explain(workload), _index_bound(workload)))
+    (report, bound), input_bytes = traced(WORKLOADS[name], lambda workload: (explained(workload), _index_bound(workload)))
     launches = []
     for kernel in report.kernels:
         read, counts = kernel.bytes_moved - kernel.bytes_written + kernel.bytes_reread, count_ours(kernel.source, bound)
@@ -131,7 +131,7 @@ def _inductors(name: str) -> Plan:
         workload.step(torch.compile(workload.function, backend=backend, dynamic=False, fullgraph=True))()
 
     if not path.exists():
-        path.write_text(json.dumps([launches, _traced(name, step)[1]]))
+        path.write_text(json.dumps([launches, traced(WORKLOADS[name], step)[1]]))
     launches, input_bytes = json.loads(path.read_text())
     return [Launch(*each) for each in launches], input_bytes
 
@@ -147,7 +147,7 @@ def _tell_sources(tell: Callable[[str, Any], None], names: Sequence[str], for_am
     if for_amd:  # before anything has asked what `cuda` stands for in this process
         cuda.CUDA = cuda.ROCM
     for name in names:
-        tell(name, [(kernel.name, kernel.source) for kernel in _traced(name, _explain)[0].kernels])
+        tell(name, [(kernel.name, kernel.source) for kernel in traced(WORKLOADS[name], explained)[0].kernels])
 
 
 def _on_a_fake_gpu(job: str, *args: Any) -> dict[str, Any]:

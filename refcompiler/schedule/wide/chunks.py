@@ -124,6 +124,8 @@ def _rows_in_a_chunk(cut: Cut, largest: int, limits: Capabilities) -> int | None
     typical, length = cut.program.typical, cut.program.typical(cut.length)
     width, fewest = max(largest // length, 1), 1
     rows = limits.chunk_elements // width
+    if type(cut.matrix.numel) is not int:  # rows may grow far longer than they were
+        rows = min(rows, limits.chunk_rows)
     if any(is_matmul(step) and axes[0] >= len(step.writes[0].shape) - 2 for step, axes in cut.axes.items()):
         rows, fewest = max(rows, limits.chunk_rows // (4 if _is_packed_once(cut, limits) else 1)), _FEWEST_ROWS
     if type(cut.length) is int:
