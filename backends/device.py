@@ -143,6 +143,7 @@ class ProductShape(NamedTuple):
     expanded: bool = False  # whether the library would need the right operand dequantized or gathered into memory
     by_rows: bool = False  # whether it is one of a chain, whose wide matrices a kernel would keep to itself
     is_reduced: bool = False  # whether that chain has no second product, and so is worth less
+    is_accumulated: bool = False  # whether its result is only added to a float32 total, as a chunk's share is
     among_small: bool = False  # whether its graph has only small ones, so that its time goes to the calls between them
     along_depth: bool = False  # whether the terms of a column are neighbours in memory, as in a linear layer's weights
 

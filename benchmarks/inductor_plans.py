@@ -96,7 +96,9 @@ def peak_finder(peaks: list[int]) -> Callable[..., Any]:
     """One that adds the most bytes that each graph holds. It leaves out what library calls allocate themselves."""
 
     def follow(graph: GraphLowering) -> None:
-        saved = (name for name in graph.graph_inputs if graph.is_backward and not name.startswith(("primals", "tangents")))
+        saved = (
+            name for name in graph.graph_inputs if graph.is_backward and not name.startswith(("primals", "tangents"))
+        )
         live = {name: _bytes(graph, name) for name in saved}
         for line in graph.wrapper_code.lines:
             if isinstance(line, AllocateLine):

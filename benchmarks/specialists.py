@@ -46,7 +46,9 @@ class Row:
     over_library: float | None = None
 
     def seconds(self, *names: str) -> float | None:
-        return min((x for name in names if name in self.measurements and (x := self.measurements[name].median)), default=None)
+        return min(
+            (x for name in names if name in self.measurements and (x := self.measurements[name].median)), default=None
+        )
 
     def gain(self, *peers: str) -> float | None:
         return ratio(self.seconds(*peers), self.seconds(OURS))

@@ -112,7 +112,9 @@ def _our_library_launches(report: Any) -> Iterator[Launch]:
 
 
 def _ours(name: str) -> Plan:
-    (report, bound), input_bytes = traced(WORKLOADS[name], lambda workload: (explained(workload), _index_bound(workload)))
+    (report, bound), input_bytes = traced(
+        WORKLOADS[name], lambda workload: (explained(workload), _index_bound(workload))
+    )
     launches = []
     for kernel in report.kernels:
         read, counts = kernel.bytes_moved - kernel.bytes_written + kernel.bytes_reread, count_ours(kernel.source, bound)

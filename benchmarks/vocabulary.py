@@ -4,6 +4,7 @@ It runs on the CPU, beside PyTorch's two ways not to store them. With `--planned
 """
 
 import argparse
+import functools
 import statistics
 import sys
 from collections.abc import Callable
@@ -22,8 +23,9 @@ from benchmarks.timing import seconds_per_call
 from benchmarks.workload import Function, Workload
 
 WORDS, ROUNDS = 128256, 3
-# The sequences, their length, and the hidden size. On the H100 it is that of Llama 3.2 1B, under bfloat16 autocast.
-SIZES = {"cpu": (4, 384, 192), "cuda": (8, 2048, 2048)}
+TOKENS = {"cpu": (4, 384), "cuda": (8, 2048)}  # the sequences, and their length
+# The hidden sizes. The H100 works under bfloat16 autocast, and the last is that of Llama 3.2 1B.
+CPU_WIDTH, PLANNED_WIDTHS = 192, (512, 1024, 2048)
 
 
 class Step(nn.Module):
@@ -48,11 +50,10 @@ class Step(nn.Module):
         return F.linear_cross_entropy(hidden.flatten(0, 1), weights, labels.flatten(), options=options)
 
 
-def step_on(device: torch.device | str) -> Workload:
-    *shape, width = SIZES[torch.device(device).type]
+def step_on(device: str, width: int) -> Workload:
     torch.manual_seed(0)
     with torch.device(device):
-        return Workload(Step(width), (torch.randint(WORDS, shape),), torch.ones(()))
+        return Workload(Step(width), (torch.randint(WORDS, TOKENS[device]),), torch.ones(()))
 
 
 def _with_auto_chunker(function: Function, **settings: Any) -> Function:
@@ -62,7 +63,7 @@ def _with_auto_chunker(function: Function, **settings: Any) -> Function:
 
 
 def on_the_cpu() -> list[list[str]]:
-    workload = step_on("cpu")
+    workload = step_on("cpu", CPU_WIDTH)
     reference, step = Reference(workload), workload.function
     functions = {name: CONTENDERS[name].compile(step) for name in ("eager", "inductor", "refcompiler")}
     functions["inductor, auto_chunker"] = _with_auto_chunker(lambda tokens: step(tokens))
@@ -82,7 +83,7 @@ def on_the_cpu() -> list[list[str]]:
     return [["", "step", "peak"], *([x, duration(seconds[x]), megabytes(peaks[x])] for x in steps), *failed]
 
 
-def _tell_peak(tell: Callable[[str, int], None], compiler: str) -> None:
+def _tell_peak(tell: Callable[[str, list[int]], None], compiler: str) -> None:
     def inductors(workload: Workload) -> int:
         from benchmarks.inductor_plans import peak_finder
 
@@ -92,24 +93,29 @@ def _tell_peak(tell: Callable[[str, int], None], compiler: str) -> None:
         return max(peaks)
 
     measure = (lambda workload: traffic.explained(workload).peak_bytes) if compiler == "refcompiler" else inductors
-    tell(compiler, traffic.traced(step_on, measure)[0])
+    tell(compiler, [traffic.traced(functools.partial(step_on, width=x), measure)[0] for x in PLANNED_WIDTHS])
 
 
 def planned() -> list[list[str]]:
     from benchmarks import vocabulary
 
-    peaks = {}
+    lines = [["peak, by width", *map(str, PLANNED_WIDTHS)]]
     for compiler in ("inductor", "inductor, auto_chunker", "refcompiler"):
         told = worker.launch(vocabulary._tell_peak, compiler, environment=fake_gpu.environment("cuda"))
-        peaks[compiler] = megabytes(told[compiler]) if compiler in told else "fails"
-    return [["", "peak"], *map(list, peaks.items())]
+        lines.append([compiler, *(map(megabytes, told[compiler]) if compiler in told else ["fails"] * len(PLANNED_WIDTHS))])
+    return lines
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vocabulary", description=__doc__)
     parser.add_argument("--planned", action="store_true", help="for an H100, which need not be there")
     lines = planned() if parser.parse_args().planned else on_the_cpu()
-    print(*(f"{key}: {value}" for key, value in machine.describe(torch.device("cpu")).items()), "", aligned(lines), sep="\n")
+    print(
+        *(f"{key}: {value}" for key, value in machine.describe(torch.device("cpu")).items()),
+        "",
+        aligned(lines),
+        sep="\n",
+    )
     return int(any(name == "refcompiler" and not figure[0].isdigit() for name, figure, *_ in lines))
 
 

@@ -60,7 +60,9 @@ def policy_loss(make: Maker) -> Workload:
 
 def distillation_loss(make: Maker) -> Workload:
     def program(hidden: Tensor, weights: Tensor, teacher_hidden: Tensor, teacher_weights: Tensor) -> Tensor:
-        student, teacher = (F.linear(*x).float().flatten(0, 1) for x in ((hidden, weights), (teacher_hidden, teacher_weights)))
+        student, teacher = (
+            F.linear(*x).float().flatten(0, 1) for x in ((hidden, weights), (teacher_hidden, teacher_weights))
+        )
         return F.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), log_target=True, reduction="batchmean")
 
     hidden, weights, _ = _head(make, 64)

@@ -47,7 +47,9 @@ def loop_over(
     """With no `chunk`, it takes one position at a time, and the body does not see a window's dimension."""
     windows = [window and tuple(window) for _, window in operands]
     args, sizes = (body, [operand for operand, _ in operands], windows), {"length": length, "chunk": chunk}
-    return pg.Extern(LOOP, args, sizes, None, reason, stays=True, updates=tuple(updates), optional=True, origins=origins)
+    return pg.Extern(
+        LOOP, args, sizes, None, reason, stays=True, updates=tuple(updates), optional=True, origins=origins
+    )
 
 
 def run_loop(

@@ -72,7 +72,9 @@ def with_memory_from_outside(body: pl.Plan, largest: Mapping[ix.Symbol, ix.Index
             if i.reuses not in views:
                 extent = ix.substitute(ix.storage_extent(i.shape, i.strides), largest)
                 allocations.append(pl.Allocate(f"{body.name}__{i.tensor}", (extent,), (1,), i.dtype, i.device))
-            views[i.tensor] = pl.View(name_of(i.reuses) if i.reuses in views else allocations[-1].tensor, i.shape, i.strides)
+            views[i.tensor] = pl.View(
+                name_of(i.reuses) if i.reuses in views else allocations[-1].tensor, i.shape, i.strides
+            )
         elif isinstance(i, pl.Launch):
             kept.append(replace(i, tensors=tuple(map(name_of, i.tensors))))
         elif isinstance(i, pl.Call):

@@ -99,7 +99,10 @@ class _Product:
         each = ex.Load(sums, (ix.add(ix.mul(tile.place, dot.columns.block), dot.columns.place),))
         assert isinstance(dot.left, ex.Load)
         multiply = gemm.MultiplyBlock(replace(dot, rows=tile), dot.left, panels, each, resumes=False)
-        return [], [*[panels] * (not self.config.is_packed), self._over(tile, [multiply, self._epilogue(tile, sums, 0)])]
+        return [], [
+            *[panels] * (not self.config.is_packed),
+            self._over(tile, [multiply, self._epilogue(tile, sums, 0)]),
+        ]
 
     def _gemm(self) -> tuple[Statements, Statements]:
         if self.dot.columns.block != self.config.panel:

@@ -120,6 +120,8 @@ class _TritonDevice(Device):
             is_long = max(shape.columns, shape.depth) >= TUNING.shortest_lone_row
             waits_for_memory = is_long and 2 * shape.batch >= self.target.processors
             return 0 if shape.rows >= TUNING.smallest_product_side // 2 or waits_for_memory else None
+        if shape.is_accumulated and dtype in HALVES and min(shape[1:4]) >= TUNING.smallest_product_side:
+            return 0  # the library's result would be written and read again for each chunk
         if shape.expanded and dtype.is_floating_point and shape.rows <= TUNING.most_skinny_rows:
             return 0
         # Matrix units take halves. The larger a product, the less an epilogue saves and the better the library does.

@@ -4,15 +4,14 @@
     for n, carrying top, total, out:            for n in the run, if it is full:      s = dot of ..
         s = where(kept, dot of .., -inf)   ->   for n in the run, if it is partial:   s = where(kept, dot of .., -inf)
 
-A block's kind follows from scalars: from a `BlockMask`'s entry, or from comparisons of positions at its corners. A branch
-inside the loop would do as well, but Triton then no longer loads the next block while it multiplies this one.
+A block's kind follows from scalars: from a `BlockMask`'s entry, or from comparisons of positions at its corners. A
+branch inside the loop would do as well, but Triton then no longer loads the next block while it multiplies this one.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -137,7 +136,11 @@ class _Unswitcher:
         old, block = self.old, self.axis.block
         renamed = {carry.var: self.b.like(carry.var, role) for carry in old.carries}
         new = old.rewritten(ex.Rewriter(known=known | renamed))
-        carries = tuple(tl.Carry(renamed[x.var], initial, x.next) for x, initial in zip(new.carries, state, strict=True))
-        needed = tl.names_in(carry.next for carry in carries).union(*(s.writes for s in new.body if isinstance(s, tl.Store)))
+        carries = tuple(
+            tl.Carry(renamed[x.var], initial, x.next) for x, initial in zip(new.carries, state, strict=True)
+        )
+        needed = tl.names_in(carry.next for carry in carries).union(
+            *(s.writes for s in new.body if isinstance(s, tl.Store))
+        )
         ends = ix.mul(self._index(start), block), ix.minimum(ix.mul(self._index(stop), block), self.axis.extent)
         return tl.Loop(self.axis, tl.Span(*ends, block), tuple(tl.needed_for(needed, new.body)), carries=carries)

@@ -192,7 +192,9 @@ class _Trimmer:
         if not all(map(self._is_repeatable, head)):
             return [*[tl.Block(self.axis, self.axis.whole)] * is_held, *body]
         attempt, inside = b.axis("attempt", 2), list[tl.Statement]()
-        first, end, _ = chosen = self._chosen(inside, op("and", are_bounded, ex.NonNegative(ix.mul(attempt.symbol, -1))), ends)
+        first, end, _ = chosen = self._chosen(
+            inside, op("and", are_bounded, ex.NonNegative(ix.mul(attempt.symbol, -1))), ends
+        )
         inside += self._within(head, chosen, is_held)
         is_whole = op("and", op("eq", first, _number(0)), op("eq", end, _number(self.steps)))
         if b.config.unswitches and self.window.tests:  # it may have skipped blocks between the ends too

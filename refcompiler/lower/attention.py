@@ -15,7 +15,20 @@ import torch
 from refcompiler.backends.device import ProductShape
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, Operand, as_array, exp, guarded, in_range, index_array, log, non_negative, replaced, sqrt, where
+from refcompiler.ir.array import (
+    Array,
+    Operand,
+    as_array,
+    exp,
+    guarded,
+    in_range,
+    index_array,
+    log,
+    non_negative,
+    replaced,
+    sqrt,
+    where,
+)
 from refcompiler.ir.index import Index
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.lower.block_masks import kept_scores

@@ -99,5 +99,3 @@ def _chosen(picks: list[Array], choices: list[Array]) -> tuple[Array, Array]:
     early, first = _chosen(picks[:middle], choices[:middle])
     late, second = _chosen(picks[middle:], choices[middle:])
     return early | late, where(early, first, second)
-
-

@@ -89,7 +89,9 @@ def _area(seed: fx.Node) -> int:
     return math.prod(shape[:-1] if has_coordinates and seed.target not in PRODUCTS else shape)
 
 
-def wide_matrices(joint: fx.Graph, results: list[Any], cheap: Collection[Any], targets: Targets) -> Iterator[WideMatrix]:
+def wide_matrices(
+    joint: fx.Graph, results: list[Any], cheap: Collection[Any], targets: Targets
+) -> Iterator[WideMatrix]:
     """`results` are the forward's."""
     seeds = [node for node in joint.nodes if _is_seed(node, cheap, targets)]
     forward = ancestors(results) if seeds else set()

@@ -81,7 +81,7 @@ def _schedule(
 
 
 def _schedule_steps(
-    program: pg.Program,
+    program: Program,
     targets: Targets,
     options: Options,
     boundary: Boundary,

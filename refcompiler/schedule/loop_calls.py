@@ -29,7 +29,9 @@ def boundary_of_body(loop: pg.Extern, targets: Targets, tf32: tuple[str, ...]) -
     def may_be_copied(x: Any) -> bool:
         """A loop over chunks is there to save memory."""
         device = targets(x.device) if isinstance(x, Value) else None
-        return device is not None and (not is_chunk or body.typical(x.numel) <= device.capabilities.largest_kept_operand)
+        return device is not None and (
+            not is_chunk or body.typical(x.numel) <= device.capabilities.largest_kept_operand
+        )
 
     inputs = enumerate(zip(body.inputs, [None, None, *windows], strict=True))
     fixed = tuple(number for number, (x, window) in inputs if window is None and may_be_copied(x))

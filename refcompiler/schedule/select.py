@@ -12,7 +12,6 @@ A matrix product that the library would do faster alone is still generated if it
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from dataclasses import replace
 
 import torch
@@ -39,7 +38,7 @@ _MOST_PIXELS_PER_FILTER = 8
 def select_products(
     program: pg.Program, targets: Targets, autotune: bool, boundary: pg.Boundary, steering: Steering
 ) -> tuple[pg.Program, Pins]:
-    selector = _Selector(program, autotune, boundary.tf32, steering)
+    selector = _Selector(program, autotune, boundary, steering)
     for step in program.steps:
         found = contractions_of(step, program) if isinstance(step, pg.Extern) else []
         if isinstance(step, pg.Extern) and found and (device := targets(step.writes[0].device)):
@@ -58,13 +57,15 @@ def select_products(
 
 
 class _Selector(Editor):
-    def __init__(self, program: pg.Program, autotune: bool, tf32: Container[str], steering: Steering) -> None:
+    def __init__(self, program: pg.Program, autotune: bool, boundary: pg.Boundary, steering: Steering) -> None:
         super().__init__(program)
-        self.autotune, self.tf32, self.steering = autotune, tf32, steering
+        self.autotune, self.tf32, self.steering = autotune, boundary.tf32, steering
         self.maps = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
         calls = (step for step in program.steps if isinstance(step, pg.Extern) and step.op.path in MATMULS)
         sizes = [self.typical(*matmul_sizes(call)) for call in calls]
         self.are_small = len(sizes) >= _SEVERAL and max(sizes) in _SMALL
+        totals = set(program.storage.values()).intersection(program.inputs if boundary.is_chunk else ())
+        self.shares = {x for step in self.maps.values() if totals.intersection(step.reads) for x in step.reads}
         self.on_trial: dict[pg.Extern, list[pg.Step]] = {}
         self.images: set[ex.Value] = set()  # what convolutions read and write, which stays stored until it has a layout
 
@@ -103,6 +104,7 @@ class _Selector(Editor):
         shape, right = self._shape(contraction), contraction.right
         shape = shape._replace(
             expanded=self._is_expanded(right.value, shape.columns * shape.depth),
+            is_accumulated=self.shares.issuperset(contraction.results),
             among_small=self.are_small,
             along_depth=bool(right.strides and right.strides[-2] == 1),
         )

@@ -20,7 +20,9 @@ class WideForms:
         depth = self.pick(5, 8, 16)
         h, w = self.new("h", [*lead, depth]), self.new("w", ["N", depth], scale=depth**-0.5)
         forms = f"F.linear({h}, {w})", f"{h} @ {w}.T", f"torch.einsum('...d,wd->...w', {h}, {w})"
-        self.add(f"{name} = " + (f"F.linear({h}, {w}, {self.new('bias', ['N'])})" if self.chance(0.3) else self.pick(*forms)))
+        self.add(
+            f"{name} = " + (f"F.linear({h}, {w}, {self.new('bias', ['N'])})" if self.chance(0.3) else self.pick(*forms))
+        )
         self.add(f"{name} = {self.pick(name, name, f'(({name} / 3).tanh() * 3)', f'({name} / 0.7)')}.to(wide)")
         return w
 
@@ -31,16 +33,26 @@ class WideForms:
         kind = self.random.randrange(6)
         if kind == 0:
             self.logits("r", lead)
-            return self.add("y = F.kl_div(s.log_softmax(-1), r.log_softmax(-1), log_target=True, reduction='batchmean')")
-        self.add(*[self.pick("s, t = s[..., :-1, :], t[..., 1:]", "s, t = s[..., 1:, :], t[..., :-1]")] * self.chance(0.4))
+            return self.add(
+                "y = F.kl_div(s.log_softmax(-1), r.log_softmax(-1), log_target=True, reduction='batchmean')"
+            )
+        self.add(
+            *[self.pick("s, t = s[..., :-1, :], t[..., 1:]", "s, t = s[..., 1:, :], t[..., :-1]")] * self.chance(0.4)
+        )
         if kind == 1:
             self.add("y = s.log_softmax(-1).gather(-1, t[..., None])[..., 0]")
-            return self.add(f"y = {self.pick('y', '(y + 4).exp().clamp(0.5, 2).mean()', 'F.logsigmoid(y.mean(-1) + 4).sum()')}")
+            return self.add(
+                f"y = {self.pick('y', '(y + 4).exp().clamp(0.5, 2).mean()', 'F.logsigmoid(y.mean(-1) + 4).sum()')}"
+            )
         words = [self.pick("", "", "", "reduction='sum'", "reduction='none'"), self.pick("", "ignore_index=3")]
         words += [self.pick("", "", "label_smoothing=0.1")]
         words += [f"weight={self.new('classes', ['N'], torch.int64, (1, 4))}.to(wide)"] if self.chance(0.25) else []
         self.add(f"y = F.cross_entropy(s.flatten(0, -2), t.flatten(), {', '.join(filter(None, words))})")
-        terms = "s.logsumexp(-1).square().mean()", f"{weights}[t].to(wide).mean()", "(s.argmax(-1) == t).to(wide).mean() * 0"
+        terms = (
+            "s.logsumexp(-1).square().mean()",
+            f"{weights}[t].to(wide).mean()",
+            "(s.argmax(-1) == t).to(wide).mean() * 0",
+        )
         self.add(*[f"y = y + {self.pick(*terms)}"] * self.chance(0.4))
         self.outputs += [self.pick("s.amax(-1)", "s.mean(-2)", "s")] * self.chance(0.2)
         return None
@@ -49,7 +61,10 @@ class WideForms:
         self.add(f"s = {self.new('x', ['M', 8])} @ {self.new('z', ['M', 8], scale=0.3)}.T")
         self.add("s, t = s.to(wide), torch.arange(len(s))")
         both = "F.cross_entropy(s, t) + F.cross_entropy(s.T, t)"
-        forms = "(s.logsumexp(0) + s.logsumexp(1) - 2 * s.diagonal()).mean()", "s.softmax(0).sum(1) + s.softmax(1).amax(0)"
+        forms = (
+            "(s.logsumexp(0) + s.logsumexp(1) - 2 * s.diagonal()).mean()",
+            "s.softmax(0).sum(1) + s.softmax(1).amax(0)",
+        )
         self.add(f"y = {self.pick(both, both, *forms)}")
 
     # Searches
@@ -71,7 +86,13 @@ class WideForms:
         if is_top:
             found = f"s.topk({self.pick(1, 5, 12, 20)}, -1, {self.chance(0.5)})"
             return f"torch.cat([x.to(wide) for x in {found}])"
-        values = f"s.amax({dim})", f"s.amin({dim})", f"s.min({dim}).values", f"(s.to(wide) / 9e3).logsumexp({dim})", "s.amax()"
+        values = (
+            f"s.amax({dim})",
+            f"s.amin({dim})",
+            f"s.min({dim}).values",
+            f"(s.to(wide) / 9e3).logsumexp({dim})",
+            "s.amax()",
+        )
         places = f"s.argmin({dim})", f"s.max({dim}).indices", f"(s < 3).sum({dim})"
         return self.pick(*values) if self.trains or self.chance(0.4) else f"{self.pick(*places)}.to(wide)"
 
@@ -90,4 +111,8 @@ class WideForms:
         elif kind == 3:
             self.add(f"y = {self.pick('k.mean()', 'k.sum(-1).mean() + k.sum(-2).square().mean()', 'k.mT @ ' + x)}")
         else:
-            self.add("f = -(-r.to(wide)).logsumexp(-1, True)", "g = -(f - r).logsumexp(-2, True)", "y = (g - r).logsumexp(-1)")
+            self.add(
+                "f = -(-r.to(wide)).logsumexp(-1, True)",
+                "g = -(f - r).logsumexp(-2, True)",
+                "y = (g - r).logsumexp(-1)",
+            )

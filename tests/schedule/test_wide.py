@@ -23,7 +23,9 @@ def loops(report):
 
 
 def products(report):
-    dots = sum(len(part.kernels[i.kernel].dots) for part in plans(report) for i in part.instructions if type(i) is pl.Launch)
+    dots = sum(
+        len(part.kernels[i.kernel].dots) for part in plans(report) for i in part.instructions if type(i) is pl.Launch
+    )
     return dots + sum("mm" in call.op for call in report.library_calls)
 
 
@@ -192,7 +194,9 @@ def test_sinks_leave_attention_one_kernel_and_one_pass(one_target):
     workload = WIDE_PROGRAMS["attention_with_sinks"]("cpu")
     with torch.no_grad():
         report = refcompiler.explain(workload.function, device=one_target.name)(*workload.inputs)
-    tiles = max((list(steps.values())[-1] for steps in report.stage("tiles").value.values() if steps), key=lambda x: len(str(x)))
+    tiles = max(
+        (list(steps.values())[-1] for steps in report.stage("tiles").value.values() if steps), key=lambda x: len(str(x))
+    )
     assert report.peak_bytes < 2 * workload.inputs[0].nbytes
     assert str(tiles).count("= dot over") <= 2
 
@@ -201,12 +205,17 @@ def test_decoding_splits_the_keys_among_programs(one_target):
     q, k, v = torch.randn(1, 4, 1, 16), torch.randn(1, 2, 600, 16), torch.randn(1, 2, 600, 16)
 
     def attend(q, k, v):
-        return flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(j < 500, s + h * j / 99, -math.inf), enable_gqa=True)
+        return flex_attention(
+            q, k, v, lambda s, b, h, i, j: torch.where(j < 500, s + h * j / 99, -math.inf), enable_gqa=True
+        )
 
     one_target.check(attend, q, k, v, tolerance=1e-5)
     long = torch.randn(1, 32, 1, 64), *torch.randn(2, 1, 8, 8192, 64)
     report = refcompiler.explain(attend, device="cuda")(*long)
-    assert not report.library_calls and max(kernel.programs for kernel in report.kernels if "tl.dot" in kernel.source) > 132
+    assert (
+        not report.library_calls
+        and max(kernel.programs for kernel in report.kernels if "tl.dot" in kernel.source) > 132
+    )
 
 
 def test_a_gpu_skips_unlisted_blocks_unless_they_hold_a_nan(one_target):

@@ -144,7 +144,14 @@ class _Body:
             base, condition = self._chunk(step.base), ex.guarded(has_row, rewrite(step.condition), ex.FALSE)
             self.storage[changed.value] = self.storage.get(base, base)
             return pg.Scatter(
-                changed.value, base, extents, changed.at, rewrite(step.update), condition, step.combiner, origins=step.origins
+                changed.value,
+                base,
+                extents,
+                changed.at,
+                rewrite(step.update),
+                condition,
+                step.combiner,
+                origins=step.origins,
             )
         states = zip(step.body, step.combiner.identity, strict=True)
         body = tuple(ex.guarded(has_row, rewrite(state), idle) for state, idle in states)
@@ -155,7 +162,9 @@ class _Body:
         rewrite, extents, has_row = self._rewriter(call)
         own, refs = self.cut.axes[call], {}
         for (ref, axes), load in zip(operand_axes(call), self.cut.accesses[call].reads, strict=True):
-            shape = tuple(extents[k] if k in own and size != 1 else size for k, size in zip(axes, ref.shape, strict=True))
+            shape = tuple(
+                extents[k] if k in own and size != 1 else size for k, size in zip(axes, ref.shape, strict=True)
+            )
             element = rewrite(load)
             if shape != ref.shape and rewrite.from_chunk(load) is None:
                 element = ex.guarded(has_row, element, ex.const(0, load.dtype))
@@ -174,7 +183,9 @@ class _Body:
         assert whole.strides is not None
         strides = self.inner.steps_through(x.expr, x.shape) if isinstance(x.expr, ex.Load) else [None]
         if None in strides:
-            x = self.inner.fill(call, self.inner.temporary(call.writes[0], f"operand{number}", x.shape, None, x.dtype), x)
+            x = self.inner.fill(
+                call, self.inner.temporary(call.writes[0], f"operand{number}", x.shape, None, x.dtype), x
+            )
             return pg.Ref.whole(x.load.value, self.inner.strides[x.load.value])
         each = zip(x.shape, strides, whole.strides, strict=True)
         return pg.Ref(x.load.value, x.shape, x.load.at, tuple(old if size == 1 else new for size, new, old in each))
@@ -220,7 +231,9 @@ class _Body:
         return self._give(total, "total", total.shape, None)
 
     def _accumulate(self, step: pg.Step) -> None:
-        combiner = step.combiner if isinstance(step, pg.Reduce) else Combiner("sum", (compute_dtype(step.writes[0].dtype),))
+        combiner = (
+            step.combiner if isinstance(step, pg.Reduce) else Combiner("sum", (compute_dtype(step.writes[0].dtype),))
+        )
         totals = [self._total(value, idle, step) for value, idle in zip(step.writes, combiner.identity, strict=True)]
         shares = [Array.of(value).widen().expr for value in step.writes]
         for total, new in zip(totals, combiner.combine([Array.of(x).expr for x in totals], shares), strict=True):

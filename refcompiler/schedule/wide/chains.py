@@ -148,7 +148,12 @@ class _Chains(Editor):
             is_heavy = any(self.typical(value.numel) >= size and value.dtype.itemsize > 1 for value in stored)
             is_fragile = compares_floats(step) and not all(map(self._is_symmetric, wide.seeds))
             self.wide[step.output] = wide._replace(can_transpose=wide.can_transpose and not (is_heavy or is_fragile))
-        elif isinstance(step, pg.Reduce) and wide and wide.column >= rank and ix.mul(*step.reduced) == step.extents[wide.column]:
+        elif (
+            isinstance(step, pg.Reduce)
+            and wide
+            and wide.column >= rank
+            and ix.mul(*step.reduced) == step.extents[wide.column]
+        ):
             self.along_rows.add(step)
         elif (
             isinstance(step, pg.Reduce)
@@ -163,12 +168,20 @@ class _Chains(Editor):
                 wide[:2] == ({rank}, row) and (self._pays_to_transpose(wide) or self._can_cross(step, wide))
             )
             narrow = step.output.shape[2 * rank - 3 - row]
-            if fits and narrow != 1 and self._panel(step, row, narrow) is not None and all(map(self._is_lopsided, wide.seeds)):
+            if (
+                fits
+                and narrow != 1
+                and self._panel(step, row, narrow) is not None
+                and all(map(self._is_lopsided, wide.seeds))
+            ):
                 self.readers[step] = wide
                 self.seeds |= wide.seeds
-        elif isinstance(step, pg.Product) and step.output.dtype.is_floating_point:
-            if self._panel(step, rank - 2, *step.reduced) is not None:
-                self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
+        elif (
+            isinstance(step, pg.Product)
+            and step.output.dtype.is_floating_point
+            and self._panel(step, rank - 2, *step.reduced) is not None
+        ):
+            self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
         if step.writes[0] in self.wide:
             self.open.add(step.writes[0])
 

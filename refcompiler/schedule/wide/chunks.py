@@ -69,7 +69,11 @@ def _in_chunks(
     program = inline(program, pins=Pins(masks, frozenset(program.strides.keys() - masks)))
     found = _region_of(seed, program, targets)
     cuts = [_with_fewer_passes(cut, targets) for cut in cuts_of(found, program)] if found else []
-    options = [(cut, rows) for cut in filter(_is_reproducible, cuts) if (rows := _rows_in_a_chunk(cut, largest, device.capabilities))]
+    options = [
+        (cut, rows)
+        for cut in filter(_is_reproducible, cuts)
+        if (rows := _rows_in_a_chunk(cut, largest, device.capabilities))
+    ]
     for cut, rows in sorted(options, key=lambda option: _cost(*option)):
         if not _pays(cut, device.capabilities) or not (result := _with_loops(cut, rows, None)):
             continue
@@ -100,7 +104,7 @@ def _cost(cut: Cut, rows: int) -> tuple[int, float]:
 
 
 def _is_reproducible(cut: Cut) -> bool:
-    """The gradient of a maximum looks for equal elements, and two kernels may add up coordinates in different orders."""
+    """The gradient of a maximum looks for equal elements, and two kernels may add coordinates in different orders."""
     has_sums = any(isinstance(step, pg.Reduce) and step.outputs[0] in cut.wide for step in cut.region.steps)
     return cut.pass_count == 1 or not has_sums or not any(map(compares_floats, cut.region.steps))
 

@@ -1,6 +1,6 @@
 """Splits one dimension of a region's values into pieces that are values of their own. This is index-set splitting.
 
-A few coordinates become a matrix each, so that vectors run along the pairs and a sum over coordinates is plain addition:
+A few coordinates become a matrix each, so that vectors run along the pairs and a sum over coordinates is an addition:
 
     d[i, j, c] = x[i, c] - y[j, c]                 d0[i, j] = x[0, i] - y[0, j];  d1[i, j] = ..
     r[i, j]    = sum over c of d[i, j, c]**2  ->   r[i, j]  = d0[i, j]**2 + d1[i, j]**2
@@ -77,7 +77,9 @@ class _Splitter(Editor):
             return self._each_alone(step, rank - 1, _MOST_RESULTS) if is_wanted and not spans else None
         if step.output not in self.region.values:
             return None
-        return self._joined(step) or (self._each_alone(step, rank - 1, _MOST_COORDINATES) if step in self.region.seeds else None)
+        return self._joined(step) or (
+            self._each_alone(step, rank - 1, _MOST_COORDINATES) if step in self.region.seeds else None
+        )
 
     @staticmethod
     def _each_alone(step: pg.Loop, axis: int, most: int) -> _Split | None:
@@ -145,7 +147,9 @@ class _Splitter(Editor):
         parts = [self._part(step, split, number) for number in range(len(split.sizes))]
         if isinstance(step, pg.Reduce) and split.dim >= len(step.outputs[0].shape):
             totals = functools.reduce(step.combiner.combine, parts)
-            return self.steps.extend(pg.Map(x, y, origins=step.origins) for x, y in zip(step.outputs, totals, strict=True))
+            return self.steps.extend(
+                pg.Map(x, y, origins=step.origins) for x, y in zip(step.outputs, totals, strict=True)
+            )
         for output, loads in zip(step.writes, zip(*parts, strict=True), strict=True):
             self.pieces[output] = split, [load.value for load in loads]  # type: ignore[attr-defined]
             self.steps.append(pg.Map(output, self._concatenated(output), origins=step.origins))

@@ -19,7 +19,6 @@ from refcompiler.ir import program as pg
 from refcompiler.schedule.wide.accesses import accesses_of, is_matmul
 
 
-
 @dataclass(frozen=True, eq=False)
 class Region:
     values: frozenset[ex.Value]  # the wide ones
@@ -82,7 +81,9 @@ def wide_regions(program: pg.Program, targets: Targets) -> list[Region]:
         touching = sorted({step for value in values for step in (writer[value], *readers[value])}, key=turn.__getitem__)
         products = [step for step in touching if is_matmul(step) and step.writes[0] in values]
         seeds = products or [step for step in touching if step.writes[0] in values and _is_pairwise(step, program)]
-        region = Region(frozenset(values), tuple(touching), tuple(seeds), size, min(program.typical(*x.shape) for x in values))
+        region = Region(
+            frozenset(values), tuple(touching), tuple(seeds), size, min(program.typical(*x.shape) for x in values)
+        )
         if seeds and _is_reduced_again(region, program):
             regions.append(region)
     return regions

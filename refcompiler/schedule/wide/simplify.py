@@ -73,7 +73,9 @@ def _with_narrow_products_as_sums(program: pg.Program, targets: Targets) -> pg.P
     return editor.result()
 
 
-def _terms_of_narrow_product(call: pg.Extern, program: pg.Program, targets: Targets, wide: set[ex.Value]) -> Array | None:
+def _terms_of_narrow_product(
+    call: pg.Extern, program: pg.Program, targets: Targets, wide: set[ex.Value]
+) -> Array | None:
     """For one that sums a wide matrix down to a few columns, or makes one of a few. The summed axis is last."""
     if call.op.path not in ("aten.mv.default", "aten.mm.out", "aten.bmm.out") or call.stays:
         return None
@@ -103,7 +105,10 @@ def _with_scatters_as_maps(program: pg.Program, region: Region) -> pg.Program:
             continue
         old, dtype = Array.of(step.base), position_dtype(step.output.shape[dim])
         counts, place, update = (Array(step.domain, x) for x in (step.condition, step.at[dim].expr, step.update))
-        chosen, new = editor.store(step, "chosen", guarded(counts, place, -1).to(dtype)), editor.store(step, "update", guarded(counts, update, 0))
+        chosen, new = (
+            editor.store(step, "chosen", guarded(counts, place, -1).to(dtype)),
+            editor.store(step, "update", guarded(counts, update, 0)),
+        )
         if step.combiner:
             new = Array(old.shape, step.combiner.combine([old.to(new.dtype).expr], [new.expr])[0])
         own = index_array(old.shape, pg.own_indices(old.shape)[dim], dtype)
@@ -149,7 +154,9 @@ def _with_plain_maxima(program: pg.Program, region: Region) -> pg.Program:
         if not (isinstance(difference, ex.Op) and difference.name == "sub"):
             return None
         (x, shift), top = difference.args, uncopied(difference.args[1])
-        is_its_own = isinstance(top, ex.Load) and top.at == pg.own_indices(step.outputs[0].shape) and tops.get(top.value) is x
+        is_its_own = (
+            isinstance(top, ex.Load) and top.at == pg.own_indices(step.outputs[0].shape) and tops.get(top.value) is x
+        )
         return ex.cast(ex.Rewriter(known={x: shift})(body), step.outputs[0].dtype) if is_its_own else None
 
     for step in program.steps:
@@ -184,7 +191,9 @@ def _with_picks(program: pg.Program, region: Region) -> pg.Program:
                     rewrite = ex.Rewriter(ex.at_indices(at), step.extents, lambda *load: element(*load, depth + 1))
                     found[value, at] = rewrite(source.body)
                 else:
-                    found[value, at] = editor.store(step, f"picked{len(found)}", Array(step.extents, ex.Load(value, at))).expr
+                    found[value, at] = editor.store(
+                        step, f"picked{len(found)}", Array(step.extents, ex.Load(value, at))
+                    ).expr
             return found.get((value, at)) or ex.Load(value, at)
 
         return step.rewritten(ex.Rewriter({}, step.extents, element))
@@ -212,5 +221,3 @@ def _reduced_along_one_axis(program: pg.Program, region: Region) -> pg.Program:
             terms = [Array(step.extents, state) for state in step.body]
             editor.steps += partials.split(editor, step, terms, len(step.extents) - rank - 1)
     return editor.result()
-
-
