@@ -16,6 +16,7 @@ from benchmarks.launches import Traffic
 from benchmarks.report import markdown, outcome
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row
 from benchmarks.runner import Runner
+from benchmarks.unseen import command as unseen
 
 SUITES = ("programs", "models", "gpu", "traffic", "growth")
 EXTRAS = {
@@ -47,6 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--resume", action="store_true", help="keep the workloads that the --json file has, and run only the others")
     add("--load", nargs="+", type=Path, default=[], metavar="JSON", help="merge earlier runs; alone, it runs nothing")
     add("--chart", type=Path, metavar="PATH", help="draw the results, as .svg or .png")
+    unseen.add_arguments(parser)
     extras = parser.add_argument_group(
         "costly extras", "Each is measured on every workload, or on those that match its words: with no words, on none."
     )
@@ -88,6 +90,8 @@ def _traffic_programs(args: argparse.Namespace) -> list[str]:
 def _suites(args: argparse.Namespace) -> Sequence[str]:
     if args.suite and "all" not in args.suite:
         return args.suite
+    if unseen.is_asked_for(args) and not args.suite:
+        return ()
     if args.words or (args.contenders and not args.suite):
         return ("programs", "models")
     if args.load and not args.suite:
@@ -98,6 +102,7 @@ def _suites(args: argparse.Namespace) -> Sequence[str]:
 
 def _mistakes(args: argparse.Namespace) -> Iterator[str]:
     yield from filter(None, (CONTENDERS[name].unusable(args.device) for name in args.contenders or ()))
+    yield from unseen.mistakes(args)
     cases = _cases(args)
     if args.resume and not args.json:
         yield "--resume needs --json"
@@ -158,6 +163,7 @@ def _measure(args: argparse.Namespace, results: Results, root: Path) -> Iterator
             yield
     finally:
         pool.shutdown(cancel_futures=True)
+    yield from unseen.measure(args, results, root)
     with tempfile.TemporaryDirectory() as folder:
         environment = {"REFCOMPILER_CACHE_DIR": Path(folder)}
         results.unfinished = [suite for suite in results.unfinished if suite not in args.suite]
@@ -180,13 +186,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.suite = _suites(args)
     for mistake in _mistakes(args):
         parser.error(mistake)
+    if args.write:
+        unseen.write_drawn(args, args.write)
+        return 0
     results = Results()
     for path in [*args.load, *([args.json] if args.resume and args.json.exists() else [])]:
         try:
             results.load(path)
         except (OSError, ValueError, KeyError, TypeError) as error:
             parser.error(f"{path} is not the JSON of a run ({type(error).__name__}: {error})")
-    if args.suite:
+    if args.suite or unseen.is_asked_for(args):
         results.add_facts(machine.describe(args.device))
 
     with tempfile.TemporaryDirectory(prefix="refcompiler-benchmark-") as scratch:

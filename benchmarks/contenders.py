@@ -49,8 +49,8 @@ class Contender:
 
 
 # Both compilers get fullgraph=True, so that neither can be timed on a silent fall back to eager.
-def _inductor(function: Function, **settings: Any) -> Function:
-    return torch.compile(function, fullgraph=True, **settings)
+def _inductor(function: Function, fullgraph: bool = True, **settings: Any) -> Function:
+    return torch.compile(function, fullgraph=fullgraph, **settings)
 
 
 def _inductor_freezing(function: Function) -> Function:
@@ -60,11 +60,11 @@ def _inductor_freezing(function: Function) -> Function:
     return config.patch(freezing=True)(_inductor(function, options={"freezing": True}))
 
 
-def _refcompiler(function: Function, **settings: Any) -> Function:
+def _refcompiler(function: Function, fullgraph: bool = True, **settings: Any) -> Function:
     # Imported late, so that the import counts towards its first result, and a broken one is one failed contender.
     import refcompiler
 
-    return refcompiler.compile(function, fullgraph=True, **settings)
+    return refcompiler.compile(function, fullgraph=fullgraph, **settings)
 
 
 def _refcompiler_freeze(function: Function) -> Function:

@@ -1,9 +1,12 @@
 """The least time that a step could take on this machine, from its arithmetic or from its memory traffic."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -35,11 +38,34 @@ def floor_of(
         return Floor(size * (NEW_TOKENS if generates else 1), "B", measure.bandwidth(size, workload.device))
 
 
+def floor_of_either_kind(workload: Workload) -> Floor:
+    """For a module of which we know nothing: that of its arithmetic or of its traffic, whichever takes longer."""
+    weights = [parameter.nbytes for parameter in workload.function.parameters()]
+    size = workload.least_bytes() + sum(weights)
+    floors = Floor(size, "B", measure.bandwidth(size, workload.device)), floor_of(workload)
+    return max(floors, key=lambda floor: floor.work / floor.rate)
+
+
 def count_flops(workload: Workload) -> int:
     """Those of matrix products, convolutions and attention."""
     from torch.utils.flop_counter import FlopCounterMode
 
+    def function(*inputs: Any) -> Any:
+        # The counter follows gradients through modules, and cannot follow that of a leaf.
+        return workload.function(*(x.clone() if getattr(x, "requires_grad", False) else x for x in inputs))
+
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
     # The counter has no formula for the CPU's fused attention.
-    with workload.grad_mode(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        workload.step(workload.function)()
+    with workload.grad_mode(), sdpa_kernel(SDPBackend.MATH), counter:
+        workload.step(function)()
     return counter.get_total_flops()
+
+
+def _convolution_backward(
+    gradient: torch.Size, image: torch.Size, filters: torch.Size, *settings: Any, **_: Any
+) -> int:
+    """Each gradient takes as much as the forward. PyTorch's own formula counts the filter's as if it had no groups."""
+    *_, transposed, _, _, wanted = settings
+    batch, _, *sides = image if transposed else gradient
+    return 2 * batch * math.prod(sides) * math.prod(filters) * sum(wanted[:2])

@@ -10,6 +10,7 @@ from benchmarks.measure import Measurement
 from benchmarks.results import COLD, SET_UP, WARM, Results, Row, ratio
 from benchmarks.tables import Column, duration, megabytes, table
 from benchmarks.targets import scorecard
+from benchmarks.unseen import report as unseen
 
 Section = tuple[str, str, str]  # a title, a table, and a note on how to read it
 
@@ -28,6 +29,7 @@ def markdown(results: Results) -> str:
     ]
     sections = [
         *_run_times(results),
+        *_files(results),
         _device_times(results),
         _first_results(results),
         _peak_memory(results),
@@ -46,6 +48,9 @@ def markdown(results: Results) -> str:
         if each.status != "ok"
     ] + [f"- the {suite} suite did not finish" for suite in results.unfinished]
     parts += ["### Failures", "\n".join(failures)] if failures else ["No result failed its check against eager."]
+    for title, remarks in (("Not run", results.not_run), ("Notes", results.notes)):
+        if remarks:
+            parts += [f"### {title}", "\n".join(f"- {name}: {text}" for name, text in remarks.items())]
     unjudged = [
         f"- {workload}, {name}: {each.unjudged} results"
         for workload, row in results.rows().items()
@@ -61,12 +66,25 @@ def outcome(measurement: Measurement) -> str:
     return duration(measurement.median) if measurement.status == "ok" else measurement.status.upper()
 
 
+def _outcomes() -> list[Column]:
+    return [Column(name, lambda row, name=name: row.measurements.get(name), outcome) for name in CONTENDERS]
+
+
 def _run_times(results: Results) -> Iterator[Section]:
-    columns = [Column(name, lambda row, name=name: row.measurements.get(name), outcome) for name in CONTENDERS]
+    columns = _outcomes()
     for name, contender in CONTENDERS.items():
         columns += [Column(f"{name} vs {rival}", methodcaller("speedup", name, rival)) for rival in contender.rivals]
     for task in Task:
         yield task, table(results.rows([task]), columns), _NOTES.get(task, "")
+
+
+def _files(results: Results) -> Iterator[Section]:
+    columns = [*_outcomes(), Column("refcompiler vs the better peer", unseen.over_the_better)]
+    columns.append(Column("times the floor", lambda row: ratio(row.seconds("refcompiler"), _least(results, row))))
+    for group, rows in unseen.groups_in(results):
+        yield group, table(rows, columns), ""
+    note = "Each ratio is against the better of eager and Inductor, or against the one of them that could be timed."
+    yield "Programs that we did not tune on", unseen.summary(results), note
 
 
 def _device_times(results: Results) -> Section:
@@ -101,15 +119,19 @@ def _peak_memory(results: Results) -> Section:
     return "Peak memory of a training step", table(results.rows(), columns), note
 
 
+def _rate(results: Results, row: Row) -> float:
+    """For arithmetic, the best that any workload's process saw."""
+    if row.floor.unit != "FLOP":
+        return row.floor.rate
+    return max(each.floor.rate for each in results.rows().values() if each.floor and each.floor.unit == "FLOP")
+
+
+def _least(results: Results, row: Row) -> float | None:
+    return row.floor and row.floor.work / _rate(results, row)
+
+
 def _floors(results: Results) -> Iterator[Section]:
-    floors = [row.floor for row in results.rows().values() if row.floor]
-    best_gemm = max((floor.rate for floor in floors if floor.unit == "FLOP"), default=0.0)
-
-    def rate(row: Row) -> float:
-        return best_gemm if row.floor.unit == "FLOP" else row.floor.rate
-
-    def least(row: Row) -> float | None:
-        return row.floor and row.floor.work / rate(row)
+    rate, least = partial(_rate, results), partial(_least, results)
 
     def distance(name: str, row: Row) -> float | None:
         return ratio(row.seconds(name), least(row))

@@ -53,9 +53,13 @@ class Results:
     traffic: dict[str, dict[str, Traffic]] = field(default_factory=dict)  # by workload, then by compiler
     growth: list[Growth] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)  # the suites whose process failed
+    not_run: dict[str, str] = field(default_factory=dict)  # the files that do not load or run in eager mode, with why
+    notes: dict[str, str] = field(default_factory=dict)  # on some of the workloads
 
-    def rows(self, tasks: Iterable[Task] = Task) -> dict[str, Row]:
-        return {name: row for task in tasks for name, row in self.groups.get(task, {}).items()}
+    def rows(self, groups: Iterable[str] | None = None) -> dict[str, Row]:
+        """A group is a Task, or has programs from files. By default they all count."""
+        groups = dict.fromkeys([*Task, *self.groups]) if groups is None else groups
+        return {name: row for group in groups for name, row in self.groups.get(group, {}).items()}
 
     def add(self, group: str, name: str, row: Row) -> None:
         """Run times are comparable only side by side, so a workload's replace all its earlier ones."""
@@ -65,7 +69,9 @@ class Results:
     @property
     def ok(self) -> bool:
         measurements = (item for row in self.rows().values() for item in row.measurements.items())
-        return not self.unfinished and all(each.status == "ok" for name, each in measurements if CONTENDERS[name].ours)
+        if self.unfinished or (self.not_run and not self.rows()):
+            return False
+        return all(each.status == "ok" for name, each in measurements if CONTENDERS[name].ours)
 
     def add_facts(self, facts: Mapping[str, str]) -> None:
         """Where runs differ in a fact, every version of it is shown."""
@@ -86,6 +92,8 @@ class Results:
         data = json.loads(path.read_text())
         self.add_facts(data["facts"])
         self.weights |= data["weights"]
+        self.notes |= data.get("notes", {})
+        self.not_run |= data.get("not_run", {})
         for group, rows in data["groups"].items():
             for workload, row in rows.items():
                 measurements = {
