@@ -120,10 +120,10 @@ def draw_architecture(seed: int) -> Drawn:
             seed=seed,
             name=name,
             head="AutoModelForCausalLM" if name in DECODERS else "AutoModelForMaskedLM",
-            batch=draw.choice((1, 2, 3, 4)),
+            batch=draw.choice((1, 2, 2, 3)),
             length=draw.choice((64, 77, 128, 128, 200, 256)),
             width=draw.choice((256, 384, 512, 768)),
-            layers=draw.choice((3, 4, 6)),
+            layers=draw.choice((2, 3, 4)),
         )
         return Drawn(f"{seed:04}_text_{name}", text)
     if seed % 4 == 1:
@@ -131,7 +131,7 @@ def draw_architecture(seed: int) -> Drawn:
     else:
         kind, name = "convolutional", _dealt(CONVOLUTIONAL, seed // 2)
     # A batch norm after the last pooling cannot train on one image.
-    text = _IMAGE_MODEL.format(seed=seed, name=name, batch=draw.choice((2, 3, 4, 4, 8)))
+    text = _IMAGE_MODEL.format(seed=seed, name=name, batch=draw.choice((2, 2, 3, 4)))
     return Drawn(f"{seed:04}_{kind}_{name}", text)
 
 

@@ -1,5 +1,6 @@
 """Makes a workload out of a Python file that defines `Model`, `get_init_inputs()` and `get_inputs()`."""
 
+import importlib.machinery
 import importlib.util
 import inspect
 import re
@@ -54,12 +55,13 @@ def find_files(folder: Path) -> list[Path]:
     """In its subfolders too, and with 2_name.py before 10_name.py."""
 
     def is_a_program(path: Path) -> bool:
-        return path.is_file() and not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        is_hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        return path.suffix.lower() == ".py" and path.is_file() and not is_hidden
 
     def in_reading_order(path: Path) -> list[Any]:
         return [int(part) if k % 2 else part for k, part in enumerate(re.split("([0-9]+)", str(path)))]
 
-    return sorted(filter(is_a_program, folder.rglob("*.py")), key=in_reading_order)
+    return sorted(filter(is_a_program, folder.rglob("*")), key=in_reading_order)
 
 
 def load(path: Path, device: torch.device, training: bool) -> FileWorkload:
@@ -85,9 +87,10 @@ def load(path: Path, device: torch.device, training: bool) -> FileWorkload:
 def _imported(path: Path) -> ModuleType:
     """It may import the files beside it. Dynamo looks a function's module up by name, so it is given a place."""
     sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location("benchmarked_program", path)
+    loader = importlib.machinery.SourceFileLoader("benchmarked_program", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 
