@@ -48,6 +48,11 @@ class Backend:
     def __hash__(self) -> int:
         return hash(self.options)
 
+    @property
+    def watches_calls(self) -> bool:
+        """Until it has seen a graph, it needs Dynamo's own wrapper, which enters `_around_call`."""
+        return not self._checked_device
+
     def __call__(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         internals.note_graph(captured)
         internals.guard_choice_of_attention(captured)
@@ -65,6 +70,7 @@ class Backend:
         except RefcompilerError as error:
             raise internals.as_backend_failure(error, self) from error.__cause__
         internals.guard_global_hooks()
+        internals.drop_guard_on_saved_tensor_hooks(captured)
         internals.lighten_guards(captured, inputs)
         if not hasattr(self, "backend_ctx_ctor"):
             self.warn_if_device_unused()

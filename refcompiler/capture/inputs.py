@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from refcompiler.torch_internals import Boxed
+from refcompiler.torch_internals import Boxed, unboxed
 
 Call = Callable[..., Any]
 
@@ -23,7 +23,7 @@ def flatten_inputs(
     held = dict([*captured.named_parameters(remove_duplicate=False), *captured.named_buffers(remove_duplicate=False)])
     lists = [k for k, x in enumerate(inputs) if isinstance(x, list | tuple)]
     if not held and not lists:
-        return captured, inputs, lambda call: lambda *args: call(list(args))
+        return captured, inputs, unboxed
     graph = copy.deepcopy(captured.graph)
     placeholders = graph.find_nodes(op="placeholder")
     places: list[Any] = [(k, None) for k in range(len(inputs)) if k not in lists]

@@ -36,6 +36,7 @@ _ASK_FOR_PYTORCHS_WRAPPER = (
 
 # All that a compiled module does not share with its original. Libraries look for the first by that name.
 _OWN_SLOTS = ("_orig_mod", "_compiler", "_own_attributes", "_wrapper", "_compiled_forward")
+_own_slot = object.__getattribute__  # for each call, which our own `__getattribute__` would slow by a microsecond
 
 
 def compiled_module(original: nn.Module, compiler: Compiler) -> Any:
@@ -71,14 +72,15 @@ class CompiledModule:
     # Calls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._own_attributes:
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if self._own_attributes if is_traced else _own_slot(self, "_own_attributes"):
             # Someone has hooked this very object, or wrapped its `forward`, and expects to be handed it in turn.
             # So it is called as any module is, and only `forward` is compiled.
             return type(self._orig_mod).__call__(self, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():  # inside a compiled caller, whose graph it joins
+        if is_traced:  # inside a compiled caller, whose graph it joins
             return self._orig_mod(*args, **kwargs)
-        wrapper = _wrapper_of(self) if self._wrapper is None else self._wrapper
-        return internals.bare_call(wrapper)(*args, **kwargs)
+        wrapper = _own_slot(self, "_wrapper")
+        return internals.bare_call(_wrapper_of(self) if wrapper is None else wrapper)(*args, **kwargs)
 
     @property
     def forward(self) -> Any:

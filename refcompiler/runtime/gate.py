@@ -148,6 +148,7 @@ def guarded(compiled: Boxed, eager: Callable[..., Any], operands: Operands) -> B
         if why not in warned:
             warned.add(why)
             log.warning("a call of a compiled graph runs in eager mode, since %s", why)
-        return eager(*args)
+        with internals.dispatch_keys_kept():  # an error would leave the graph's autocast or inference mode on
+            return eager(*args)
 
     return call

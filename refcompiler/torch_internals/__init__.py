@@ -7,6 +7,7 @@ from refcompiler.torch_internals.copies import *  # noqa: F403
 from refcompiler.torch_internals.derivatives import *  # noqa: F403
 from refcompiler.torch_internals.dynamo import *  # noqa: F403
 from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
+from refcompiler.torch_internals.entry import *  # noqa: F403
 from refcompiler.torch_internals.failures import *  # noqa: F403
 from refcompiler.torch_internals.guards import *  # noqa: F403
 from refcompiler.torch_internals.marks import *  # noqa: F403

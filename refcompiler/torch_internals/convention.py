@@ -52,6 +52,20 @@ def _without_real_base(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
     return view.conj().detach().conj() if view.is_conj() else view.detach()
 
 
+def _marking_symbolic_sizes(run: Boxed, outputs: Sequence[Any]) -> Boxed:
+    """Notes on each result which of its sizes are symbolic, so that the graph after a break starts with them so."""
+    mark = getattr(aot, "mark_dynamo_propagated_dynamic_indices", None) or vars(aot)["maybe_mark_dynamic_helper"]
+    symbolic = [(k, info.dynamic_dims) for k, info in enumerate(outputs) if info.dynamic_dims is not None]
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        results = run(args)
+        for k, dims in symbolic:
+            mark(results[k], dims)
+        return results
+
+    return call
+
+
 @dataclass(frozen=True)
 class Convention:
     """AOTAutograd's own records, which pickle. Saved functions hold these fields.
@@ -139,12 +153,15 @@ class Convention:
     def around_call(self, run: Boxed) -> Boxed:
         """Updates inputs, and makes outputs that are views anew from their bases, where autograd can see it."""
         meta = self.metadata
-        has_work = meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.dynamic_outputs
+        has_work = meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased
+        has_work = has_work or (meta.dynamic_outputs and meta.num_intermediate_bases)
         must_record = self.trains and not self.grad_enabled
         must_not = not self.trains and self.grad_enabled and any(info.requires_grad for info in meta.input_info)
         if has_work or must_record or must_not or self.merges_inputs or meta.grad_enabled_mutation is not None:
             run = aot.RuntimeWrapper([], self.trains, False).post_compile(_boxed(run), _CONFIG, runtime_metadata=meta)
             return aot.post_compile(list(self.mergers), run, _CONFIG, runtime_metadata=meta)[0]
+        if meta.dynamic_outputs:
+            run = _marking_symbolic_sizes(run, meta.output_info)
         if not (updated := meta.mutated_graph_handled_indices_seen_by_autograd):
             return run
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, tra
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 from torch.nn.attention import flex_attention
 
+from refcompiler.torch_internals.entry import quick_entry
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 from refcompiler.torch_internals.saved_guards import savable_guards
 from refcompiler.torch_internals.variants import trace_frame
@@ -53,7 +55,8 @@ def optimize(
     def context(whole: bool) -> Any:
         made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
         if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
-            made.callback.__class__, made.callback.explain = _Tracer, explain
+            made.callback.__class__ = _Tracer
+            made.callback.explain, made.callback.dynamic = explain, dynamic
             made._hooks = dataclasses.replace(made._hooks, guard_filter_fn=savable_guards)  # read only for saving
             made._isolate_recompiles_id = _OUR_COMPILES
         return made
@@ -62,7 +65,18 @@ def optimize(
         return context(torch._dynamo.config.compiled_autograd_kwargs_override.get("fullgraph", fullgraph))
 
     with torch._dynamo.config.patch(enable_aot_compile=True):  # PyTorch 2.11 would leave that method off
-        return context(fullgraph)(fn)
+        made = context(fullgraph)
+        compiled = made(fn)
+    if not isinstance(getattr(made, "callback", None), _Tracer):
+        return compiled
+
+    def is_ready() -> bool:
+        return not getattr(backend, "watches_calls", False)
+
+    if isinstance(compiled, OptimizedModule):
+        name = "forward" if inspect.isfunction(compiled.forward) else "_forward"  # a lazy module's has a step before it
+        setattr(compiled, name, quick_entry(getattr(compiled, name), made, is_ready))
+    return quick_entry(compiled, made, is_ready) if inspect.isfunction(compiled) else compiled
 
 
 def is_part_of_dynamo(module_name: str) -> bool:
@@ -83,10 +97,12 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
     """
 
     explain: ExplainFailure
+    dynamic: bool | None
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         with (
             convert_frame.compile_lock,
+            contextlib.nullcontext() if self.dynamic is None else eval_frame.set_enable_dynamic(self.dynamic),
             _regions_as_plain_calls(),
             _attention_rules(),
             torch._dynamo.config.patch({k: x for k, x in _TRACING.items() if hasattr(torch._dynamo.config, k)}),

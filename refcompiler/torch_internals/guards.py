@@ -15,11 +15,12 @@ import torch
 from torch import fx
 from torch._dynamo import source as sources
 from torch._dynamo.guards import GuardBuilder
+from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
 from torch._guards import Guard, TracingContext
 
 from refcompiler.torch_internals.saving import will_be_saved
 
-__all__ = ["guard_global_hooks", "lighten_guards"]
+__all__ = ["drop_guard_on_saved_tensor_hooks", "guard_global_hooks", "lighten_guards"]
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
 _CHECKED_WITH_THE_TENSOR = ("dtype", "device", "shape")
@@ -43,6 +44,17 @@ def guard_global_hooks() -> None:
     for source in {guard.originating_source for guard in guards}:
         if isinstance(source, sources.AttrSource) and source.member in _GLOBAL_HOOKS:
             guards.add(source.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
+
+
+def drop_guard_on_saved_tensor_hooks(captured: fx.GraphModule) -> None:
+    """It is five calls in Python, for back ends that copy such hooks into their graphs.
+
+    We leave the hooks to autograd, so a graph that was traced with none is right under any.
+    """
+    if (context := TracingContext.try_get()) and not will_be_saved(captured) and top_saved_tensors_hooks() is None:
+        guards = context.guards_context.dynamo_guards
+        for guard in [each for each in guards if each.create_fn is GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS]:
+            guards.inner.discard(guard)
 
 
 def lighten_guards(captured: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -28,6 +28,7 @@ from torch._dynamo.types import ConvertFrameReturn
 
 from refcompiler import progress
 from refcompiler.ir.program import flat
+from refcompiler.torch_internals import entry
 from refcompiler.torch_internals.aot import collecting_seldom
 from refcompiler.torch_internals.failures import as_backend_failure
 from refcompiler.torch_internals.growth import reporting_growth
@@ -108,7 +109,7 @@ def _is_ours(backend: Any) -> bool:
 def _caller() -> FrameType:
     """The frame that called the function which Dynamo is about to trace."""
     frame: Any = sys._getframe()
-    while frame.f_globals.get("__package__") == __package__:
+    while frame.f_globals.get("__package__") == __package__ and frame.f_globals is not vars(entry):
         frame = frame.f_back
     return frame
 
@@ -124,7 +125,7 @@ def wrap_every_callback() -> None:
 
 
 def _our_variants(code: CodeType) -> int:
-    return sum(_is_ours(getattr(entry, "backend", None)) for entry in eval_frame._debug_get_cache_entry_list(code))
+    return sum(_is_ours(getattr(each, "backend", None)) for each in eval_frame._debug_get_cache_entry_list(code))
 
 
 def _may_crowd_out_a_peer(code: CodeType) -> bool:
@@ -174,7 +175,8 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
         return ConvertFrameReturn(apply_to_code=False)  # other variants of the code still compile
 
     # Dynamo would skip for good a function that once had no ops. That suits helpers, but not the user's own function.
-    allow_empty = config.allow_empty_graphs or _caller().f_globals is vars(eval_frame)
+    is_the_users = _caller().f_globals.get("__name__") in (eval_frame.__name__, entry.__name__)
+    allow_empty = config.allow_empty_graphs or is_the_users
     outer, _tracing.history = getattr(_tracing, "history", None), history
     try:
         # Marking the fetch of a graph's inputs for the profiler would cost each call a tenth of its overhead.
@@ -187,6 +189,7 @@ def _trace_variant(trace: Callable[..., ConvertFrameReturn], frame: Any, history
     finally:
         _tracing.history = outer
     if result.guarded_code:
+        entry.call_graphs_directly(result.guarded_code.code, frame.f_globals)
         _keep_a_break_to_its_module(frame, result.guarded_code)
         history.compiles += 1
         if history.latest_form is not None:  # counted here, since one compile may restart and give several
