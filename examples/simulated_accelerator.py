@@ -58,6 +58,7 @@ def _with_numbers_as_tensors(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(map(restored, args, op._schema.arguments))
 
 
+@torch.compiler.disable  # as a real kernel would be, it is hidden from Dynamo
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs an operator on host tensors that share the arguments' memory, and hands its results to the device."""
     storages: dict[int, torch.UntypedStorage] = {}  # the device's, by the identity of the host's
@@ -100,6 +101,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     return tree_map(to_device, op(*args, **kwargs))
 
 
+@torch.compiler.disable
 def _autocast(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs an operator in autocast's dtype."""
     dtype = torch.get_autocast_dtype("sim")

@@ -1,5 +1,6 @@
 """What lets `make gpu` deliver in a short time: saved outcomes, resumed runs, and timing that waits for no compile."""
 
+import argparse
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from benchmarks import cli, turns
 from benchmarks.cases import CASES
 from benchmarks.results import Row
 from benchmarks.runner import Runner
+from refcompiler.conformance import command
 from tools import gpu, journal
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +47,13 @@ def test_a_resumed_benchmark_runs_only_what_is_missing(tmp_path, monkeypatch):
         assert cli.main(["--suite", "gpu", *words, "--json", str(path), "--resume"]) == 0
     (group,) = json.loads(path.read_text())["groups"].values()
     assert ran == list(group) == ["bert_amp_train", "resnet50_amp_train", "llama_amp_train", "whisper_amp_train"]
+
+
+def test_the_conformance_stage_is_a_command_that_judges_by_float64_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "run", lambda folder, seconds, module, name, *words: list(map(str, words)))
+    command.add_arguments(parser := argparse.ArgumentParser())
+    given = parser.parse_args(gpu.run_stage(gpu.STAGES["conformance"], tmp_path, 1, "xpu", tmp_path))
+    assert (given.device, given.reference, given.resume, given.json.parent) == ("xpu", "cpu64", True, tmp_path)
 
 
 def test_a_turn_pauses_the_others_and_waits_for_none(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Runs the GPU tests, and the benchmark beside eager and Inductor with and without graphs, inside a time limit.
+"""Runs the GPU tests, the conformance suite, and the benchmark beside eager and Inductor, inside a time limit.
 
 It needs no network and no install: only a Python with PyTorch, Triton and pytest (and transformers, for the models).
 A smoke test gives a first verdict, then three training steps are timed, and then the rest runs. Each result is saved as
@@ -35,6 +35,7 @@ class Stage(NamedTuple):
     suite: str = ""
     words: tuple[str, ...] = ()
     most_workers: int = CORES  # for tests; each takes seconds to import PyTorch and to open the GPU
+    conformance: tuple[str, ...] = ()  # suites, which are judged by float64 on the CPU
 
 
 _BACK_END = "tests/backends/triton", "tests/runtime/test_graph_trees.py", "tests/lower/test_user_kernels.py"
@@ -45,6 +46,7 @@ STAGES = {
     "back-end": Stage(0.2, tests=_BACK_END),
     "attention": Stage(0.4, suite="gpu", words=("flex_", "written_", "linear_")),
     "tests": Stage(0.4, tests=("tests",)),
+    "conformance": Stage(0.4, conformance=("opinfo", "autocast", "gradients"), most_workers=8),
     "schedules": Stage(0.5, suite="gpu", words=("norm_bf16", "sums_bf16", "entropy_bf16", "cumsum", "adamw")),
     "whisper": Stage(0.4, suite="gpu", words=("whisper_amp",)),
     "programs": Stage(1.0, suite="programs"),
@@ -94,6 +96,10 @@ def run_stage(stage: Stage, folder: Path, seconds: float, device: str, results: 
         saving = ["-p", "tools.journal", f"--journal={results / 'tests.jsonl'}"]
         status = run(folder, seconds, "pytest", "-q", "--tb=short", "-m", "hardware", *saving, *workers, *stage.tests)
         return 0 if status == _NOTHING_TO_RUN else status
+    if stage.conformance:
+        settings = ["--device", device, "--reference", "cpu64", "--suite", *stage.conformance]
+        settings += ["--jobs", min(CORES, stage.most_workers), "--json", results / "conformance.json", "--resume"]
+        return run(folder, seconds, "refcompiler", "conformance", *settings)
     settings = ["--suite", stage.suite, *(f"-k{word}" for word in stage.words), "--contenders", *CONTENDERS]
     settings += ["--device", device, "--random-weights", "--budget", 0.25, "--freezing", "--dropout"]
     # A model's compile has many kernels to share among threads, and its step takes much of the GPU's memory.
@@ -161,6 +167,9 @@ def main() -> int:
                 (results / f"{name}.done").touch()
         if (benchmark := results / "benchmark.json").exists():
             failed |= run(folder, REPORT_SECONDS, "benchmarks", "--load", benchmark) != 0
+        if (conformance := results / "conformance.json").exists():
+            table = ["--table", results / "conformance.md"]
+            failed |= run(folder, REPORT_SECONDS, "refcompiler", "conformance", "--load", conformance, *table) != 0
     failed |= not report_tests(results)
     print(f"Results are in {results}." + f" Run it again to finish: {', '.join(waiting)}." * bool(waiting))
     return int(failed)

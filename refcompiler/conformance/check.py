@@ -13,9 +13,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from refcompiler.conformance import torch_testing
+from refcompiler.conformance.blame import Blame, assign_blame
 from refcompiler.conformance.compare import Differences, differences
 from refcompiler.conformance.compilers import Compiled, empty_cache, run_compiled
+from refcompiler.conformance.cpu64 import on_the_host
 from refcompiler.conformance.observe import Observation, observe, observe_in_float64
 from refcompiler.conformance.records import HOST, Case, Outcome, Program, Result, Target
 from refcompiler.conformance.suites import FROM_OPINFO, programs_of
@@ -33,6 +37,7 @@ class Trial:
     differences: Differences = field(default_factory=dict)
     compiled: Compiled = field(default_factory=Compiled)
     traceback: str = ""  # if it raised where eager does not
+    blame: Blame = field(default_factory=Blame)  # under the reference "cpu64"
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,17 @@ class Verdict:
 def run_case(case: Case, target: Target) -> Result:
     """Run a case in this process."""
     start = time.perf_counter()
-    with _quiet(), torch_testing.opinfo_without_reseeding() if case.suite in FROM_OPINFO else nullcontext():
+    seeding = torch_testing.opinfo_without_reseeding() if case.suite in FROM_OPINFO else nullcontext()
+    # By default cuDNN rounds a float32 convolution's operands to TF32, which float32's bounds do not allow for.
+    precision = nullcontext() if target.reference == "eager" else torch.backends.cudnn.flags(True, allow_tf32=False)
+    with _quiet(), seeding, precision:
         programs = [program for program in programs_of(case, target) if _eager_agrees(program, target)]
         verdicts = [verdict for group in _groups(programs) for verdict in _check_group(group, target)]
     nothing = Verdict(Outcome.SKIPPED, "there is nothing to compare")
     worst = max(verdicts, key=lambda verdict: verdict.outcome.severity, default=nothing)
     compiled = [verdict.trial.compiled for verdict in verdicts]
     sources = [source for each in compiled for source in each.sources]
+    errors = [verdict.trial.blame.errors for verdict in verdicts if verdict.trial.blame.errors]
     if target.keep_kernels:
         _keep(sources, target.keep_kernels)
     return Result(
@@ -64,6 +73,7 @@ def run_case(case: Case, target: Target) -> Result:
         programs=len(programs),
         seconds=round(time.perf_counter() - start, 3),
         traceback=worst.trial.traceback,
+        errors={name: max(each[name] for each in errors) for name in (errors[0] if errors else ())},
     )
 
 
@@ -101,7 +111,7 @@ def _together(programs: list[Program]) -> Program:
 def _check_group(programs: list[Program], target: Target) -> list[Verdict]:
     whole = _together(programs)
     trial = _try(whole, target)
-    if len(programs) == 1 or not (trial.differences or trial.compiled.graph_breaks):
+    if len(programs) == 1 or not (trial.differences or trial.blame.finds_a_fault or trial.compiled.graph_breaks):
         return [_verdict(whole, trial, target)]
     # One at a time, to name the program at fault, and so that a graph break hides none of the others.
     verdicts = []
@@ -136,10 +146,20 @@ def _try_once(program: Program, target: Target) -> Trial:
     if isinstance(want, Exception):
         return Trial({"no error": f"eager raises {_summary(want)}"}, compiled)
     judge = functools.cache(lambda: observe_in_float64(program))
-    return Trial(differences(program, got, want, judge), compiled)
+    found = differences(program, got, want, judge)
+    if target.reference == "eager":
+        return Trial(found, compiled)
+    found, blame = assign_blame(on_the_host(program, target.tensor_device), got, want, found)
+    return Trial(found, compiled, blame=blame)
 
 
 def _verdict(program: Program, trial: Trial, target: Target) -> Verdict:
+    label = f" [{program.label}]" if program.label else ""
+    on_eager = [Verdict(outcome, cause + label, trial) for outcome, cause in trial.blame.findings.items()]
+    return max([_on_the_compiler(program, trial, target, label), *on_eager], key=lambda each: each.outcome.severity)
+
+
+def _on_the_compiler(program: Program, trial: Trial, target: Target, label: str) -> Verdict:
     if trial.differences:
         with torch_testing.tracing_as_we_do():  # a fault that one setting cures excuses nobody
             baseline = trial if target.backend == BASELINE else _try(program, replace(target, backend=BASELINE))
@@ -147,7 +167,7 @@ def _verdict(program: Program, trial: Trial, target: Target) -> Verdict:
         own = {place: text for place, text in trial.differences.items() if place not in baseline.differences}
         outcome = Outcome.UPSTREAM if not own else Outcome.CRASHED if trial.traceback else Outcome.WRONG
         place, text = next(iter((own or baseline.differences).items()))
-        return Verdict(outcome, f"{place}: {text}" + (f" [{program.label}]" if program.label else ""), trial)
+        return Verdict(outcome, f"{place}: {text}{label}", trial)
     if program.invalid:
         return Verdict(Outcome.RAISES)
     if trial.compiled.graph_breaks or not trial.compiled.graphs:

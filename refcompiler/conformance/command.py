@@ -2,8 +2,8 @@
 
 import argparse
 import importlib
-import importlib.util
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -11,11 +11,12 @@ import torch
 import refcompiler
 from refcompiler.conformance import report
 from refcompiler.conformance.check import run_case
-from refcompiler.conformance.records import Case, Result, Target
+from refcompiler.conformance.records import REFERENCES, Case, Result, Target
 from refcompiler.conformance.suites import SUITES, list_cases
 from refcompiler.conformance.workers import run_cases
 
 QUICK_SAMPLE = 5
+_SECONDS_BETWEEN_SAVES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="a built-in or registered device (default: cpu)")
     add("--emulate", action="store_true", help="run the device's kernels on CPU tensors")
     add("--backend", default="refcompiler", help="score a peer instead: inductor, aot_eager, or another by its name")
+    add("--reference", choices=REFERENCES, default="eager", help="cpu64 also judges eager, by float64 on the CPU")
     add("--mode", help="the compile mode, for cases that do not set their own")
     add("--warm", action="store_true", help="run each program from a cold cache and then from a warm one")
     add("--random-schedules", action="store_true", help="take random legal schedule choices, drawn by --seed")
@@ -44,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="write every result")
+    add("--resume", action="store_true", help="keep the results that the --json file has, and run only the others")
     add("--table", type=Path, metavar="FILE", help="write the op x dtype x device table, in Markdown")
     add("--load", type=Path, nargs="+", metavar="FILE", help="run nothing; report on these JSON files side by side")
     add("--keep-kernels", type=Path, metavar="DIR", help="write the source of each kernel")
@@ -55,7 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         for path in filter(None, (arguments.json, arguments.table)):
             path.parent.mkdir(parents=True, exist_ok=True)
-        results = [result for path in arguments.load or () for result in report.load(path)]
+        if arguments.resume and not arguments.json:
+            raise ValueError("--resume needs --json")
+        earlier = [arguments.json] if arguments.resume and arguments.json.exists() else []
+        results = report.load_side_by_side(arguments.load or earlier)
         target, cases = (Target(), []) if arguments.load else _plan(arguments)
     except (ValueError, ImportError, OSError, refcompiler.RefcompilerError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -64,7 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(*cases, sep="\n")
         return 0
     try:
-        if cases:
+        done = {result.case for result in results if result.target == str(target)}
+        if cases := [case for case in cases if case not in done]:
             _sweep(cases, target, arguments, results)
     finally:  # an interrupted sweep still reports what it has
         if arguments.json:
@@ -76,12 +83,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> tuple[Target, list[Case]]:
-    if missing := [name for name in ("expecttest", "tqdm") if not importlib.util.find_spec(name)]:
-        raise ImportError(f"this command needs {' and '.join(missing)}: pip install 'refcompiler[conformance]'")
     for module in arguments.imports:
         importlib.import_module(module)
     names = ("device", "emulate", "backend", "mode", "samples", "seed", "keep_kernels", "warm", "random_schedules")
-    target = Target(**{name: getattr(arguments, name) for name in names}, imports=tuple(arguments.imports))
+    settings = {name: getattr(arguments, name) for name in (*names, "reference")}
+    target = Target(**settings, imports=tuple(arguments.imports))
     # Ask once, so that a missing device is one error and not one for each case.
     if target.backend == "refcompiler":
         refcompiler.compile(lambda: None, device=target.device, emulate=target.emulate, mode=target.mode)
@@ -110,9 +116,13 @@ def _sweep(cases: list[Case], target: Target, arguments: argparse.Namespace, res
         arriving = run_cases(cases, target, arguments.jobs, arguments.timeout)
     else:
         arriving = (run_case(case, target) for case in cases)
+    last_save = time.monotonic()
     with tqdm(arriving, str(target), total=len(cases), unit="case", disable=None) as progress:
         for result in progress:
             results.append(result)
+            if arguments.resume and time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES:  # it may be killed
+                report.save(results, arguments.json)
+                last_save = time.monotonic()
             if arguments.verbose or not result.ok:
                 progress.write(f"{result}\n{result.traceback if arguments.verbose else ''}".rstrip())
                 progress.set_postfix(failed=sum(not each.ok for each in results))

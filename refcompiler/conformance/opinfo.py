@@ -21,6 +21,10 @@ SUITES = (
 # Entries whose results hold memory that was never written. OpInfo marks them itself, but not in PyTorch 2.11.
 _UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _UNINITIALIZED |= {f"torch.ops.aten._{kind}_attention_forward" for kind in ("flash", "efficient")}
+# Entries with several right answers: factors whose signs, order or pivots are free, and orders that are left open.
+_FACTORIZATIONS = ("svd", "eig", "eigh", "eigvals", "qr", "ldl_factor", "ldl_factor_ex")
+_MANY_ANSWERS = {"svd", "qr", "geqrf", "topk", "unique", *(f"linalg.{name}" for name in _FACTORIZATIONS)}
+_ANY_INDEX_OF_A_TIE = {"sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
 
 
 def cases(suite: str, target: Target) -> Iterator[Case]:
@@ -63,6 +67,8 @@ def programs(case: Case, target: Target) -> list[Program]:
             dynamic=case.suite == "dynamic",
             invalid=case.suite == "invalid",
             uninitialized=case.op in _UNINITIALIZED or getattr(entry, "has_nondeterministic_output", False),
+            has_one_answer=case.op not in _MANY_ANSWERS,
+            breaks_ties_freely=case.op in _ANY_INDEX_OF_A_TIE,
         )
         chosen.append(program)
     return chosen

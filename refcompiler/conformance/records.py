@@ -10,6 +10,8 @@ import torch
 
 from refcompiler.backends import registry
 
+REFERENCES = ("eager", "cpu64")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -25,6 +27,11 @@ class Target:
     imports: tuple[str, ...] = ()  # modules that register the device or the back end
     warm: bool = False  # also load each program from the cache that its first run left, as a later process would
     random_schedules: bool = False  # answer the scheduler's and the emitters' choices at random, from `seed`
+    reference: str = "eager"  # or "cpu64", which also holds both compiled code and eager against float64 on the CPU
+
+    def __post_init__(self) -> None:
+        if self.reference not in REFERENCES:
+            raise ValueError(f"no reference is named {self.reference!r}; there are {' and '.join(REFERENCES)}")
 
     @property
     def tensor_device(self) -> torch.device:
@@ -40,7 +47,8 @@ class Target:
 
     def __str__(self) -> str:
         backend = getattr(self.backend, "__name__", self.backend)
-        return f"{backend} on {'emulated ' if self.emulate else ''}{self.device}"
+        against = "" if self.reference == "eager" else f" against {self.reference}"
+        return f"{backend} on {'emulated ' if self.emulate else ''}{self.device}{against}"
 
 
 HOST = torch.device("cpu")
@@ -75,6 +83,8 @@ class Program:
     invalid: bool = False  # eager raises, so the compiled program must
     uninitialized: bool = False  # the outputs have metadata, but no defined values
     judged: bool = True  # False where eager's rounding is itself the thing tested, so float64 has no say
+    has_one_answer: bool = True  # False where two devices may both be right and differ, as in an eigenvector's sign
+    breaks_ties_freely: bool = False  # the same, for the indices among its outputs
     host_args: tuple[int, ...] = ()  # the positions of arguments that stay on the host
     eager_on_host: bool = False  # for faults that would kill an accelerator's context in eager mode
 
@@ -87,13 +97,20 @@ class Outcome(StrEnum):
     GENERATED = "generated"  # right, with no library call
     LIBRARY = "library"  # right, with library calls
     UNCAPTURED = "uncaptured"  # right, but Dynamo left some or all of it to eager
+    INEXACT = "inexact"  # out of float64's bounds, but about as far as PyTorch's CPU kernel for that dtype is
     UPSTREAM = "upstream"  # differs from eager, and so does aot_eager, in the same places
+    EAGER_WRONG = "eager wrong"  # the device's eager mode is out of float64's bounds, and compiled code is within them
+    BOTH_WRONG = "both wrong"  # both are out of them, as when compiled code calls a faulty library
     WRONG = "wrong"
     CRASHED = "crashed"  # raised, died or hung
 
     @property
     def severity(self) -> int:
         return list(Outcome).index(self)
+
+    @property
+    def is_a_fault(self) -> bool:
+        return self.severity > Outcome.UPSTREAM.severity
 
 
 @dataclass(frozen=True)
@@ -107,10 +124,12 @@ class Result:
     programs: int = 0
     seconds: float = 0.0
     traceback: str = field(default="", repr=False)
+    # Where float64 has judged: the worst error of "compiled" and of "eager", each as a share of its bound.
+    errors: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
-        return self.outcome not in (Outcome.WRONG, Outcome.CRASHED)
+        return not self.outcome.is_a_fault
 
     def __str__(self) -> str:
         return f"{self.outcome} {self.case}" + (f": {self.cause}" if self.cause else "")

@@ -1,6 +1,9 @@
 """The private PyTorch names that only the conformance suite uses. The heavy modules load on first use."""
 
 import functools
+import importlib.util
+import sys
+import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -17,10 +20,24 @@ from refcompiler.ir.errors import OperandError
 __all__ = ["tree_leaves"]
 
 
+@contextmanager
+def _with_or_without_expecttest() -> Iterator[None]:
+    """OpInfo's modules import it for a base class of tests, and we run none. A GPU machine may have no network."""
+    if importlib.util.find_spec("expecttest"):
+        yield
+        return
+    stand_in = sys.modules["expecttest"] = ModuleType("expecttest")
+    vars(stand_in)["TestCase"] = unittest.TestCase
+    try:
+        yield
+    finally:
+        del sys.modules["expecttest"]
+
+
 @functools.cache
 def _opinfo_module() -> ModuleType:
     # The import freezes the flags of `torch.backends` for the whole process; this context thaws them again.
-    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")(), _with_or_without_expecttest():
         from torch.testing._internal import common_methods_invocations
 
     return common_methods_invocations
