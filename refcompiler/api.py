@@ -183,3 +183,7 @@ def _dynamo_backend(
     compiled = backend(captured, inputs)
     backend.warn_if_device_unused()
     return compiled
+
+
+# `torch._dynamo.optimize`, which PyTorch's benchmark scripts use, does not pass on the name that it was given.
+vars(_dynamo_backend)["compiler_name"] = "refcompiler"

@@ -38,14 +38,15 @@ EXTEND = """
     IndexValue Load NonNegative Op Scalar Var
 """
 ATTRIBUTES = {
-    report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
+    report.Report: "hotspots kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
     "save_html to_json run_seconds rates peak_bytes saved_bytes",
     report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
     "origins graph flops seconds share bound choices",
     report.TakenChoice: "kind pick options about",
-    report.LibraryCall: "op reason origins graph flops bytes_moved seconds share bound",
+    report.LibraryCall: "op reason advice origins graph flops bytes_moved seconds share bound",
     report.RefusedFusion: "first second reason graph",
-    report.GraphBreak: "reason file line code",
+    report.GraphBreak: "reason advice file line code",
+    report.Hotspot: "what graph share seconds advice origins",
     Origin: "op file line code",
     Verification: "ok graphs kernels stage graph op kernel origins problem error",
     Minified: "reproduced path nodes original_nodes verification output",

@@ -12,6 +12,7 @@ from refcompiler.capture.backend import capture
 from refcompiler.capture.origins import is_pytorchs
 from refcompiler.options import Options
 from refcompiler.pipeline import CompiledGraph, backend
+from refcompiler.workbench.explain import advice
 from refcompiler.workbench.explain.report import GraphBreak, Report
 from refcompiler.workbench.explain.stopwatch import Stopwatch
 from refcompiler.workbench.sandbox import Sandbox
@@ -67,7 +68,7 @@ def _graph_break(message: str, stack: list[traceback.FrameSummary]) -> GraphBrea
     reasons = [f"{title[0].upper()}{title[1:].rstrip('.')}: {why.strip().rstrip('.')}." for title, why in parts]
     frame = next((frame for frame in reversed(stack) if not is_pytorchs(frame.filename)), stack[-1])
     reason = " ".join(reasons) or message.strip().partition("\n")[0]
-    return GraphBreak(reason, frame.filename, frame.lineno or 0, frame.line or "")
+    return GraphBreak(reason, frame.filename, frame.lineno or 0, frame.line or "", advice.for_graph_break(reason))
 
 
 def _distinct(breaks: list[GraphBreak]) -> list[GraphBreak]:

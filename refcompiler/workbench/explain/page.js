@@ -111,9 +111,10 @@ function kernelRows(form) {
 }
 
 function noteRows(notes) {
-  return notes.map(({ title, reason, count, nodes, line }) => {
+  return notes.map(({ title, reason, advice, count, nodes, line }) => {
     const times = make("small", {}, count > 1 ? `×${count}` : "");
     const element = make("div", { class: "note" }, make("b", {}, title), times, make("p", {}, reason));
+    if (advice) element.append(make("p", { class: "advice" }, advice));
     return { element, nodes, line, label: title };
   });
 }
@@ -410,6 +411,7 @@ const panes = [
     listing("ATen", "aten"),
     listing("Lowered", "lowered"),
     listing("Scheduled", "scheduled"),
+    { title: "Time", rows: timeRows, fitted: true },
   ], 1),
   new Pane("picture", "Fused graph", [
     { title: "Fused graph", rows: pictureRows, fitted: true },
@@ -422,11 +424,11 @@ const panes = [
     listing("Host code", "host"),
   ]),
   new Pane("notes", "Decisions", [
+    { title: "Costliest", rows: () => noteRows(report.hotspots), fitted: true },
     notes("Not fused", () => graph.refusals),
     notes("Library calls", () => graph.calls),
     notes("Graph breaks", () => report.breaks),
-    { title: "Time", rows: timeRows, fitted: true },
-  ], report.breaks.length ? 2 : 0),
+  ], report.breaks.length ? 3 : 0),
 ];
 
 let traces = 0; // a backward graph shares the number of its forward

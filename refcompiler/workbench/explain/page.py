@@ -31,6 +31,7 @@ from refcompiler.workbench.explain.report import (
     LibraryCall,
     Report,
     grouped,
+    hotspot_title,
     kernels_of,
     library_call,
     library_calls_of,
@@ -126,12 +127,14 @@ def _figures(work: KernelReport | LibraryCall) -> dict[str, Any]:
     return {"measured": numbers | {"text": measured(work)}, "note": duration(work.seconds)}
 
 
-def _box(work: Work, kernels: dict[str, KernelReport], nodes: _Nodes, stopwatch: Stopwatch | None) -> dict[str, Any]:
+def _box(
+    work: Work, graph: CompiledGraph, kernels: dict[str, KernelReport], nodes: _Nodes, stopwatch: Stopwatch | None
+) -> dict[str, Any]:
     i = work.instruction
     box = {"nodes": nodes(i.origins), "after": work.after, "inputs": work.inputs, "outputs": work.outputs}
     if not isinstance(i, Launch):
         note = "runs what is above" if i.bodies else "library"
-        figures = _figures(library_call(i, "", stopwatch))
+        figures = _figures(library_call(i, graph, stopwatch))
         return box | {"kind": "call", "name": op_of(i), "note": note, "detail": i.reason} | figures
     ops = " · ".join(dict.fromkeys(map(short_name, i.origins)))
     kernel = kernels[i.kernel]
@@ -141,7 +144,10 @@ def _box(work: Work, kernels: dict[str, KernelReport], nodes: _Nodes, stopwatch:
 
 
 def _notes(entries: Iterable[Any], nodes: _Nodes) -> list[dict[str, Any]]:
-    return [{"title": what, "reason": why, "count": n, "nodes": nodes(at)} for what, why, n, at in grouped(entries)]
+    return [
+        {"title": what, "reason": why, "advice": advice, "count": count, "nodes": nodes(origins)}
+        for what, why, advice, count, origins in grouped(entries)
+    ]
 
 
 def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -> dict[str, Any]:
@@ -150,7 +156,7 @@ def _graph(graph: CompiledGraph, source: _Source, stopwatch: Stopwatch | None) -
     return {
         "role": graph.role,
         "listings": {name: [[x.text, nodes(x.origins)] for x in lines(graph)] for name, lines in LISTINGS.items()},
-        "boxes": [_box(work, kernels, nodes, stopwatch) for work in fused_graph(graph.plan)],
+        "boxes": [_box(work, graph, kernels, nodes, stopwatch) for work in fused_graph(graph.plan)],
         "kernels": [
             {
                 "name": k.name,
@@ -172,9 +178,14 @@ def _data(report: Report) -> dict[str, Any]:
     source = _Source()
     graphs = [_graph(graph, source, report.stopwatch) for graph in report.graphs]
     breaks = [
-        {"title": f"{os.path.basename(at.file)}:{at.line}", "reason": at.reason}
+        {"title": f"{os.path.basename(at.file)}:{at.line}", "reason": at.reason, "advice": at.advice}
         | {"line": source.line(at.file, at.line, at.code)}
         for at in report.graph_breaks
+    ]
+    hotspots = [
+        {"title": hotspot_title(spot), "reason": "measured" if spot.seconds else "an estimate", "advice": spot.advice}
+        | next(({"line": source.line(at.file, at.line, at.code)} for at in spot.origins if at.file), {"nodes": []})
+        for spot in report.hotspots
     ]
     counts = {"kernel": report.kernels, "library call": report.library_calls, "graph break": report.graph_breaks}
     figures = [counted(len(items), noun).split(" ", 1) for noun, items in counts.items()]  # type: ignore[arg-type]
@@ -188,5 +199,6 @@ def _data(report: Report) -> dict[str, Any]:
         "times": [[stage, taken, duration(taken)] for stage, taken in report.seconds.items()],
         "graphs": graphs,
         "breaks": breaks,
+        "hotspots": hotspots,
         "files": source.files(),
     }

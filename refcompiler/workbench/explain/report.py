@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from refcompiler.backends.registry import HOST
 from refcompiler.ir.errors import UsageError
 from refcompiler.ir.expr import unwidened
 from refcompiler.ir.kernel import Kernel
@@ -23,6 +24,8 @@ from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.steering import Decision
 from refcompiler.workbench import export
+from refcompiler.workbench.explain import advice
+from refcompiler.workbench.explain.hotspots import Expense, Hotspot, costliest, estimate, traced_costs
 from refcompiler.workbench.explain.memory import Footprint, footprint
 from refcompiler.workbench.explain.stages import STAGES, Stage
 from refcompiler.workbench.explain.stopwatch import Cost, Rates, Stopwatch, Timing, rates_of
@@ -31,6 +34,8 @@ from refcompiler.workbench.units import counted, duration, flop_rate, size
 
 _RATES: dict[str | None, str] = {"bandwidth": "bandwidth", "arithmetic": "arithmetic rate"}
 _SLOWEST = 12
+_OUTSIDE = "code outside the graphs"
+_LINES_OF_A_HOTSPOT = 3
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class LibraryCall:
     seconds: float | None = None
     share: float | None = None
     bound: str | None = None
+    advice: str = ""  # what the user could change, or that nothing is needed
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,7 @@ class GraphBreak:
     file: str
     line: int
     code: str
+    advice: str = ""  # as for a library call
 
 
 def kernels_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list[KernelReport]:
@@ -140,18 +147,39 @@ def op_of(call: Call) -> str:
     return re.sub(r"\.out$", ".default", call.op.path)
 
 
-def library_call(call: Call, role: str, stopwatch: Stopwatch | None) -> LibraryCall:
+def library_call(call: Call, graph: CompiledGraph, stopwatch: Stopwatch | None) -> LibraryCall:
     cost, timing = stopwatch.of_call(call) if stopwatch else (None, Timing())
     flops, moved = (cost.flops, cost.bytes_moved) if cost else (None, None)
-    return LibraryCall(op_of(call), call.reason, role, call.origins, flops, moved, *timing)
+    advised = advice.for_library_call(op_of(call), call.reason, graph.executable.options.numerics)
+    return LibraryCall(op_of(call), call.reason, graph.role, call.origins, flops, moved, *timing, advised)
 
 
 def library_calls_of(graph: CompiledGraph, stopwatch: Stopwatch | None = None) -> list[LibraryCall]:
-    return [library_call(call, graph.role, stopwatch) for call in graph.plan.every(Call) if not call.bodies]
+    return [library_call(call, graph, stopwatch) for call in graph.plan.every(Call) if not call.bodies]
 
 
 def total_seconds(work: KernelReport | LibraryCall) -> float:
     return (work.seconds or 0.0) * getattr(work, "launches", 1)
+
+
+def _expenses(graph: CompiledGraph, stopwatch: Stopwatch | None) -> Iterator[Expense]:
+    for kernel in kernels_of(graph, stopwatch):
+        seconds, bound = estimate(kernel.flops, kernel.bytes_moved, kernel.device)
+        total = total_seconds(kernel) if stopwatch else seconds * kernel.launches
+        advised = advice.for_kernel(bound and (kernel.bound or bound), kernel.share)
+        yield Expense(kernel.name, graph.role, total, advised, kernel.origins)
+    calls = [call for call in graph.plan.every(Call) if not call.bodies]
+    for call, cost in zip(calls, traced_costs(graph, calls), strict=True):
+        # By the device that was asked for, since host tensors stand in for an absent or emulated one's.
+        targets = (target.name for where in call.devices if (target := graph.executable.devices.get(where)))
+        device, work = next((name for name in targets if name != HOST), HOST), library_call(call, graph, stopwatch)
+        total = total_seconds(work) if stopwatch else estimate(*cost, device)[0]
+        yield Expense(work.op, graph.role, total, work.advice, work.origins)
+
+
+def hotspot_title(spot: Hotspot) -> str:
+    where = f" ({spot.graph})" if spot.graph else ""
+    return f"{spot.share:.0%}{f', {duration(spot.seconds)}' if spot.seconds else ''}: {spot.what}{where}"
 
 
 def measured(work: KernelReport | LibraryCall) -> str:
@@ -166,8 +194,8 @@ def _places(origins: Iterable[Origin | GraphBreak]) -> list[str]:
     return list(dict.fromkeys(f"      {at.file}:{at.line}: {at.code}" for at in origins if at.file))
 
 
-def grouped(entries: Iterable[LibraryCall | RefusedFusion]) -> list[tuple[str, str, int, list[Origin]]]:
-    """Repeated layers give the same reasons, which are told once: for what, why, how often, and from where."""
+def grouped(entries: Iterable[LibraryCall | RefusedFusion]) -> list[tuple[str, str, str, int, list[Origin]]]:
+    """Repeated layers give the same reasons, which are told once: what, why, any advice, how often, and from where."""
     found = defaultdict(list)
     for x in entries:
         what, origins = (
@@ -175,7 +203,7 @@ def grouped(entries: Iterable[LibraryCall | RefusedFusion]) -> list[tuple[str, s
             if isinstance(x, LibraryCall)
             else (f"{x.first.op} and {x.second.op}", (x.first, x.second))
         )
-        found[what, x.reason].append(origins)
+        found[what, x.reason, x.advice if isinstance(x, LibraryCall) else ""].append(origins)
     return [(*key, len(each), [origin for origins in each for origin in origins]) for key, each in found.items()]
 
 
@@ -210,8 +238,9 @@ def _graph_lines(graph: CompiledGraph) -> Iterator[str]:
             yield f"    with {', '.join(steered)}"
         yield from _places(kernel.origins)
     for prefix, entries in ("", grouped(library_calls_of(graph))), ("not fused: ", grouped(refusals_of(graph))):
-        for what, reason, count, origins in entries:
+        for what, reason, advised, count, origins in entries:
             yield from [f"  {prefix}{what}{f' x{count}' if count > 1 else ''}: {reason}", *_places(origins)]
+            yield from [f"    {advised}"] if advised else []
     yield from _graph_tree_lines(graph)
 
 
@@ -236,6 +265,16 @@ class Report:
     @cached_property
     def refusals(self) -> list[RefusedFusion]:
         return [refusal for graph in self.graphs for refusal in refusals_of(graph)]
+
+    @cached_property
+    def hotspots(self) -> list[Hotspot]:
+        """The three things that take the most time. Without `measure=True`, that is an estimate."""
+        expenses = [expense for graph in self.graphs for expense in _expenses(graph, self.stopwatch)]
+        if self.stopwatch and self.graph_breaks:
+            origins = tuple(Origin("", "graph break", at.file, at.line, at.code) for at in self.graph_breaks)
+            advised = " ".join(dict.fromkeys(at.advice for at in self.graph_breaks))
+            expenses.append(Expense(_OUTSIDE, None, self.stopwatch.seconds_outside_graphs, advised, origins))
+        return costliest(expenses, are_measured=bool(self.stopwatch))
 
     @property
     def bytes_moved(self) -> int:
@@ -273,9 +312,20 @@ class Report:
 
     def to_json(self) -> str:
         names = ["name", "absent", "seconds", "run_seconds", "bytes_moved", "peak_bytes", "saved_bytes", "rates"]
-        names += ["kernels", "library_calls", "refusals", "graph_breaks"]
+        names += ["hotspots", "kernels", "library_calls", "refusals", "graph_breaks"]
         fields = {name: getattr(self, name) for name in names}
         return export.to_json("refcompiler.report", graphs=[graph.role for graph in self.graphs], **fields)
+
+    def _hotspot_lines(self) -> Iterator[str]:
+        if not self.hotspots:
+            return
+        left_out = f", without {_OUTSIDE}" if self.graph_breaks else ""
+        yield "\nmost of the time" + ("" if self.stopwatch else f" (an estimate{left_out}: measure=True times it)")
+        for spot in self.hotspots:
+            yield f"  {hotspot_title(spot)}"
+            yield from _places(spot.origins)[:_LINES_OF_A_HOTSPOT]
+            yield f"    {spot.advice}"
+        yield ""
 
     def _measured_lines(self) -> Iterator[str]:
         yield f"\nlaunches and calls take {duration(self.run_seconds or 0)}"
@@ -312,7 +362,7 @@ class Report:
         return ", ".join(counted(len(items), noun) for noun, items in counts.items())  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        lines = [repr(self), *([self.absent] if self.absent else [])]
+        lines = [repr(self), *([self.absent] if self.absent else []), *self._hotspot_lines()]
         lines.append(f"kernels move {size(self.bytes_moved)}")
         saved = f", and saves {size(self.saved_bytes)} for the backward" if self.saved_bytes else ""
         lines.append(f"the call holds {size(self.peak_bytes)} at its peak{saved}")
@@ -320,7 +370,8 @@ class Report:
         lines += self._measured_lines() if self.stopwatch else []
         if self.graph_breaks:
             lines += ["", "graph breaks"]
-            lines += [line for at in self.graph_breaks for line in (f"  {at.reason}", *_places([at]))]
+            for at in self.graph_breaks:
+                lines += [f"  {at.reason}", *_places([at]), f"    {at.advice}"]
         for graph in self.graphs:
             lines += ["", *_graph_lines(graph)]
         return "\n".join(lines)

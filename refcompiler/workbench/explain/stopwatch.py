@@ -27,7 +27,7 @@ from refcompiler.workbench.measure import Step
 
 BUDGET_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 1.0, 3, 50
 _PAST_THE_CACHES = 1 << 29  # bytes
-_GRAPH = "refcompiler graph "
+_GRAPH, _STEP = "refcompiler graph ", "refcompiler step"
 
 
 class Cost(NamedTuple):
@@ -72,18 +72,38 @@ def _judged(seconds: float, cost: Cost) -> Timing:
     return Timing(seconds, least[bound] / seconds, bound)
 
 
-def _cost_of_call(call: Call, args: Any, kwargs: dict[str, Any], results: Any) -> Cost:
+def cost_of_op(path: str, args: Any, kwargs: dict[str, Any], results: Any, devices: Sequence[torch.device]) -> Cost:
     given = {name: x for name, x in kwargs.items() if name != "out"}
     tensors = [x for x in flat([args, given, results]) if internals.is_strided(x)]
     # An expanded tensor is read only once.
     counts = (torch.Size(size for size, step in zip(x.shape, x.stride(), strict=True) if step).numel() for x in tensors)
     moved = sum(count * x.itemsize for count, x in zip(counts, tensors, strict=True))
     # PyTorch has formulas for products, convolutions and attention, but for the CPU's attention under the GPU's name.
-    name = call.op.path.rpartition(".")[0].replace("_for_cpu", "")
+    name = path.rpartition(".")[0].replace("_for_cpu", "")
     formula = flop_registry.get(find_operator(name)) if name.startswith("aten.") else None
     dtype = next((x.dtype for x in tensors if x.dtype in FLOATS | HALVES), torch.float32)
-    where = next((x for x in call.devices if x.type != HOST), torch.device(HOST))
+    where = next((x for x in devices if x.type != HOST), torch.device(HOST))
     return Cost(formula and int(formula(*args, **given, out_val=results)), moved, dtype, where)
+
+
+def _outside_graphs(events: Sequence[Any]) -> float:
+    """The time of a step less that of its graphs, on the host or on an accelerator, whichever is the longer."""
+    steps = [event for event in events if event.name == _STEP]
+    # Each graph's range counts by itself, since a backward may run on a thread of its own.
+    graphs = [event for event in events if event.name.startswith(_GRAPH)]
+    on_host = sum(event.cpu_time_total for event in steps) - sum(event.cpu_time_total for event in graphs)
+    on_device = sum(event.device_time_total for event in events if event.name.startswith("aten::") and _is_eager(event))
+    return max(on_host, on_device, 0.0) / len(steps) / 1e6
+
+
+def _is_eager(op: Any) -> bool:
+    """Whether an op is called from within a step, and by neither a graph nor another op."""
+    while (op := op.cpu_parent) is not None:
+        if op.name.startswith((_GRAPH, "aten::")):
+            return False
+        if op.name == _STEP or op.name.startswith("autograd::engine"):
+            return True
+    return False
 
 
 class Stopwatch:
@@ -92,6 +112,7 @@ class Stopwatch:
         self._names: dict[int, tuple[int, str]] = {}  # of each call in the profile, by its id
         self._costs: dict[int, Cost] = {}
         self._seconds: dict[tuple[int, str], tuple[float, float]] = {}  # on the host, and on an accelerator
+        self.seconds_outside_graphs = 0.0  # of one step
 
     def attach(self, executable: Executable) -> None:
         """From now on it runs with a name in the profiler for itself and for each of its calls."""
@@ -120,7 +141,7 @@ class Stopwatch:
         with internals.profiler_range(name):
             results = op(*args, **kwargs)
         if id(call) not in self._costs:
-            self._costs[id(call)] = _cost_of_call(call, args, kwargs, results)
+            self._costs[id(call)] = cost_of_op(call.op.path, args, kwargs, results, call.devices)
         return results
 
     def time(self, step: Step, reset: Step) -> None:
@@ -129,14 +150,17 @@ class Stopwatch:
             for done in range(_MOST_STEPS):
                 if done < _FEWEST_STEPS or time.perf_counter() < deadline:
                     reset()
-                    step()
+                    with internals.profiler_range(_STEP):
+                        step()
 
         for _ in range(2):
             reset()
             step()
         accelerator = next((where.type for x in self._graphs for where in x.devices if where.type != HOST), None)
         samples = defaultdict(list)
-        for event in measure.profiled(steps, accelerator=accelerator).function_events:
+        events = measure.profiled(steps, accelerator=accelerator).function_events
+        self.seconds_outside_graphs = _outside_graphs(events)
+        for event in events:
             graph = event.cpu_parent
             if graph is not None and graph.name.startswith(_GRAPH):
                 key = int(graph.name.removeprefix(_GRAPH)), event.name
