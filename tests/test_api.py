@@ -38,8 +38,8 @@ EXTEND = """
     IndexValue Load NonNegative Op Scalar Var
 """
 ATTRIBUTES = {
-    report.Report: "hotspots kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
-    "save_html to_json run_seconds rates peak_bytes saved_bytes",
+    report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
+    "hotspots save_html to_json run_seconds rates peak_bytes saved_bytes",
     report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
     "origins graph flops seconds share bound choices",
     report.TakenChoice: "kind pick options about",

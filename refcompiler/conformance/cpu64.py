@@ -5,7 +5,8 @@ library call. Here each is held against a reference that owes nothing to the dev
 
     tolerance * (|exact| + the median |exact| + how far the exact element moves with the inputs)
 
-The last term is the result's condition. It is measured, by running the reference on inputs that are a rounding off.
+The last term is the result's condition. It is measured, by running the reference with its inputs a rounding off, and
+with the terms of its sums so.
 """
 
 import contextlib
@@ -26,7 +27,9 @@ from refcompiler.workbench.differences import distance, mismatch, numbers
 # In units of epsilon. A result is rounded to its dtype a few times, and computed in float32 or wider, where a library's
 # `tanh` or a sum in any order loses some more.
 _ROUNDINGS, _ROUNDINGS_IN_ARITHMETIC = 2, 16
-_NUDGES = 12  # runs on inputs that are a rounding off; so many that a tie between two elements is seldom missed
+# The first are so many that a tie between two elements is seldom missed.
+_RUNS_WITH_OTHER_INPUTS, _RUNS_WITH_OTHER_TERMS = 12, 4
+_SUMS = (torch.ops.aten.add, torch.ops.aten.sub, torch.ops.aten.rsub, torch.ops.aten.sum, torch.ops.aten.mean)
 _ZERO = 1e-10  # less than this, in float64, is what cancellation leaves of a zero
 
 
@@ -98,8 +101,9 @@ def on_the_host(program: Program, device: torch.device) -> Program:
     return replace(program, args=args, kwargs=kwargs)
 
 
-def _in_float64(program: Program) -> Observation:
-    return observe(program, in_double_precision()(lambda *args, **kw: program.fn(*args, **kw)), HOST, widen=True)
+def _in_float64(program: Program, around: Any = None) -> Observation:
+    widened = in_double_precision()(lambda *args, **kwargs: program.fn(*args, **kwargs))
+    return observe(program, widened, HOST, widen=True, around=around)
 
 
 def _is_judged(program: Program, place: str, value: Any) -> bool:
@@ -131,14 +135,28 @@ def _bound(exact: torch.Tensor, nudged: list[Any], dtype: torch.dtype) -> torch.
 
 def _nudged_runs(program: Program, epsilon: float) -> Iterator[Observation]:
     generator = torch.Generator().manual_seed(0)
-    for _ in range(_NUDGES):
+
+    def nudged(x: torch.Tensor) -> torch.Tensor:
+        change = epsilon * (2 * torch.rand(x.shape, generator=generator, dtype=torch.float64) - 1)
+        # A whole number is often a label, an exponent or the end of a domain, and is exact in any case.
+        return x * (1 + change.masked_fill(x == x.round(), 0))
+
+    def nudging_terms(op: Any, args: Any, kwargs: Any) -> Any:
+        is_sum = getattr(op, "overloadpacket", None) in _SUMS
+        if is_sum and internals.is_plain(args[0]) and args[0].dtype == torch.float64:
+            args = nudged(args[0]), *args[1:]
+        return op(*args, **kwargs)
+
+    for _ in range(_RUNS_WITH_OTHER_INPUTS):
         args, kwargs = copy_arguments((program.args, program.kwargs), HOST, widen=True)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and internals.is_plain(x)]
+        tensors = [x for x in tree_leaves((args, kwargs)) if internals.is_plain(x)]
         # By storage, so that tensors which share memory still do.
         for x in {internals.storage_id(x): x for x in tensors if x.dtype.to_real() == torch.float64}.values():
             memory = internals.memory_of(x.detach(), torch.float64)
-            change = epsilon * (2 * torch.rand(memory.shape, generator=generator, dtype=torch.float64) - 1)
-            # A whole number is often a label, an exponent or the end of a domain, and is exact in any case.
-            memory.mul_(1 + change.masked_fill(memory == memory.round(), 0))
-        with contextlib.suppress(RuntimeError, ValueError):
+            memory.copy_(nudged(memory))
+        with contextlib.suppress(RuntimeError, ValueError):  # the nudge has left the op's domain
             yield _in_float64(replace(program, args=args, kwargs=kwargs))
+    # Terms that the program makes itself are rounded too, and may cancel: a window function has no inputs at all.
+    for _ in range(_RUNS_WITH_OTHER_TERMS):
+        with contextlib.suppress(RuntimeError, ValueError):
+            yield _in_float64(program, around=internals.OpWatcher(nudging_terms))

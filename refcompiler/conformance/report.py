@@ -20,8 +20,8 @@ _HOW_TO_READ_ERRORS = (
 def save(results: Sequence[Result], path: Path) -> None:
     rows = [vars(result.case) | asdict(result) | {"case": str(result.case)} for result in results]
     totals = Counter(result.outcome for result in results)
-    for row in rows:  # JSON has no infinity
-        row["errors"] = {name: share if math.isfinite(share) else "inf" for name, share in row["errors"].items()}
+    for row, result in zip(rows, results, strict=True):  # JSON has no infinity
+        row["errors"] = {name: share if math.isfinite(share) else "inf" for name, share in result.errors.items()}
     text = json.dumps({"torch": torch.__version__, "totals": totals, "results": rows}, indent=1) + "\n"
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_text(text)

@@ -13,7 +13,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # takes a list, and empties it so 
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
-dispatch_keys_kept = torch._C._PreserveDispatchKeyGuard  # type: ignore[attr-defined]
+dispatch_keys_kept = torch._C._PreserveDispatchKeyGuard
 dispatch_modes_active = torch._C._len_torch_dispatch_stack
 profiler_enabled = torch._C._autograd._profiler_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast

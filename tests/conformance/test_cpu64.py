@@ -38,6 +38,13 @@ def test_a_result_that_cancels_may_lose_what_its_terms_explain_and_no_more():
     assert share(torch.sum, terms) < 1 < share(torch.sum, terms, spoil=lambda y: y + 0.1)
 
 
+def test_terms_that_a_program_makes_itself_may_cancel_too():
+    def cancelling():
+        return torch.tensor([0.3635819, -0.4891775, 0.1365995, -0.0106411]).sum()
+
+    assert share(cancelling, spoil=lambda y: y + 3e-8) < 1 < share(cancelling, spoil=lambda y: y + 1e-5)
+
+
 def test_an_index_is_exact_unless_there_is_a_tie():
     rows = torch.tensor([[0.5, 0.5, 0.1], [0.5, 0.4, 0.1]])
 

@@ -73,7 +73,7 @@ _FOR_BREAKS = {
     r"Tensor\.backward|autograd\.grad": (
         f"{NOTHING}: the backward graph is compiled with its forward. Calling it outside the function avoids the break."
     ),
-    r"RNN, GRU, or LSTM": f"{NOTHING} for the library's recurrent kernels. To fuse a cell, write it out as tensor code.",
+    r"RNN, GRU, or LSTM": f"{NOTHING} to use the library's recurrent kernels. To fuse a cell, write it out.",
     r"marked as skipped|C/C\+\+|non-function or method": (
         "Call it outside the compiled function, or make it an op with `torch.library.custom_op`."
     ),

@@ -80,7 +80,7 @@ def traced_costs(graph: CompiledGraph, calls: Iterable[Call]) -> Iterator[tuple[
     nodes = {origin_of(node): node for part in graph_modules(graph.aten).values() for node in part.graph.nodes}
     for call in calls:
         node, path = nodes.get(call.origins[-1]) if call.origins else None, call.op.path
-        if node is None or (path.startswith("aten.") and find_operator(path).is_view):
+        if node is None or (path.startswith("aten.") and getattr(find_operator(path), "is_view", False)):
             yield None, 0
             continue
         args, kwargs, results = map_tree(_at_typical_sizes, internals.example((node.args, dict(node.kwargs), node)))

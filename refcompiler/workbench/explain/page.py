@@ -182,7 +182,7 @@ def _data(report: Report) -> dict[str, Any]:
         | {"line": source.line(at.file, at.line, at.code)}
         for at in report.graph_breaks
     ]
-    hotspots = [
+    hotspots: list[dict[str, Any]] = [
         {"title": hotspot_title(spot), "reason": "measured" if spot.seconds else "an estimate", "advice": spot.advice}
         | next(({"line": source.line(at.file, at.line, at.code)} for at in spot.origins if at.file), {"nodes": []})
         for spot in report.hotspots
