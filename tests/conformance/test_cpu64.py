@@ -98,10 +98,10 @@ def keep_11_bits_of_the_operand(op):
     library.impl(op, torch.compiler.disable(kernel), "PrivateUse1", allow_override=True)
 
 library = torch.library.Library("aten", "IMPL")
-keep_11_bits_of_the_operand(torch.ops.aten._fft_r2c.default)
+keep_11_bits_of_the_operand(torch.ops.aten.cholesky_inverse.default)
 keep_11_bits_of_the_operand(torch.ops.aten.mm.default)
 found = {}
-for op in ("fft.rfft", "mm", "zeros"):
+for op in ("cholesky_inverse", "mm", "zeros"):
     for reference in ("eager", "cpu64"):
         target = Target("sim", samples=2, reference=reference)
         found[f"{op}, {reference}"] = run_case(Case("opinfo", op, "float32"), target).outcome
@@ -114,8 +114,8 @@ def test_faults_in_a_devices_eager_kernels_are_found_and_put_down_to_them():
     process = subprocess.run([sys.executable, "-c", FAULTY_DEVICE], env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout) == {
-        "fft.rfft, eager": "library",  # compiled code calls the faulty kernel too, and so passes
-        "fft.rfft, cpu64": "both wrong",
+        "cholesky_inverse, eager": "library",  # compiled code calls the faulty kernel too, and so passes
+        "cholesky_inverse, cpu64": "both wrong",
         "mm, eager": "generated",  # it passes for being nearer to float64 than eager is
         "mm, cpu64": "eager wrong",
         "zeros, eager": "generated",
