@@ -23,6 +23,8 @@ from refcompiler.capture.backend import Backend, capture
 from refcompiler.capture.derivative import Derivative
 from refcompiler.capture.inputs import flatten_inputs
 from refcompiler.capture.limits import check_size
+from refcompiler.collectives.buckets import mark_small_collectives, merge_small_collectives
+from refcompiler.collectives.recompute import pin_recomputed_collectives
 from refcompiler.functionalize import Traced, functionalize
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.functionalize.strided_writes import pinned_inputs
@@ -35,6 +37,7 @@ from refcompiler.ir.verify import verify_program
 from refcompiler.library_trials import keep_faster_library_calls
 from refcompiler.lower import cheap_ops, lower
 from refcompiler.lower.registry import Unsupported
+from refcompiler.optimizers.graph import is_an_update
 from refcompiler.options import Options
 from refcompiler.partition import partition, traceable
 from refcompiler.partition.recompute import recompute_wide_chains
@@ -91,6 +94,8 @@ def compile_captured(
     build: Build | None = None,
 ) -> Callable[..., Any]:
     """`build` stands in for all stages after the partition."""
+    if is_an_update(captured):
+        return compile_update(captured, options, observe, build)
     internals.guard_offsets(pinned_inputs(captured))
     captured, inputs, adapted = flatten_inputs(captured, inputs)
     ambient = internals.ambient_state()
@@ -106,9 +111,26 @@ def compile_captured(
     return adapted(linked(compiled, lambda: captured, ambient, options, observe, key))
 
 
+def compile_update(
+    aten: fx.GraphModule, options: Options, observe: Observer | None, build: Build | None
+) -> Callable[..., Any]:
+    """An optimizer's step arrives as an ATen graph, and checks its own operands."""
+    # It is a few launches whose numbers change at every call, so there is nothing for a graph tree to replay.
+    options = replace(options, mode="max-autotune-no-cudagraphs" if options.autotune else "default")
+    watch = observe and functools.partial(_observe, observe, internals.copy_of_graph(aten), 0.0)
+    build = build or functools.partial(build_graph, options, watch)
+    with internals.compiling_alone():
+        mark_small_collectives(aten)
+        built, _ = build(aten, "inference", Boundary(tf32=_devices_with_tf32(aten, options)))
+    run = built.entry_point() if isinstance(built, Executable) else built
+    return lambda *args: run(list(args))
+
+
 def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Traced, gate.Operands]:
     check_size(len(captured.graph.nodes), "functionalize")
     traced = functionalize(captured, inputs, options.extensions)
+    if options.merge_collectives:
+        mark_small_collectives(traced.graph)
     operands = gate.describe(inputs, traced.convention.written(len(inputs)))
     if options.freeze:  # only weights whose changes can be seen
         watched = (k for k in operands.resident if internals.can_be_marked(inputs[k]))
@@ -127,6 +149,7 @@ def compile_traced(traced: Traced, operands: gate.Operands, options: Options, bu
         with _stage("partition", {}):
             fusible, views = cheap_ops()
             recompute_wide_chains(graph.graph, convention.first_saved, {*fusible, *views}, options.target)
+            pin_recomputed_collectives(graph)
             forward, backward, cut = partition(traced, fusible, views)
         first = convention.first_saved
         built, moved = build(forward, "forward", Boundary(first_saved=first, tf32=tf32))
@@ -178,6 +201,7 @@ def build_graph(
 ) -> tuple[Runnable, tuple[int, ...]]:
     for function in options.extensions.passes:
         run_pass(function, aten, role)
+    merge_small_collectives(aten)
 
     def run_stages() -> tuple[Runnable, tuple[int, ...]]:
         compiled = compile_aten(aten, role, options, boundary, notes_choices=bool(observe))

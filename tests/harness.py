@@ -107,3 +107,8 @@ CPU = Target()
 
 def leaf(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def traced(optimizer_class):
+    """A subclass has no rule of ours, so Dynamo traces PyTorch's code for its step."""
+    return type(optimizer_class.__name__, (optimizer_class,), {})

@@ -12,7 +12,7 @@ SOURCES = {
     for folder in ("ir", "backends", "refcompiler")
     for path in sorted((ROOT / folder).rglob("*.py"))
 }
-STAGES = ["capture", "functionalize", "partition", "lower", "schedule", "cache", "runtime"]
+STAGES = ["optimizers", "capture", "functionalize", "partition", "lower", "collectives", "schedule", "cache", "runtime"]
 ORDER = ["progress", "torch_internals", "options", *STAGES, "library_trials", "search", "pipeline", "saved", "extend"]
 ORDER += ["workbench", "api", "__init__", "conformance", "cli", "__main__"]
 PRIVATE_NAMES_ALLOWED = ("refcompiler/torch_internals", "refcompiler/conformance/torch_testing.py")

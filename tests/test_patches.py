@@ -20,6 +20,7 @@ from tests.harness import IS_TORCH_2_11
 
 FUNCTIONS = [
     "FakeTensorMode.dispatch",
+    "InstructionTranslatorBase._load_attr",
     "InstructionTranslatorBase.log_graph_break",
     "InvokeSubgraphHigherOrderVariable.call_function",
     "MemoryFormatMeta.from_tensor",

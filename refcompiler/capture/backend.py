@@ -24,6 +24,7 @@ from refcompiler.capture.origins import failure, origin_of
 from refcompiler.capture.regions import refuse_mistraced_autocast
 from refcompiler.ir.errors import RefcompilerError
 from refcompiler.ir.program import flat
+from refcompiler.optimizers.step import Stepper, stock_optimizer
 from refcompiler.options import Options
 
 log = logging.getLogger("refcompiler")
@@ -92,7 +93,13 @@ class Backend:
 
 def capture(fn: Any, backend: Callable[..., Any], dynamic: bool | None, fullgraph: bool) -> Any:
     original = original_of(fn)
-    return internals.optimize(backend, original, dynamic=dynamic, fullgraph=fullgraph, explain=_untraceable_backward)
+
+    def trace(fn: Any) -> Any:
+        settings: dict[str, Any] = {"dynamic": dynamic, "fullgraph": fullgraph, "explain": _untraceable_backward}
+        return internals.optimize(backend, fn, **settings, step=stepper.step_of)
+
+    stepper = Stepper(backend, backend.options, trace)  # type: ignore[attr-defined]
+    return stepper.bound_to(optimizer) if (optimizer := stock_optimizer(original)) else trace(original)
 
 
 def _untraceable_backward(node: fx.Node | None, error: Exception) -> Exception:

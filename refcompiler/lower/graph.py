@@ -22,6 +22,7 @@ from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
 from refcompiler.lower.sizes import UnboundSize
 from refcompiler.lower.user_kernels import UserKernels
+from refcompiler.optimizers.graph import WRITES_AT_ONCE
 from refcompiler.options import Options
 
 _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
@@ -167,5 +168,8 @@ class _GraphLowering:
         generate.choose_target(b, self.targets, node, given)
         (old, new, *_), _ = generate.operands(b, self.env, node)
         stored = generate.within_bounds(b, lambda *_: b.store(new.expand(old.shape).to(old.dtype)), (), {}, given)
-        self.write_backs[old.expr.value] = stored, b.origin
+        if WRITES_AT_ONCE in node.meta:
+            b.emit(pg.Map(b.new_version(old.expr.value), stored.expr))
+        else:
+            self.write_backs[old.expr.value] = stored, b.origin
         return old if any(user.op == "output" for user in node.users) else stored

@@ -20,7 +20,7 @@ _EXTENSION_KEYS = ("decompositions", "passes", "lowerings", "loop_passes", "fusi
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "numerics": ("eager", "fast"),
-    **dict.fromkeys(("emulate", "freeze", "inlining", "fusion", "buffer_reuse"), (False, True)),
+    **dict.fromkeys(("emulate", "freeze", "inlining", "fusion", "buffer_reuse", "merge_collectives"), (False, True)),
 }
 
 
@@ -54,6 +54,8 @@ class Options:
     inlining: bool = True
     fusion: bool = True
     buffer_reuse: bool = True
+    merge_collectives: bool = False
+    overlap_bytes: int | None = None
     absent: bool = False  # whether CPU tensors stand in for a device that is not there, so that nothing can be built
     extensions: Extensions = field(default=NONE, repr=False)
 
@@ -114,14 +116,15 @@ def parse(
     for key, value in (options or {}).items():
         if key in _EXTENSION_KEYS:
             continue
-        if key != "device" and key not in _CHOICES:
+        if key not in ("device", "overlap_bytes", *_CHOICES):
             if advice := inductor.advice(options or {}):
                 raise UsageError("\n".join(advice))
-            raise _unknown("option", key, ["device", *_CHOICES, *_EXTENSION_KEYS])
+            raise _unknown("option", key, ["device", *_CHOICES, "overlap_bytes", *_EXTENSION_KEYS])
         if given.get(key) and str(given[key]) != str(value):
             raise UsageError(f"{key} is given twice, as {given[key]!r} and as {value!r}.")
         given[key] = value
     name, index = _split_device(given.pop("device"))
+    overlap_bytes = _parse_bytes("overlap_bytes", given.pop("overlap_bytes", None))
     for key, value in given.items():
         if value not in _CHOICES[key]:
             raise _unknown(f"value for {key}:", value, _CHOICES[key])
@@ -139,7 +142,13 @@ def parse(
             )
             raise DeviceError(f"The device {name!r} cannot be used: {reason.rstrip('.')}.{way_round}")
     given["extensions"] = _parse_extensions(options or {})
-    return Options(name, index, mode=mode or "default", **given)  # type: ignore[arg-type]
+    return Options(name, index, mode=mode or "default", overlap_bytes=overlap_bytes, **given)  # type: ignore[arg-type]
+
+
+def _parse_bytes(key: str, given: object) -> int | None:
+    if given is None or (type(given) is int and given >= 0):
+        return given
+    raise UsageError(f"{key} must be a whole number of bytes, 0 or more, and is {given!r}.")
 
 
 def _parse_extensions(given: Mapping[str, Any]) -> Extensions:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from refcompiler.backends.device import Targets
+from refcompiler.collectives.overlap import overlap_collectives
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.memory import plan_memory
 from refcompiler.ir.plan import Plan
@@ -88,6 +89,7 @@ def _schedule(
         return bodies[-1].plan
 
     plan = make_plan(program, targets, groups, names, schedule_body, boundary.checks_inputs)
+    plan = overlap_collectives(plan, program.hints, options.overlap_bytes)
     plan = fuse_horizontally(plan, program, targets, names) if options.fusion else plan
     return Schedule(
         plan_memory(replace(plan, reuses_memory=options.buffer_reuse)),

@@ -11,12 +11,14 @@ from refcompiler.torch_internals.failures import *  # noqa: F403
 from refcompiler.torch_internals.guards import *  # noqa: F403
 from refcompiler.torch_internals.marks import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
+from refcompiler.torch_internals.optimizers import *  # noqa: F403
 from refcompiler.torch_internals.pickling import *  # noqa: F403
 from refcompiler.torch_internals.repeats import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.saved_globals import *  # noqa: F403
 from refcompiler.torch_internals.saved_guards import *  # noqa: F403
 from refcompiler.torch_internals.saving import *  # noqa: F403
+from refcompiler.torch_internals.shards import *  # noqa: F403
 from refcompiler.torch_internals.state import *  # noqa: F403
 from refcompiler.torch_internals.trace import *  # noqa: F403
 from refcompiler.torch_internals.user_kernels import *  # noqa: F403

@@ -18,6 +18,7 @@ from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, tra
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 from torch.nn.attention import flex_attention
 
+from refcompiler.torch_internals.optimizers import StepOf, diverting_steps
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 from refcompiler.torch_internals.saved_guards import savable_guards
 from refcompiler.torch_internals.variants import trace_frame
@@ -48,12 +49,18 @@ _this_thread = threading.local()
 
 
 def optimize(
-    backend: Callable[..., Any], fn: Any, *, dynamic: bool | None, fullgraph: bool, explain: ExplainFailure
+    backend: Callable[..., Any],
+    fn: Any,
+    *,
+    dynamic: bool | None,
+    fullgraph: bool,
+    explain: ExplainFailure,
+    step: StepOf,
 ) -> Any:
     def context(whole: bool) -> Any:
         made: Any = eval_frame._optimize(for_compiled_autograd, backend, nopython=whole, dynamic=dynamic)
         if type(getattr(made, "callback", None)) is convert_frame.CatchErrorsWrapper:  # unless Dynamo is switched off
-            made.callback.__class__, made.callback.explain = _Tracer, explain
+            made.callback.__class__, made.callback.explain, made.callback.step = _Tracer, explain, step
             made._hooks = dataclasses.replace(made._hooks, guard_filter_fn=savable_guards)  # read only for saving
             made._isolate_recompiles_id = _OUR_COMPILES
         return made
@@ -83,12 +90,14 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
     """
 
     explain: ExplainFailure
+    step: StepOf
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         with (
             convert_frame.compile_lock,
             _regions_as_plain_calls(),
             _attention_rules(),
+            diverting_steps(self.step),
             torch._dynamo.config.patch({k: x for k, x in _TRACING.items() if hasattr(torch._dynamo.config, k)}),
         ):
             outer, _this_thread.autocast_aware = tracing_is_autocast_aware(), True

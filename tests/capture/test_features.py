@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import refcompiler
 from refcompiler.ir.plan import Allocate
-from tests.harness import CPU, Counted, leaf
+from tests.harness import CPU, Counted, leaf, traced
 
 
 def library_ops(report):
@@ -218,7 +218,7 @@ def test_flex_attention(one_target):
 def test_an_optimizer_updates_in_place(one_target, kind, settings):
     ours = nn.Linear(6, 5).to(one_target.tensors)
     theirs = copy.deepcopy(ours)
-    optimizer, eager = (kind(model.parameters(), lr=0.1, **settings) for model in (ours, theirs))
+    optimizer, eager = (traced(kind)(model.parameters(), lr=0.1, **settings) for model in (ours, theirs))
     step = Counted(one_target, lambda: optimizer.step())
     for _ in range(3):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.harness import CPU, IS_TORCH_2_11, Counted, leaf
+from tests.harness import CPU, IS_TORCH_2_11, Counted, traced, leaf
 
 OPTIMIZERS = {
-    "sgd": lambda weights: optim.SGD(weights, 0.1, weight_decay=0.1),
-    "sgd over lists": lambda weights: optim.SGD(weights, 0.1, foreach=True),
-    "rmsprop": lambda weights: optim.RMSprop(weights, 0.1),
+    "sgd": lambda weights: traced(optim.SGD)(weights, 0.1, weight_decay=0.1),
+    "sgd over lists": lambda weights: traced(optim.SGD)(weights, 0.1, foreach=True),
+    "rmsprop": lambda weights: traced(optim.RMSprop)(weights, 0.1),
 }
 
 
