@@ -25,6 +25,7 @@ from refcompiler.capture.inputs import flatten_inputs
 from refcompiler.capture.limits import check_size
 from refcompiler.collectives.buckets import mark_small_collectives, merge_small_collectives
 from refcompiler.collectives.recompute import pin_recomputed_collectives
+from refcompiler.collectives.waits import remove_repeated_waits
 from refcompiler.functionalize import Traced, functionalize
 from refcompiler.functionalize.passes import run_pass
 from refcompiler.functionalize.strided_writes import pinned_inputs
@@ -201,6 +202,7 @@ def build_graph(
 ) -> tuple[Runnable, tuple[int, ...]]:
     for function in options.extensions.passes:
         run_pass(function, aten, role)
+    remove_repeated_waits(aten)
     merge_small_collectives(aten)
 
     def run_stages() -> tuple[Runnable, tuple[int, ...]]:

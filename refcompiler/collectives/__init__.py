@@ -10,6 +10,8 @@ throughout this package: nothing that a rank sends, nor the order in which it do
 that rank knows.
 
     recompute.py    keeps the cut between forward and backward from deciding which collectives run
+    waits.py        removes waits that repeat another
     buckets.py      merges small collectives, if the user vouches that all ranks run the same program
+    tasks.py        finds what must come before what in a plan
     overlap.py      moves independent work between each start and its wait
 """

@@ -28,6 +28,11 @@ def _is_host(device: torch.device) -> bool:
     return torch.get_device_module(device) is torch.cpu
 
 
+def has_other_ranks() -> bool:
+    """A step may then hold collectives, so how often it runs must not follow from this rank's clock."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def seconds_per_call(step: Step, device: torch.device, calls: int = 1, reset: Step | None = None) -> float:
     """`reset` runs before each call, off the clock."""
     if reset is not None:
@@ -95,7 +100,7 @@ def interleave(
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
     errors: dict[str, Exception] = {}
-    calls = dict.fromkeys(steps, 1)
+    calls, in_lockstep = dict.fromkeys(steps, 1), has_other_ranks()
 
     def run_round(order: Sequence[str]) -> None:
         for name in order:
@@ -115,13 +120,14 @@ def interleave(
         for _ in range(2):
             run_round(list(steps))
             for name, taken in samples.items():
-                fitting = math.ceil(SAMPLE_SECONDS / max(taken.pop(), 1e-7))
+                seconds = taken.pop()
+                fitting = 1 if in_lockstep else math.ceil(SAMPLE_SECONDS / max(seconds, 1e-7))
                 calls[name] = fitting if reset is None else min(fitting, MOST_RESETS)
         deadline = time.perf_counter() + budget
         for done, order in enumerate(orders(list(samples)) if samples else (), start=1):
             run_round(order)
             whole_rotation = done % len(order) == 0
-            if whole_rotation and done >= MIN_ROUNDS and time.perf_counter() >= deadline:
+            if whole_rotation and done >= MIN_ROUNDS and (in_lockstep or time.perf_counter() >= deadline):
                 break
     finally:
         gc.unfreeze()

@@ -23,6 +23,7 @@ from refcompiler.ir.program import Origin
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.schedule.steering import Decision
 from refcompiler.workbench import export
+from refcompiler.workbench.explain.collectives import Collective, collectives_of
 from refcompiler.workbench.explain.memory import Footprint, footprint
 from refcompiler.workbench.explain.stages import STAGES, Stage
 from refcompiler.workbench.explain.stopwatch import Cost, Rates, Stopwatch, Timing, rates_of
@@ -212,6 +213,8 @@ def _graph_lines(graph: CompiledGraph) -> Iterator[str]:
     for prefix, entries in ("", grouped(library_calls_of(graph))), ("not fused: ", grouped(refusals_of(graph))):
         for what, reason, count, origins in entries:
             yield from [f"  {prefix}{what}{f' x{count}' if count > 1 else ''}: {reason}", *_places(origins)]
+    for collective in collectives_of(graph):
+        yield from [f"  {collective}", *_places(collective.origins)]
     yield from _graph_tree_lines(graph)
 
 
@@ -232,6 +235,10 @@ class Report:
     @cached_property
     def library_calls(self) -> list[LibraryCall]:
         return [call for graph in self.graphs for call in library_calls_of(graph, self.stopwatch)]
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        return [collective for graph in self.graphs for collective in collectives_of(graph)]
 
     @cached_property
     def refusals(self) -> list[RefusedFusion]:

@@ -125,7 +125,7 @@ class Stopwatch:
 
     def time(self, step: Step, reset: Step) -> None:
         def steps() -> None:
-            deadline = time.perf_counter() + BUDGET_SECONDS
+            deadline = time.perf_counter() + (0 if measure.has_other_ranks() else BUDGET_SECONDS)
             for done in range(_MOST_STEPS):
                 if done < _FEWEST_STEPS or time.perf_counter() < deadline:
                     reset()
