@@ -26,7 +26,7 @@ from benchmarks.timing import orders
 from refcompiler.collectives.kinds import STARTS, path_of
 
 RANKS, PLANNED_RANKS = 2, 8
-WIDTH, BATCH, LENGTH = 512, 4, 256
+WIDTH, BATCH, LENGTH = 256, 4, 256
 MODELS: dict[str, Callable[[int], nn.Module]] = {
     "tensor_parallel": parallel_models.tensor_parallel,
     "sharded": parallel_models.sharded,
@@ -120,8 +120,8 @@ def _planned_order(name: str) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
-    parser.add_argument("--delay", type=float, default=4.0, help="in milliseconds, for each collective")
-    parser.add_argument("--rounds", type=int, default=18)
+    parser.add_argument("--delay", type=float, default=1.0, help="in milliseconds, for each collective")
+    parser.add_argument("--rounds", type=int, default=36)
     arguments = parser.parse_args()
     delay = arguments.delay / 1e3
     for name in arguments.models:

@@ -120,6 +120,8 @@ def of_captured(captured: fx.GraphModule, inputs: Sequence[Any], options: Option
                 raise _NoKey
             yield size(x)
             return
+        if internals.is_sharded(x):  # its trace holds this rank's offsets and the groups' names, which it does not show
+            raise _NoKey
         yield (
             x.requires_grad,
             x.is_leaf,

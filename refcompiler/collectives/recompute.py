@@ -4,9 +4,9 @@ A collective inside a checkpoint runs again in the backward, if its result is ne
 the cut, and the cut follows from sizes:
 
     total = checkpoint(all_reduce, x)
-    y = (total[:rows] * 2).sin()
+    y = total[:rows].sum(0).sin()
 
-A rank with few rows would save `total[:rows] * 2`, while one with many would compute it again and wait for an
+A rank with many rows would save their sum, while one with few would compute it again, and wait for an
 all-reduce that the other never joins. So what the rest of the forward computes from such a result is never recomputed.
 The backward then asks for the collective only where the program itself does.
 """

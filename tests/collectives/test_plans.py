@@ -136,7 +136,7 @@ def test_a_symbolic_size_is_merged_as_a_fixed_one_would_be():
 def test_sizes_do_not_decide_whether_a_backward_repeats_a_collective():
     def fn(x, rows):
         total = checkpoint(lambda x: all_reduce(x * 2), x, use_reentrant=False)
-        return (total[:rows] * 3).sin(), x.cos()
+        return total[:rows].sum(0).sin()
 
     few, many = (order_of(planned(fn, leaf(64, 64), rows, dynamic=False)) for rows in (2, 63))
     assert few == many
