@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test oldest lint benchmark architectures gpu
+.PHONY: demo test jobs oldest lint benchmark architectures gpu
 
 demo: $(READY)
 	$(BIN)/python -m benchmarks.demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# Whole jobs: torchrun, four ranks, LoRA and diffusers. It installs the last two in .venv-recipes.
+jobs: $(READY)
+	$(BIN)/python -m tools.jobs
 
 # Two training steps on the oldest PyTorch and Triton that we support, which it installs in .venv-torch2.11.
 oldest: $(READY)

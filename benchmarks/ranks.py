@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import socket
@@ -43,7 +44,7 @@ def _run_rank(function: Callable[[], Any], rank: int, count: int, folder: Path, 
 
 
 def run_on_ranks(function: Callable[[], Any], count: int) -> list[Any]:
-    """What each rank returned. That of one that raised is a RuntimeError, and that of one that died is its exit code."""
+    """What each rank returned. For one that raised or died, that is a RuntimeError which says so."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as name:
@@ -53,15 +54,17 @@ def run_on_ranks(function: Callable[[], Any], count: int) -> list[Any]:
         try:
             for rank in ranks:
                 rank.start()
-            for rank in ranks:
-                rank.join()
+            multiprocessing.connection.wait([rank.sentinel for rank in ranks])
+            for rank in ranks:  # once one has ended, another that goes on for long is stuck
+                rank.join(TIMEOUT.total_seconds())
         finally:
             for rank in ranks:
                 if rank.is_alive():
                     rank.kill()
+                    rank.join()
         files = [folder / str(number) for number in range(count)]
         return [
-            pickle.loads(file.read_bytes()) if file.exists() else rank.exitcode
+            pickle.loads(file.read_bytes()) if file.exists() else RuntimeError(f"a rank died with {rank.exitcode}")
             for file, rank in zip(files, ranks, strict=True)
         ]
 
@@ -103,24 +106,27 @@ class Network:
     def __enter__(self) -> "Network":
         self._library = torch.library.Library("_c10d_functional", "IMPL")
         for name in (*_COLLECTIVES, "wait_tensor"):
-            usual = torch.library.get_kernel(f"_c10d_functional::{name}", "CPU").call_boxed
+            # PyTorch has one kernel for all devices, so the key of another device still leads to it. To call it
+            # through `get_kernel` would hold Python's lock, which gloo's threads need.
+            keys = torch.DispatchKeySet(torch.DispatchKey.PrivateUse3)
+            usual = partial(getattr(torch.ops._c10d_functional, name).default.redispatch, keys)
             ours = partial(self._wait, usual) if name == "wait_tensor" else partial(self._start, name, usual)
-            self._library.impl(name, ours, "CPU", with_keyset=True)
+            self._library.impl(name, ours, "CPU")
         return self
 
     def __exit__(self, *_: object) -> None:
         self._library._destroy()
 
-    def _start(self, name: str, usual: Callable[..., Any], keys: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
-        result = usual(keys, x, *args)
+    def _start(self, name: str, usual: Callable[..., Any], x: torch.Tensor, *args: Any) -> torch.Tensor:
+        result = usual(x, *args)
         self.log.append((name, x.numel()))
         self._free_at = max(self._free_at, time.perf_counter()) + self.delay
         self._ends[result.untyped_storage().data_ptr()] = self._free_at
         return result
 
-    def _wait(self, usual: Callable[..., Any], keys: Any, x: torch.Tensor) -> torch.Tensor:
+    def _wait(self, usual: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
         left = self._ends.pop(x.untyped_storage().data_ptr(), 0.0) - time.perf_counter()
-        result = usual(keys, x)
+        result = usual(x)
         if left > 0:
             time.sleep(left)
             self.slept += left

@@ -171,5 +171,5 @@ def lose_a_rank(how):
 @pytest.mark.parametrize("how", ["dies", "raises"])
 def test_a_lost_rank_gives_the_other_pytorchs_error(how):
     survivor, lost = run_on_ranks(functools.partial(lose_a_rank, how), 2)
-    assert lost == 9 if how == "dies" else "AttributeError" in str(lost)
+    assert ("died with 9" if how == "dies" else "AttributeError") in str(lost)
     assert "gloo" in str(survivor) and "Timed out" not in str(survivor)
