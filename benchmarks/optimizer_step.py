@@ -1,8 +1,8 @@
 """Times a whole training step with AdamW and clipping, and its update alone: python -m benchmarks.optimizer_step
 
-A step is the forward, the backward, `clip_grad_norm_`, the optimizer and a scheduler. Each contender has its own copy of
-the model, and they take turns. Inductor is timed both with a compiled update and with eager's fused one, and the best of
-all peers is what we are compared with. It is given its rate as a tensor, or it would compile at each step.
+A step is the forward, the backward, `clip_grad_norm_`, the optimizer and a scheduler. Each contender has its own copy
+of the model, and they take turns. Inductor is timed both with a compiled update and with eager's fused one, and we are
+compared with the best of all peers. Inductor is given its rate as a tensor, or it would compile at each step.
 """
 
 import argparse
@@ -179,7 +179,9 @@ def main() -> None:
         print(f"{name}: {len(weights)} parameters, {sum(weight.numel() for weight in weights):,} elements")
         jobs = _checked_jobs(model.to(arguments.device), tuple(x.to(arguments.device) for x in batch), names)
         _report("whole step", {name: job.step for name, job in jobs.items()}, arguments.device, arguments.seconds)
-        _report("update alone", {name: job.update for name, job in jobs.items()}, arguments.device, arguments.seconds / 2)
+        _report(
+            "update alone", {name: job.update for name, job in jobs.items()}, arguments.device, arguments.seconds / 2
+        )
 
 
 if __name__ == "__main__":

@@ -125,7 +125,9 @@ def main() -> None:
     arguments = parser.parse_args()
     delay = arguments.delay / 1e3
     for name in arguments.models:
-        outcomes, hideable, order = results_of_ranks(functools.partial(_measure, name, delay, arguments.rounds), RANKS)[0]
+        outcomes, hideable, order = results_of_ranks(functools.partial(_measure, name, delay, arguments.rounds), RANKS)[
+            0
+        ]
         print(f"{name}: it matches eager, and {hideable} of its {len(order)} collectives could be hidden")
         for contender, (count, seconds, slept, added) in outcomes.items():
             by_sleep, by_step = ((count * delay - exposed) / (hideable * delay) for exposed in (slept, added))

@@ -159,8 +159,9 @@ class _Merger:
         total = self._fold(operator.add, 0, widths)
 
         pieces = []
-        for self.member, width in zip(self.members, widths, strict=True):
-            dense = self._dense(self.member.args[0])
+        for member, width in zip(self.members, widths, strict=True):
+            self.member = member
+            dense = self._dense(member.args[0])
             pieces.append(self._call(aten.view.default, dense, [self.rows_in, width]))
         packed = self._call(aten.view.default, self._call(aten.cat.default, pieces, 1), [-1])
         pending = self._call(first.target, packed, *first.args[1:])
@@ -168,7 +169,8 @@ class _Merger:
         matrix = self._call(aten.view.default, arrived, [self.rows_out, total])
 
         start: Any = 0
-        for self.member, shape, width in zip(self.members, shapes, widths, strict=True):
+        for member, shape, width in zip(self.members, shapes, widths, strict=True):
+            self.member = member
             end = self._number(operator.add, start, width)
             self._replace(self._call(aten.slice.Tensor, matrix, 1, start, end), shape)
             start = end

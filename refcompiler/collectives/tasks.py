@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -160,7 +161,8 @@ def _effects_of_call(call: pl.Call) -> set[object]:
     effects: set[object] = set()
     if not path.startswith(_NEVER_COMMUNICATE):
         effects.add(_NETWORK)
-    if not path.startswith("aten.") or torch.Tag.nondeterministic_seeded in find_operator(path).tags:
+    op: Any = find_operator(path) if path.startswith("aten.") else None
+    if op is None or torch.Tag.nondeterministic_seeded in op.tags:
         effects.add(_GENERATOR)
     if not (call.writes or pl.defines(call)):  # all that it can do is raise
         effects.add(_CHECKS)

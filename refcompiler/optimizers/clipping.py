@@ -65,6 +65,7 @@ class Norms:
         self._backend, self._options = backend, options
         self._graphs: list[tuple[Callable[[list[Tensor]], bool], Callable[..., Any]]] = []  # each with its guard
 
+    @torch.no_grad()
     def __call__(self, clipping: Clipping) -> Tensor:
         gradients = [gradient for parameter in clipping.parameters if (gradient := parameter.grad) is not None]
         is_usual = float(clipping.norm_type) == 2 and not clipping.error_if_nonfinite

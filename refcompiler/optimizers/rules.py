@@ -282,8 +282,14 @@ class Muon(Rule):
 
     @classmethod
     def of(cls, group: Group) -> Self:
-        iteration = tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
-        return cls(*_shared_settings(group), group["nesterov"], *iteration, group["adjust_lr_fn"])
+        return cls(
+            *_shared_settings(group),
+            nesterov=group["nesterov"],
+            coefficients=tuple(group["ns_coefficients"]),
+            iterations=group["ns_steps"],
+            eps=group["eps"],
+            adjustment=group["adjust_lr_fn"],
+        )
 
     def hyperparameters(self, group: Group) -> dict[str, Any]:
         return _picked(group, "lr", "weight_decay", "momentum")

@@ -99,8 +99,12 @@ class Stepper:
             return pytorchs(optimizer, closure)
         shared = scalers_numbers(optimizer)
         clipping = None if shared else Clipping.of(closure, optimizer)
-        with torch.set_grad_enabled(not clipping):
-            result = self._norms(clipping) if clipping else closure and self._trace(_call)(closure)
+        result: Any = None
+        if clipping:
+            result = self._norms(clipping)
+        elif closure is not None:
+            with torch.enable_grad():
+                result = self._trace(_call)(closure)
         history = self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
         try:
             with torch.no_grad():

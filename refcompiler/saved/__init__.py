@@ -32,7 +32,19 @@ from refcompiler.saved import archive
 
 log = logging.getLogger("refcompiler")
 
-_OPTIONS = ("device", "device_index", "emulate", "mode", "numerics", "freeze", "inlining", "fusion", "buffer_reuse")
+_OPTIONS = (
+    "device",
+    "device_index",
+    "emulate",
+    "mode",
+    "numerics",
+    "freeze",
+    "inlining",
+    "fusion",
+    "buffer_reuse",
+    "merge_collectives",
+    "overlap_bytes",
+)
 # What the partition and the lowerings read of a node.
 _ATEN_META = """val stack_trace user_name desc partitioner_tag recompute ac_graph_id has_backward_hook memory_budget
 saved_tensor_with_no_vc_check""".split()  # noqa: SIM905

@@ -71,7 +71,7 @@ def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
 
 
 def stand_in_for_step(function: Any, optimizer: Optimizer) -> None:
-    """A scheduler warns if the `step` that it has wrapped is gone. With `note_step`, this one does the wrapper's job."""
+    """A scheduler warns if the `step` that it has wrapped is gone. With `note_step`, ours does the wrapper's job."""
     if hasattr(optimizer.step, _SCHEDULED):
         setattr(function, _SCHEDULED, True)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.harness import CPU, IS_TORCH_2_11, Counted, traced, leaf
+from tests.harness import CPU, IS_TORCH_2_11, Counted, leaf, traced
 
 OPTIMIZERS = {
     "sgd": lambda weights: traced(optim.SGD)(weights, 0.1, weight_decay=0.1),
