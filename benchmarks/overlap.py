@@ -121,22 +121,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--delay", type=float, default=1.0, help="in milliseconds, for each collective")
-    parser.add_argument("--rounds", type=int, default=36)
+    parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
     delay = arguments.delay / 1e3
     for name in arguments.models:
-        outcomes, hideable, order = results_of_ranks(functools.partial(_measure, name, delay, arguments.rounds), RANKS)[
-            0
-        ]
+        measure = functools.partial(_measure, name, delay, arguments.rounds)
+        outcomes, hideable, order = results_of_ranks(measure, RANKS)[0]
         print(f"{name}: it matches eager, and {hideable} of its {len(order)} collectives could be hidden")
         for contender, (count, seconds, slept, added) in outcomes.items():
             by_sleep, by_step = ((count * delay - exposed) / (hideable * delay) for exposed in (slept, added))
             hidden = f"hides {by_sleep:4.0%} by its waits and {by_step:4.0%} by its time"
             print(f"  {contender:25}{seconds * 1e3:6.0f} ms, and {added * 1e3:4.0f} ms more with the delay: {hidden}")
         planned = _planned_order(name)
-        verdict = "the same order" if planned == order else f"another order:\n  {order}\n  {planned}"
-        print(f"  {sum(is_covered for *_, is_covered in order)} run beside a matrix product")
-        print(f"  the plans for {PLANNED_RANKS} H100s have {verdict}", flush=True)
+        is_the_same = [each[:2] for each in planned] == [each[:2] for each in order]
+        here, there = (sum(is_covered for *_, is_covered in each) for each in (order, planned))
+        print(f"  the plans for {PLANNED_RANKS} H100s start them in {'the same' if is_the_same else 'ANOTHER'} order")
+        print(f"  a matrix product runs beside {here} of them here, and beside {there} there", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,14 @@ STARTS = frozenset(
 )
 
 
+def is_unsafe_beside_others_on_gloo(path: str) -> bool:
+    """As each of gloo's two threads ends a collective, it writes the name to one string, with no lock.
+
+    A long name lives on the heap, so two such writes at once corrupt it. These are the collectives with long names.
+    """
+    return "all_gather" in path or "coalesced" in path
+
+
 def path_of(node: Any) -> str:
     """The name of the op that a graph's node calls. Ops go by name here, since a build of PyTorch may lack them."""
     return str(node.target) if node.op == "call_function" else ""

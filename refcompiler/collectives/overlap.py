@@ -28,6 +28,7 @@ from dataclasses import replace
 from refcompiler.collectives.tasks import Task, Tasks, starts_a_collective
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
+from refcompiler.options import Options
 
 # The default allowance is this many times the largest collective: room to fetch the next layer's weights, or to carry
 # a gradient through one layer while that of its weight is put off.
@@ -35,11 +36,11 @@ COLLECTIVES_AHEAD = 4
 LEAST_ALLOWANCE = 16 << 20
 
 
-def overlap_collectives(plan: pl.Plan, hints: Mapping[ix.Symbol, int], allowance: int | None = None) -> pl.Plan:
-    """`allowance` is in bytes. With 0, everything stays where it was written."""
+def overlap_collectives(plan: pl.Plan, hints: Mapping[ix.Symbol, int], options: Options) -> pl.Plan:
+    """With an allowance of 0 bytes, everything stays where it was written."""
     if not any(map(starts_a_collective, plan.instructions)):
         return plan
-    tasks = Tasks(plan, hints)
+    tasks, allowance = Tasks(plan, hints, stand_in=options.absent), options.overlap_bytes
     if allowance is None:
         starts = (task for task in tasks.in_order if starts_a_collective(task.main))
         largest = max(tasks.sizes.get(name, 0) for task in starts for name in pl.tensors_of(task.main))

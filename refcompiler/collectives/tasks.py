@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from refcompiler.backends.registry import HOST
 from refcompiler.collectives import kinds
 from refcompiler.ir import index as ix
 from refcompiler.ir import plan as pl
@@ -17,6 +18,7 @@ from refcompiler.ir.evaluate import find_operator
 
 # Effects are ordered as if each wrote to a tensor of one of these names.
 _NETWORK, _GENERATOR, _CHECKS, _FAULTS, _EVERYTHING = "<network>", "<generator>", "<checks>", "<faults>", "<everything>"
+_GLOO = "<gloo>"
 
 # Any other op may hold a collective of its own, as a user's custom op or the body of a `cond` can.
 _NEVER_COMMUNICATE = (
@@ -72,10 +74,13 @@ def _cut(instructions: tuple[pl.Instruction, ...]) -> Iterator[Task]:
 
 
 class Tasks:
-    """A plan's tasks, in its order. The plan has no `Free` yet, and reuses no memory."""
+    """A plan's tasks, in its order. The plan has no `Free` yet, and reuses no memory.
 
-    def __init__(self, plan: pl.Plan, hints: Mapping[ix.Symbol, int]) -> None:
-        self.plan, self.sizes = plan, sizes_in(plan, hints)
+    Collectives on the host go through gloo, unless its tensors only `stand_in` for another device's.
+    """
+
+    def __init__(self, plan: pl.Plan, hints: Mapping[ix.Symbol, int], stand_in: bool) -> None:
+        self.plan, self.sizes, self._stand_in = plan, sizes_in(plan, hints), stand_in
         self.in_order = list(_cut(plan.instructions))
         self._views: dict[object, set[str]] = {}  # the storages that a library's result may be a view of
         self._pending: dict[str, Task] = {}  # the collective that fills a tensor
@@ -103,7 +108,13 @@ class Tasks:
             # Until its wait, a collective goes on reading its operands and filling its result.
             task.memory |= task.start.memory
             writes.add(pl.tensors_of(main)[0])
+        collective = (task.start or task).main
+        if isinstance(collective, pl.Call) and starts_a_collective(collective) and self._uses_gloo(collective):
+            (writes if kinds.is_unsafe_beside_others_on_gloo(collective.op.path) else reads).add(_GLOO)
         self._order(task, reads | task.memory, writes)
+
+    def _uses_gloo(self, collective: pl.Call) -> bool:
+        return not self._stand_in and all(device.type == HOST for device in collective.devices)
 
     def _note_results(self, task: Task) -> None:
         main = task.main

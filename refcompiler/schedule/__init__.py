@@ -89,7 +89,7 @@ def _schedule(
         return bodies[-1].plan
 
     plan = make_plan(program, targets, groups, names, schedule_body, boundary.checks_inputs)
-    plan = overlap_collectives(plan, program.hints, options.overlap_bytes)
+    plan = overlap_collectives(plan, program.hints, options)
     plan = fuse_horizontally(plan, program, targets, names) if options.fusion else plan
     return Schedule(
         plan_memory(replace(plan, reuses_memory=options.buffer_reuse)),

@@ -86,18 +86,27 @@ def test_what_has_effects_keeps_its_order():
 
 
 def test_fetching_ahead_stays_within_the_allowance():
-    def fn(x, shards):
-        for shard in shards:
-            x = (x * all_gather(shard)).amax(1)
+    def fn(x, parts):
+        for part in parts:
+            x = (x * all_reduce(part)).amax(1)
         return x
 
-    x, shards, weight_bytes = torch.ones(128), list(torch.ones(12, 16, 128)), 128 * 128 * 4
+    x, parts, weight_bytes = torch.ones(128), list(torch.ones(8, 128, 128)), 128 * 128 * 4
     peaks = {}
     for weights in 0, 3, 100:
         compiled = refcompiler.compile(fn, options={"overlap_bytes": weights * weight_bytes})
-        compiled(x, shards)
-        peaks[weights] = peak_bytes(lambda compiled=compiled: compiled(x, shards), x.device) / weight_bytes
+        compiled(x, parts)
+        peaks[weights] = peak_bytes(lambda compiled=compiled: compiled(x, parts), x.device) / weight_bytes
     assert peaks[0] + 1 < peaks[3] <= peaks[0] + 3 < peaks[100]
+
+
+def test_on_gloo_a_gather_is_never_under_way_beside_another_collective():
+    def fn(x):
+        return all_reduce(x), all_reduce(x), all_gather(x), all_gather(x)
+
+    reduce, gather, wait = "all_reduce", "all_gather_into_tensor", "wait_tensor"
+    assert host_order(refcompiler.explain(fn)(torch.ones(2))) == [reduce, reduce, wait, wait, *[gather, wait] * 2]
+    assert host_order(planned(fn, torch.ones(2))) == [reduce, reduce, gather, gather, *[wait] * 4]
 
 
 def test_a_bad_allowance_is_refused():
