@@ -102,7 +102,9 @@ def planned() -> list[list[str]]:
     lines = [["peak, by width", *map(str, PLANNED_WIDTHS)]]
     for compiler in ("inductor", "inductor, auto_chunker", "refcompiler"):
         told = worker.launch(vocabulary._tell_peak, compiler, environment=fake_gpu.environment("cuda"))
-        lines.append([compiler, *(map(megabytes, told[compiler]) if compiler in told else ["fails"] * len(PLANNED_WIDTHS))])
+        lines.append(
+            [compiler, *(map(megabytes, told[compiler]) if compiler in told else ["fails"] * len(PLANNED_WIDTHS))]
+        )
     return lines
 
 
