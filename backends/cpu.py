@@ -20,6 +20,7 @@ from refcompiler.backends.device import (
     KernelSource,
     Launcher,
     ProductShape,
+    Repeat,
 )
 from refcompiler.ir import tile
 from refcompiler.ir.errors import DeviceError
@@ -144,8 +145,9 @@ class Cpu(Device):
         scalars: Sequence[Symbol],
         workspace_bytes: int,
         fail: Callable[[int, int], None],
+        repeat: Repeat | None = None,
     ) -> Launcher:
-        return launch.batch(entries, tensors, launch.scalar_codes(scalars), workspace_bytes, fail)
+        return launch.batch(entries, tensors, launch.scalar_codes(scalars), workspace_bytes, fail, repeat)
 
 
 def device() -> Device:

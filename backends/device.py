@@ -171,6 +171,14 @@ class BatchEntry(NamedTuple):
     arguments: Sequence[int | Offset]  # an int is the number of one of the batch's own arguments
 
 
+class Repeat(NamedTuple):
+    """Makes a batch the step of a loop. Each field holds numbers of the batch's arguments."""
+
+    steps: int
+    condition: int | None  # a tensor of one bool, which must hold before each step
+    moves: Sequence[tuple[int, int]]  # a tensor, and the bytes by which it moves on after each step
+
+
 class GraphDriver(Protocol):
     """Records device work once and replays it, for `mode="reduce-overhead"`."""
 
@@ -251,6 +259,7 @@ class Device(abc.ABC):
         scalars: Sequence[Symbol],
         workspace_bytes: int,
         fail: Callable[[int, int], None],
+        repeat: Repeat | None = None,
     ) -> Launcher:
         """One launcher for several kernels. It stops at a fault, and gives `fail` the entry's number and the fault.
 

@@ -1,4 +1,4 @@
-"""Combiners: the associative, commutative functions that reductions and scans fold with."""
+"""Combiners: the functions that reductions and scans fold with. All but a `Recurrence` associate and commute."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from refcompiler.ir.expr import Expr, Interned, const, op
+from refcompiler.ir.expr import Expr, Interned, Rewriter, Var, const, op
 from refcompiler.ir.ops import highest, lowest
 
 # name: (the op on numbers, the op on bools)
@@ -27,6 +27,11 @@ class Combiner(Interned):
 
     name: str
     dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def element_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Of what each position adds to the state."""
+        return self.dtypes
 
     @property
     def op(self) -> str | None:
@@ -75,6 +80,33 @@ class Combiner(Interned):
         keep = op("or", keep, op("ne", x, x)) if x.dtype.is_floating_point else keep
         keep = op("and", keep, op("ne", a[1], self.identity[1]))
         return op("where", keep, x, y), op("where", keep, a[1], b[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence(Combiner):
+    """The step of a loop, as the combiner of a scan. It takes the elements one at a time and in order.
+
+    An element is the initial state, whether it is the first, and then the `inputs`. The new state is `update`, which is
+    written in those variables and the `previous` ones. What the state has beyond these is only an output.
+    """
+
+    previous: tuple[Var, ...]
+    inputs: tuple[Var, ...]
+    update: tuple[Expr, ...]
+
+    @property
+    def element_dtypes(self) -> tuple[torch.dtype, ...]:
+        return *(var.dtype for var in self.previous), torch.bool, *(var.dtype for var in self.inputs)
+
+    @property
+    def identity(self) -> tuple[Expr, ...]:
+        """Any state will do, since the first element brings its own."""
+        return tuple(const(0, dtype) for dtype in self.dtypes)
+
+    def combine(self, a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
+        is_first, *inputs = b[len(self.previous) :]
+        known: dict[Expr, Expr] = {var: op("where", is_first, b[k], a[k]) for k, var in enumerate(self.previous)}
+        return tuple(map(Rewriter(known=known | dict(zip(self.inputs, inputs, strict=True))), self.update))
 
 
 def _softmax(a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -7,6 +7,7 @@ is in scheduling; and if they are right here and wrong on the device, it is in t
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
-from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.combiner import Combiner, Recurrence
 from refcompiler.ir.errors import RefcompilerError, raise_fault
 
 Tensor = torch.Tensor
@@ -142,7 +143,7 @@ def scatter(result: Tensor, place: Tensor, values: Tensor, combiner: Combiner | 
 
 
 def combine(combiner: Combiner, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
-    names = [[ex.Var(f"{side}{k}", dtype) for k, dtype in enumerate(combiner.dtypes)] for side in "ab"]
+    names = [[ex.Var(f"{name}{k}", x.dtype) for k, x in enumerate(side)] for name, side in (("a", a), ("b", b))]
     grid = _Grid(a[0].shape, dict(zip(names[0] + names[1], [*a, *b], strict=True)), [])
     return [grid(expr) for expr in combiner.combine(*names)]
 
@@ -176,6 +177,11 @@ def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: Sequence[int]) -> T
 
 
 def scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
+    if isinstance(combiner, Recurrence):
+        first = [torch.zeros_like(state[0].select(dim, 0), dtype=dtype) for dtype in combiner.dtypes]
+        elements = zip(*(x.unbind(dim) for x in state), strict=True)
+        _, *states = itertools.accumulate(elements, functools.partial(combine, combiner), initial=first)
+        return [torch.stack(history, dim) for history in zip(*states, strict=True)]
     state, reach = [x.movedim(dim, -1) for x in state], 1
     while reach < state[0].shape[-1]:
         later = combine(combiner, [x[..., :-reach] for x in state], [x[..., reach:] for x in state])
@@ -374,7 +380,8 @@ class Machine:
                 splits = _in_parts(step.combiner, [x[None] for x in results], 1, step.outputs[0].shape[0])
                 results = [x[:, 0] for x in splits]
         elif isinstance(step, pg.Scan):
-            results = scan(step.combiner, results, step.dim)
+            flipped = [step.dim] * step.reverse
+            results = [x.flip(flipped) for x in scan(step.combiner, [x.flip(flipped) for x in results], step.dim)]
         if faults:
             raise_fault(functools.reduce(operator.or_, faults), str(step.origins[-1]) if step.origins else "")
         for value, result in zip(step.writes, results, strict=True):

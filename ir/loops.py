@@ -25,10 +25,7 @@ POSITION, SIZE = ix.size_symbol("loop__position", 0), ix.size_symbol("loop__size
 
 
 class Window(NamedTuple):
-    """The part of an operand that the body sees. Along `dim`, it starts at first + direction * position.
-
-    That counts round the end of the dimension, so one of size 2 is a double buffer.
-    """
+    """The part of an operand that the body sees. Along `dim`, it starts at first + direction * position."""
 
     dim: int
     first: Index = 0
@@ -43,22 +40,42 @@ def loop_over(
     updates: Sequence[tuple[Value, Value | None]],
     reason: str,
     origins: tuple[pg.Origin, ...],
+    condition: int | None = None,
 ) -> pg.Extern:
-    """With no `chunk`, it takes one position at a time, and the body does not see a window's dimension."""
+    """With no `chunk`, it takes one position at a time, and the body does not see a window's dimension.
+
+    `condition` is the number of an operand that holds one bool. The loop ends as soon as that is false.
+    """
     windows = [window and tuple(window) for _, window in operands]
-    args, sizes = (body, [operand for operand, _ in operands], windows), {"length": length, "chunk": chunk}
+    args = body, [operand for operand, _ in operands], windows
+    kwargs = {"length": length, "chunk": chunk} | ({} if condition is None else {"condition": condition})
+    is_pure = all(map(can_be_left_out, body.steps))
     return pg.Extern(
-        LOOP, args, sizes, None, reason, stays=True, updates=tuple(updates), optional=True, origins=origins
+        LOOP, args, kwargs, None, reason, stays=True, updates=tuple(updates), optional=is_pure, origins=origins
     )
 
 
+def can_be_left_out(step: pg.Step) -> bool:
+    """Whether it does nothing but compute its results. A library call may draw random numbers, or raise."""
+    if isinstance(step, pg.Extern):
+        return step.optional or step.op.path.endswith("mm.out")
+    return not isinstance(step, pg.Check)
+
+
 def run_loop(
-    body: Callable[[list[Any]], Any], operands: Sequence[Any], windows: Sequence[Any], length: int, chunk: int | None
+    body: Callable[[list[Any]], Any],
+    operands: Sequence[Any],
+    windows: Sequence[Any],
+    length: int,
+    chunk: int | None,
+    condition: int | None = None,
 ) -> None:
     moving = [(number, operands[number], *window) for number, window in enumerate(windows) if window]
     for position in range(0, length, chunk or 1):
+        if condition is not None and not operands[condition]:
+            return
         parts, size = list(operands), min(chunk or 1, length - position)
         for number, whole, dim, first, direction in moving:
-            start = (first + direction * position) % whole.shape[dim]
+            start = first + direction * position
             parts[number] = torch.narrow(whole, dim, start, size) if chunk else torch.select(whole, dim, start)
         body([position, size, *parts])

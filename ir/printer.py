@@ -10,6 +10,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
+from refcompiler.ir.combiner import Combiner, Recurrence
 from refcompiler.ir.ops import dtype_name
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -84,6 +85,13 @@ def _loops(extents: ix.Shape, start: int = 0) -> str:
     return ", ".join(f"i{start + k} < {ix.render(extent)}" for k, extent in enumerate(extents))
 
 
+def _combiner(combiner: Combiner) -> str:
+    if not isinstance(combiner, Recurrence):
+        return combiner.name
+    w = ExprWriter(combiner.update)
+    return f"({', '.join([w.exprs(combiner.previous), 'first', *map(w.expr, combiner.inputs)])} -> {w.exprs(combiner.update)})"
+
+
 def _argument(x: Any) -> str:
     match x:
         case pg.Ref(value, shape, at, _):
@@ -111,7 +119,7 @@ def format_step(step: pg.Step) -> str:
             loops = _loops(step.reduced, len(step.output.shape))
             return f"{targets} = dot{' by rows' * step.by_rows} over {loops} of {w.exprs(step.exprs)}"
         case pg.Scan():
-            return f"{targets} = running {step.combiner.name} along i{step.dim} of {w.exprs(step.body)}"
+            return f"{targets} = running {_combiner(step.combiner)} {'back ' * step.reverse}along i{step.dim} of {w.exprs(step.body)}"
         case pg.Scatter():
             update = f"[{', '.join(map(w.index, step.at))}] {step.combiner.name if step.combiner else ''}="
             condition = "" if step.condition is ex.TRUE else f" if {w.expr(step.condition)}"
@@ -148,7 +156,7 @@ def _statement(statement: kn.Statement) -> str:
         case kn.Store(buffer, address, value):
             return f"{w.element(buffer, (address,))} = {w.expr(value)}"
         case kn.Fold(names, combiner, state, running):
-            return f"{w.exprs(names)} = {'scan' if running else 'fold'} {combiner.name}({w.exprs(state)})"
+            return f"{w.exprs(names)} = {'scan' if running else 'fold'} {_combiner(combiner)}({w.exprs(state)})"
         case kn.Dot(ex.Value() as buffer, address=address) if statement.crosses_rows:
             return f"{w.element(buffer, (address,))} = across rows dot({w.exprs(statement.exprs)})"
         case kn.Dot(result):

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 
 from refcompiler.ir import index as ix
-from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.combiner import Combiner, Recurrence
 from refcompiler.ir.expr import Expr, Load, Rewriter, Value, indirect_exprs, loads
 from refcompiler.ir.index import Index, Shape, Symbol
 
@@ -257,9 +257,15 @@ def sums_a_window(step: Step) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Scan(Folding):
-    """Each output element combines the body over all positions up to its own along `dim`."""
+    """Each output element combines the body over all positions up to its own along `dim`, from the first or the last."""
 
     dim: int
+    reverse: bool = False
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether its elements must be taken one at a time."""
+        return isinstance(self.combiner, Recurrence)
 
     @property
     def extents(self) -> Shape:
@@ -411,6 +417,7 @@ class Boundary:
     moved_inputs: tuple[int, ...] = ()  # a backward's inputs that its forward made channels-last
     # Dynamo's guards vouch for the strides of a forward's inputs. Hooks may have changed those of a backward's.
     checks_inputs: bool = False
+    is_step: bool = False  # whether it is one step of a recurrence, where a library call costs a return to Python
     is_chunk: bool = False  # whether it is a loop's body whose wide matrices have been cut to a size that may be stored
     # The device types on which float32 products may use TF32. A backward is compiled later, but its forward's guards
     # are all that it has, so it goes by the settings of that time.

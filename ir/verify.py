@@ -65,6 +65,8 @@ def _step_problems(step: pg.Step, program: pg.Program) -> Iterator[str]:
             yield "a scatter must share its base's storage"
     if isinstance(step, pg.Folding) and list(step.combiner.dtypes) != wanted:
         yield f"it combines {step.combiner.dtypes} into {wanted}"
+    if isinstance(step, pg.Folding):
+        wanted = list(step.combiner.element_dtypes)
     if (found := [expr.dtype for expr in step.exprs[: len(wanted)]]) != wanted:
         yield f"it computes {found} where {wanted} is needed"
 

@@ -40,7 +40,7 @@ from refcompiler.lower import cheap_ops, lower
 from refcompiler.lower.registry import Unsupported
 from refcompiler.optimizers.graph import is_an_update
 from refcompiler.options import Options
-from refcompiler.partition import partition, traceable
+from refcompiler.partition import Halves, partition, traceable
 from refcompiler.runtime import gate
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.link import Compiled, Later, Runnable, link
@@ -128,7 +128,7 @@ def compile_update(
 
 def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Traced, gate.Operands]:
     check_size(len(captured.graph.nodes), "functionalize")
-    traced = functionalize(captured, inputs, options.extensions)
+    traced = functionalize(captured, inputs, options, functools.partial(_halves, options))
     if options.merge_collectives:
         mark_small_collectives(traced.graph)
     operands = gate.describe(inputs, traced.convention.written(len(inputs)))
@@ -136,6 +136,11 @@ def trace(captured: fx.GraphModule, inputs: Sequence[Any], options: Options) -> 
         watched = (k for k in operands.resident if internals.can_be_marked(inputs[k]))
         operands = operands._replace(resident=tuple(watched))
     return traced, operands
+
+
+def _halves(options: Options, traced: Traced) -> Halves:
+    pin_recomputed_collectives(traced.graph)
+    return partition(traced, *cheap_ops(), options.target)
 
 
 def compile_traced(traced: Traced, operands: gate.Operands, options: Options, build: Build | None = None) -> Compiled:
@@ -147,8 +152,7 @@ def compile_traced(traced: Traced, operands: gate.Operands, options: Options, bu
             weights = _weights(graph, operands) if options.freeze else ()
             return Compiled(convention, operands, build(graph, "inference", Boundary(weights, tf32=tf32))[0], weights)
         with _stage("partition", {}):
-            pin_recomputed_collectives(graph)
-            forward, backward, cut = partition(traced, *cheap_ops(), options.target)
+            forward, backward, cut = _halves(options, traced)
         first = convention.first_saved
         built, moved = build(forward, "forward", Boundary(first_saved=first, tf32=tf32))
     boundary = Boundary(moved_inputs=tuple(k - first for k in moved), checks_inputs=True, tf32=tf32)

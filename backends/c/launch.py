@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refcompiler.backends.device import BatchEntry, Launcher, Offset
+from refcompiler.backends.device import BatchEntry, Launcher, Offset, Repeat
 from refcompiler.ir.index import Symbol
 
 
@@ -77,15 +78,19 @@ _this_thread = _ThisThread()
 
 
 def batch(
-    entries: Sequence[BatchEntry], tensors: int, scalars: str, workspace: int, fail: Callable[[int, int], None]
+    entries: Sequence[BatchEntry], tensors: int, scalars: str, workspace: int, fail: Callable[[int, int], None], repeat: Repeat | None = None
 ) -> Launcher:
-    """Writes the table that `refcompiler_batch` in threads.h reads."""
+    """Writes the table that `run_batch` in threads.h reads."""
     threads = tensors + len(scalars)
     table = [threads + 1]
     for launcher, arguments in entries:
         table += [launcher.address, len(arguments) + 1]  # type: ignore[attr-defined]
         table += [*(~x.bytes if isinstance(x, Offset) else x for x in arguments), threads]
-    entry = entries[0].launcher.library.threads.refcompiler_batch  # type: ignore[attr-defined]
+    library = entries[0].launcher.library.threads  # type: ignore[attr-defined]
+    entry = library.refcompiler_loop if repeat else library.refcompiler_batch
+    if repeat:
+        entry.restype, condition = ctypes.c_int64, -1 if repeat.condition is None else repeat.condition
+        table[:0] = [repeat.steps, condition, len(repeat.moves), *itertools.chain(*repeat.moves)]
     packed = struct.pack(f"={len(table) + 1}q", *table, 0)
     batched = _maker(tensors, scalars, True)(entry, packed, workspace, fail)
     batched.members = [launcher for launcher, _ in entries]  # the table's addresses keep no library loaded

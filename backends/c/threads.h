@@ -18,6 +18,12 @@ struct job {
     i32 fault;
 };
 
+/* How to run a batch as the step of a loop. `steps` and `condition` are numbers of arguments, or negative for none.
+   `words` has a pair for each tensor that moves: the numbers of its argument, and of that for its bytes in a step. */
+struct repeat {
+    i64 steps, condition, moves, words[];
+};
+
 /* The threads of a batch. OpenMP makes a system call or two for each parallel region, so a batch opens only one. Its
    first thread goes through the kernels, and hands the others a job in each round. */
 struct crew {
@@ -25,9 +31,11 @@ struct crew {
     struct job *job; /* null at the end */
     i64 size;        /* 0 until the region is open */
     _Alignas(64) i64 finished; /* by all helpers, in all rounds */
-    _Alignas(64) const i64 *table, *args;
-    i64 workspace, started;
-    i32 kernels_done, status, is_wanted;
+    _Alignas(64) const struct repeat *repeat;
+    const i64 *table, *entry; /* of the next kernel */
+    i64 *args, started, status, kernels;
+    i64 launched, launches; /* in all steps */
+    i32 is_wanted;
 };
 
 static __thread struct crew *callers_crew;
@@ -98,14 +106,29 @@ INLINE i64 milliseconds(void) {
     return now.seconds * 1000 + now.nanoseconds / 1000000;
 }
 
+/* Goes on by so many steps, to the first kernel. */
+INLINE void advance(struct crew *crew, i64 steps) {
+    const i64 *move = crew->repeat->words;
+    for (i64 k = 0; k < crew->repeat->moves; k++, move += 2) crew->args[move[0]] += steps * crew->args[move[1]];
+    crew->entry = crew->table + 1;
+}
+
+INLINE i32 has_work(const struct crew *crew) { return crew->launched < crew->launches && !crew->status; }
+
+INLINE void test_condition(struct crew *crew) {
+    i64 condition = crew->repeat->condition;
+    if (condition >= 0 && !*(const char *)crew->args[condition]) crew->launches = crew->launched;
+}
+
 static void run_next_kernel(struct crew *crew) {
-    const i64 *entry = crew->table;
-    i64 own[entry[1]];
-    for (i64 k = 0; k < entry[1]; k++) own[k] = entry[2 + k] < 0 ? crew->workspace + ~entry[2 + k] : crew->args[entry[2 + k]];
+    const i64 *entry = crew->entry, *args = crew->args;
+    i64 own[entry[1]], workspace = args[*crew->table];
+    for (i64 k = 0; k < entry[1]; k++) own[k] = entry[2 + k] < 0 ? workspace + ~entry[2 + k] : args[entry[2 + k]];
     i32 fault = ((i32(*)(const i64 *))entry[0])(own);
-    if (fault) crew->status = crew->kernels_done << 8 | fault;
-    crew->kernels_done++, crew->table += 2 + entry[1];
-    if (!fault && *crew->table && milliseconds() - crew->started >= TIME_SLICE) crew->status = crew->kernels_done << 8;
+    if (fault) crew->status = crew->launched % crew->kernels << 8 | fault;
+    crew->launched++, crew->entry += 2 + entry[1];
+    if (!*crew->entry) advance(crew, 1), test_condition(crew);
+    if (has_work(crew) && milliseconds() - crew->started >= TIME_SLICE) crew->status = crew->launched << 8;
 }
 
 static void work_in_crew(void *data) {
@@ -113,7 +136,7 @@ static void work_in_crew(void *data) {
     i64 thread = refcompiler_openmp.thread(), threads = refcompiler_openmp.threads();
     if (thread == 0) {
         crew->size = threads;
-        while (*crew->table && !crew->status) run_next_kernel(crew);
+        while (has_work(crew)) run_next_kernel(crew);
         hand_out(crew, 0);
         return;
     }
@@ -126,16 +149,32 @@ static void work_in_crew(void *data) {
 /* Runs kernels in turn. The table starts with the number of the argument that points to the workspace. Then each
    kernel has its address, its argument count, and for each argument the number of one of ours, or the complement of
    an offset into the workspace. Returns the first kernel that faults, times 256, plus its faults.
-   The argument after the workspace is the kernel to start at. A pause returns the next one, times 256, and no fault.
-   The crew gathers only after a kernel has used threads, and if two more kernels follow. */
-i32 refcompiler_batch(const i64 *table, const i64 *args) {
-    struct crew crew = {.table = table + 1, .args = args, .workspace = args[*table], .started = milliseconds()};
-    for (; crew.kernels_done < args[*table + 1]; crew.kernels_done++) crew.table += 2 + crew.table[1];
+   The argument after the workspace is the launch to start at. A pause returns the next one, times 256, and no fault.
+   The crew gathers only after a kernel has used threads, and if two more launches follow. */
+static i64 run_batch(const struct repeat *repeat, const i64 *table, const i64 *given) {
+    i64 args[*table + 1], first = given[*table + 1];
+    __builtin_memcpy(args, given, sizeof args);
+    struct crew crew = {.repeat = repeat, .table = table, .args = args, .started = milliseconds(), .launched = first};
+    for (const i64 *entry = table + 1; *entry; entry += 2 + entry[1]) crew.kernels++;
+    crew.launches = crew.kernels * (repeat->steps < 0 ? 1 : args[repeat->steps]);
+    advance(&crew, first / crew.kernels);
+    for (i64 k = 0; k < first % crew.kernels; k++) crew.entry += 2 + crew.entry[1];
+    if (!first) test_condition(&crew);
     if (refcompiler_openmp.may_spin) callers_crew = &crew;
-    while (*crew.table && !crew.status) {
-        if (crew.is_wanted && crew.table[2 + crew.table[1]]) refcompiler_openmp.parallel(work_in_crew, &crew, 0, 0);
+    while (has_work(&crew)) {
+        if (crew.is_wanted && crew.launched + 1 < crew.launches) refcompiler_openmp.parallel(work_in_crew, &crew, 0, 0);
         else run_next_kernel(&crew);
     }
     callers_crew = 0;
     return crew.status;
+}
+
+i32 refcompiler_batch(const i64 *table, const i64 *args) {
+    static const struct repeat once = {-1, -1, 0};
+    return run_batch(&once, table, args);
+}
+
+/* The batch's table follows the moves. */
+i64 refcompiler_loop(const struct repeat *repeat, const i64 *args) {
+    return run_batch(repeat, repeat->words + 2 * repeat->moves, args);
 }

@@ -9,7 +9,8 @@ from refcompiler.backends.triton import matrix_tiling, scatter
 from refcompiler.backends.triton.row_tiling import RowTiler
 from refcompiler.backends.triton.target import Target
 from refcompiler.backends.triton.tiling import GpuConfig, Tiler
-from refcompiler.ir.kernel import Dot, Kernel, Update
+from refcompiler.ir.combiner import Recurrence
+from refcompiler.ir.kernel import Dot, Fold, Kernel, Update
 from refcompiler.ir.tile.config import Choose
 
 
@@ -31,9 +32,11 @@ def _default(kernel: Kernel, target: Target, choose: Choose) -> GpuConfig:
     if isinstance(update := next(kernel.statements, None), Update):
         tiler = Tiler(kernel, target)
         if not scatter.can_run_in_parallel(update, target):
-            return tiler.tile_ordered_scatter()
+            return tiler.tile_in_order()
         order_shows = kernel.phases[0].inner and (update.combiner is None or update.buffer.dtype.is_floating_point)
-        return replace(tiler.tile_parallel_scatter(), ordered=tiler.tile_ordered_scatter() if order_shows else None)
+        return replace(tiler.tile_parallel_scatter(), ordered=tiler.tile_in_order() if order_shows else None)
+    if any(isinstance(s, Fold) and isinstance(s.combiner, Recurrence) for s in kernel.statements):
+        return Tiler(kernel, target).tile_in_order()
     if not kernel.is_horizontal and any(phase.inner for phase in kernel.phases):
         return RowTiler(kernel, target).tile_rows(choose)
     return Tiler(kernel, target).tile()

@@ -100,10 +100,11 @@ class Tiler:
         order = tuple(sorted(range(len(destination.extents)), key=contiguous_points))
         return replace(self._pointwise(order), atomic=True)
 
-    def tile_ordered_scatter(self) -> GpuConfig:
-        """One warp for each program, since every step ends in a barrier."""
+    def tile_in_order(self) -> GpuConfig:
+        """Each thread takes the iterations of one row, one by one. A program is one warp, so barriers cost little."""
         block = min(power_of_two(self._count(self._kernel.outer)), self._target.warp_size)
-        rows, one_by_one = {"x": tuple(range(len(self._kernel.outer)))}, {self._kernel.phases[0].inner: Blocking(None)}
+        one_by_one = {phase.inner: Blocking(None) for phase in self._kernel.phases}
+        rows = {"x": tuple(range(len(self._kernel.outer)))}
         return gpu_config(rows, [{"XBLOCK": block, "num_warps": 1}], inner=one_by_one)
 
     def _accesses_of(self, phase: Phase) -> list[Access]:

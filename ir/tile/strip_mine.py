@@ -93,6 +93,7 @@ class _Miner:
         self.vars: dict[ex.Expr | ex.Value, ex.Expr] = {}  # what stands for each variable and array of the kernel
         self.lets: dict[kn.Let, tl.Let] = {}
         self.repeatable: defaultdict[tl.Axis, list[tl.Statement]] = defaultdict(list)
+        self.carries: list[tl.Carry] = []  # of the loop whose body is being written
         self.before_rows: list[tl.Statement] = []
         self.after_rows: list[tl.Statement] = []
 
@@ -180,7 +181,8 @@ class _Miner:
             self.repeatable[axis] += [s for s in body if s not in self.repeatable[axis] and _is_repeatable(s, axis)]
             # A loop that only computes arrays is not needed: their readers compute them.
             has_effects = not all(_is_repeatable(s, axis) for s in body) or not self.kernel.dots
-            body = [tl.Loop(axis, axis.whole, (*needed, *body))] if has_effects else []
+            body = [tl.Loop(axis, axis.whole, (*needed, *body), carries=tuple(self.carries))] if has_effects else []
+            self.carries.clear()
         return body
 
     # Phases
@@ -273,10 +275,23 @@ class _Miner:
         loops: tuple[tl.Axis, ...],
         body: list[tl.Statement],
     ) -> tuple[tl.Tile, ...]:
+        if axis.is_single and fold.running:
+            return self._one_by_one(fold, state, body)
         shape = [each.symbol for each in (*self.grid_axes, *[axis] * fold.running)]
         results = tuple(self.b.tile(var.name, var.dtype, shape) for var in fold.vars)
         body.append(tl.Reduce(results, fold.combiner, state, axis, loops, fold.running))
         return results
+
+    def _one_by_one(self, scan: kn.Fold, element: tuple[ex.Expr, ...], body: list[tl.Statement]) -> tuple[tl.Tile, ...]:
+        """A scan whose loop takes one position at a time is that loop's state."""
+        rows = [axis.symbol for axis in self.grid_axes]
+        before = [self.b.tile(f"{var.name}_before", var.dtype, rows) for var in scan.vars]
+        after = tuple(self.b.tile(var.name, var.dtype, rows) for var in scan.vars)
+        update = scan.combiner.combine(before, element)
+        body += map(tl.Let, after, update)
+        carries = map(tl.Carry, before, scan.combiner.identity, after)
+        self.carries += [carry for carry in carries if carry.var in ex.walk(update)]
+        return after
 
     def _accumulate(
         self, s: kn.Accumulate, address: Index, state: tuple[ex.Expr, ...], axis: tl.Axis, body: list[tl.Statement]

@@ -30,7 +30,7 @@ _LARGEST_CONSTANT = 4096
 _LITERALS = (int, float, str, type(None))
 # Higher-order ops that are all in their bodies. Others look functions or kernels up in tables.
 _SELF_CONTAINED = (
-    "autograd_function_apply cond flex_attention invoke_subgraph map_impl scan "
+    "associative_scan autograd_function_apply cond flex_attention invoke_subgraph map_impl refcompiler_loop scan "
     "tag_activation_checkpoint while_loop wrap"
 )
 

@@ -7,7 +7,8 @@ For example:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -16,8 +17,11 @@ from refcompiler import torch_internals as internals
 from refcompiler.capture import origins
 from refcompiler.capture.regions import inline_regions
 from refcompiler.functionalize import composites, decompositions, layers, provenance, repairs, updates
+from refcompiler.functionalize.loops import with_loops
+from refcompiler.functionalize.loops.looper import Looper
+from refcompiler.functionalize.loops.steps import Tracer
 from refcompiler.ir.errors import OperandError, RefcompilerError
-from refcompiler.options import Extensions
+from refcompiler.options import Options
 
 
 class Traced(NamedTuple):
@@ -25,17 +29,23 @@ class Traced(NamedTuple):
     convention: internals.Convention
 
 
-def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: Extensions) -> Traced:
-    log, table = internals.TracingLog(), decompositions.table(extensions)
+def functionalize(
+    captured: fx.GraphModule, inputs: Sequence[Any], options: Options, halves: Callable[[Traced], Sequence[Any]]
+) -> Traced:
+    """`halves` gives the forward and the backward of a loop's step."""
+    log, table = internals.TracingLog(), decompositions.table(options.extensions)
+    trace = functools.partial(internals.trace_to_aten, decompositions=table)
     try:
         inline_regions(captured)
         with (
             log,
             composites.as_in_eager(captured),
             internals.correcting_fake_results(repairs.true_results, repairs.METAS),
-            internals.tracing_once(layers.repeated_layers(captured)),
         ):
-            traced = Traced(*internals.trace_to_aten(captured, inputs, table))
+            looper = Looper(Tracer(trace, lambda *step: halves(Traced(*step))[:2]), options.target)
+            rolled = with_loops(captured, looper)
+            with internals.tracing_once(layers.repeated_layers(rolled)):
+                traced = Traced(*trace(rolled, inputs))
             updates.view_inputs_themselves(*traced)
     except (RefcompilerError, *internals.REQUESTS_TO_DYNAMO):
         raise
@@ -47,6 +57,6 @@ def functionalize(captured: fx.GraphModule, inputs: Sequence[Any], extensions: E
             raise OperandError(f"{mistake}\n  in {origin}", stage="functionalize", origins=[origin]) from error
         raise origins.failure("functionalize", origin, error) from error
     origins.name_inputs(traced.graph, origins.user_names(captured))
-    if traced.convention.trains:
+    if traced.convention.trains and rolled is captured:
         provenance.name_results(traced.graph, captured)
     return traced

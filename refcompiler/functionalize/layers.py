@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,32 +26,42 @@ _MOST_PERIODS_TRIED = 8
 
 def repeated_layers(captured: fx.GraphModule) -> list[Layer]:
     nodes = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
-    numbers: dict[Any, int] = {}
-    kinds = [numbers.setdefault((node.target, node.stack_trace), len(numbers)) for node in nodes]
-    layers = [layer for period in _periods(kinds) for layer in _layers(nodes[period])]
+    layers = [layer for period in _periods(*kinds_of(nodes)) for layer in _layers(nodes[period])]
     counts = collections.Counter(layer.form for layer in layers)
     return [layer for layer in layers if counts[layer.form] > 1]
 
 
-def _periods(kinds: list[int]) -> Iterator[slice]:
-    """Each round of each run that repeats at once."""
+def kinds_of(nodes: Sequence[fx.Node]) -> tuple[list[int], Mapping[int, list[int]]]:
+    """A number for each node, which those share that make the same call from the same line, and where each occurs."""
+    numbers: dict[Any, int] = {}
+    kinds = [numbers.setdefault((node.target, node.stack_trace), len(numbers)) for node in nodes]
     places = collections.defaultdict(list)
     for position, kind in enumerate(kinds):
         places[kind].append(position)
+    return kinds, places
 
-    def repeats(start: int, length: int) -> bool:
-        middle, end = start + length, start + 2 * length
-        return end <= len(kinds) and kinds[middle - 1] == kinds[end - 1] and kinds[start:middle] == kinds[middle:end]
 
+def _repeats(kinds: list[int], start: int, length: int) -> bool:
+    middle, end = start + length, start + 2 * length
+    return end <= len(kinds) and kinds[middle - 1] == kinds[end - 1] and kinds[start:middle] == kinds[middle:end]
+
+
+def periods_from(start: int, kinds: list[int], places: Mapping[int, list[int]], shortest: int) -> Iterator[int]:
+    """The lengths of the stretches that begin there, and repeat at once."""
+    first = bisect.bisect_left(later := places[kinds[start]], start + shortest)
+    lengths = (position - start for position in later[first : first + _MOST_PERIODS_TRIED])
+    return (length for length in lengths if _repeats(kinds, start, length))
+
+
+def _periods(kinds: list[int], places: Mapping[int, list[int]]) -> Iterator[slice]:
+    """Each round of each run that repeats at once."""
     start = 0
     while start < len(kinds):
-        first = bisect.bisect_left(later := places[kinds[start]], start + _SHORTEST)
-        lengths = (position - start for position in later[first : first + _MOST_PERIODS_TRIED])
-        length = next((length for length in lengths if repeats(start, length)), 0)
+        length = next(periods_from(start, kinds, places, _SHORTEST), 0)
         goes_on = length > 0
         while goes_on:
             yield slice(start, start + length)
-            goes_on, start = repeats(start, length), start + length
+            goes_on, start = _repeats(kinds, start, length), start + length
         start += not length
 
 
@@ -74,7 +84,7 @@ def _layers(stretch: Sequence[fx.Node]) -> Iterator[Layer]:
 def _cuts(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> set[fx.Node]:
     given, made = {x for node in inputs for x in _memory(node)}, collections.Counter(flat(list(map(_memory, outputs))))
     cuts = {node for node in outputs if any(x in given or made[x] > 1 for x in _memory(node))}
-    return cuts | {node for node in nodes if not _computes(node) or _updates(node, given)}
+    return cuts | {node for node in nodes if not computes(node) or _updates(node, given)}
 
 
 def _form(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Hashable:
@@ -83,7 +93,7 @@ def _form(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence
     return *((node.target, node.stack_trace) for node in nodes), repr([arguments, [name[node] for node in outputs]])
 
 
-def _computes(node: fx.Node) -> bool:
+def computes(node: fx.Node) -> bool:
     """Whether we know that a node gives a value, and does the same each time that it is traced.
 
     A node with no value switches a mode, and a user's function may do anything. Under a transform of `torch.func`, a

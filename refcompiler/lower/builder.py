@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,8 +66,8 @@ class Builder:
     target: Device  # what runs its kernels
     updates_input: bool  # whether its result goes back into the input that it is a changed copy of
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, name: str = "") -> None:
+        self.options, self.name = options, name
         self.steps: list[pg.Step] = []
         self.strides: dict[ex.Value, Shape] = {}
         self.storage: dict[ex.Value, ex.Value] = {}
@@ -120,6 +121,18 @@ class Builder:
         self.steps[mark:] = [step for step in self.steps[mark:] if isinstance(step, pg.Bind)]
         self.seeds = {device: seed for device, seed in self.seeds.items() if self._defines(seed)}
         self.parts = {value: parts for value, parts in self.parts.items() if parts.steps <= mark}
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[list[pg.Step]]:
+        """Collects the steps of a loop's body apart. Nothing that they compute is at hand after the loop."""
+        outer = self.steps, self.seeds, self.numbers, self.parts
+        # A seed from outside would give every iteration the same draws.
+        self.steps, self.seeds, self.numbers, self.parts = [], {}, dict(self.numbers), {}
+        try:
+            with self.sizes.forgetting():
+                yield self.steps
+        finally:
+            self.steps, self.seeds, self.numbers, self.parts = outer
 
     def _defines(self, x: Array) -> bool:
         return any(load.value in step.writes for load in ex.loads([x.expr]) for step in self.steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.errors import RefcompilerError
-from refcompiler.lower import generate, library, safety, scalars
+from refcompiler.lower import generate, library, loops, safety, scalars
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.registry import Unsupported, aten
 from refcompiler.lower.sizes import UnboundSize
@@ -42,7 +42,7 @@ def lower(
     module: fx.GraphModule, name: str, targets: Targets, options: Options, declined: Declined | None = None
 ) -> Lowered:
     """The nodes that are `declined` become library calls, each with its reason."""
-    lowering = _GraphLowering(module, name, targets, options, declined or {})
+    lowering = _GraphLowering(module, name, targets, Builder(options, name), declined or {})
     return Lowered(lowering.run(), lowering.env)
 
 
@@ -54,17 +54,28 @@ def _calls_its_body(node: fx.Node) -> bool:
 
 class _GraphLowering:
     def __init__(
-        self, module: fx.GraphModule, name: str, targets: Targets, options: Options, declined: Declined
+        self, module: fx.GraphModule, name: str, targets: Targets, b: Builder, declined: Declined
     ) -> None:
         self.module, self.name, self.targets, self.declined = module, name, targets, declined
         self.env: generate.Env = {}
-        self.b = Builder(options)
+        self.b = b
         self.user_kernels = UserKernels(self.b, self.env)
         self.write_backs: dict[ex.Value, tuple[Array, pg.Origin]] = {}
 
     def run(self) -> pg.Program:
         b = self.b
         inputs = self._inputs(list(self.module.graph.find_nodes(op="placeholder")))
+        self._nodes()
+        # The graph is functional: no node sees an input change. So all the changes come last.
+        for old, (new, b.origin) in self.write_backs.items():
+            b.emit(pg.Map(b.new_version(old), new.expr))
+        returned = self.module.graph.output_node().args[0]
+        outputs = library.for_host(b, self.env, tuple(returned) if isinstance(returned, list | tuple) else (returned,))
+        steps = safety.with_size_checks_first(b.steps)
+        return pg.Program(self.name, inputs, steps, outputs, b.strides, b.storage, b.constants, b.sizes.hints)
+
+    def _nodes(self) -> None:
+        b = self.b
         for node in self.module.graph.nodes:
             if node.op in ("get_attr", "call_function"):
                 b.origin = origin_of(node)
@@ -74,13 +85,21 @@ class _GraphLowering:
                     raise
                 except Exception as error:
                     raise failure("lower", b.origin, error) from error
-        # The graph is functional: no node sees an input change. So all the changes come last.
-        for old, (new, b.origin) in self.write_backs.items():
-            b.emit(pg.Map(b.new_version(old), new.expr))
-        returned = self.module.graph.output_node().args[0]
-        outputs = library.for_host(b, self.env, tuple(returned) if isinstance(returned, list | tuple) else (returned,))
-        steps = safety.with_size_checks_first(b.steps)
-        return pg.Program(self.name, inputs, steps, outputs, b.strides, b.storage, b.constants, b.sizes.hints)
+
+    def _in_line(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        """Lowers the step of a loop with this graph's builder, so that its steps can move into this graph."""
+        inner = _GraphLowering(module, self.b.fresh_name(self.name), self.targets, self.b, self.declined)
+        inner.env.update(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        inner._nodes()
+        return [inner.env[node] for node in pg.flat(module.graph.output_node().args[0])]
+
+    def _is_a_generated_loop(self, node: fx.Node) -> bool:
+        if node.target is not internals.LOOP and not loops.is_a_while_loop(node):
+            return False
+        tensors = [x for x in pg.flat(internals.example([node.args[1:], node])) if isinstance(x, torch.Tensor)]
+        targets = [(self.targets(x.device), x) for x in tensors]
+        is_taken = all(target and library.is_plain(x) and x.dtype in target.capabilities.dtypes for target, x in targets)
+        return is_taken and origin_of(node) not in self.declined
 
     def _inputs(self, nodes: list[fx.Node]) -> tuple[Any, ...]:
         def rank(node: fx.Node) -> int:
@@ -118,6 +137,8 @@ class _GraphLowering:
 
     def _attribute(self, node: fx.Node) -> Any:
         b, found = self.b, operator.attrgetter(str(node.target))(self.module)
+        if isinstance(found, fx.GraphModule) and all(map(self._is_a_generated_loop, node.users)):
+            return found
         if isinstance(found, fx.GraphModule) and all(map(_calls_its_body, node.users)):
             return lower(found, f"{self.name}_{node.name}", self.targets, b.options, self.declined).program
         if not isinstance(found, torch.Tensor):
@@ -136,6 +157,8 @@ class _GraphLowering:
         traced = node.meta.get("val")
         if op is operator.getitem:
             return env[node.args[0]][node.args[1]]  # type: ignore[index]
+        if self._is_a_generated_loop(node):
+            return loops.lower_loop(b, self._in_line, node, fx.node.map_arg(node.args, env.__getitem__))
         if op is internals.USER_KERNEL_ON_COPIES:
             return self.user_kernels.launch(node)
         if (whole := self.user_kernels.put_back(node)) is not None:

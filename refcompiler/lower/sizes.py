@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -32,6 +33,15 @@ class Sizes:
 
     def shape(self, sizes: Any) -> ix.Shape:
         return tuple(map(self, sizes))
+
+    @contextlib.contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What is learned meanwhile is unknown again afterwards."""
+        known = dict(self._known)
+        try:
+            yield
+        finally:
+            self._known = known
 
     def learn(self, x: Any) -> tuple[Symbol, str] | None:
         """Given that the value of x will be at hand, defines a symbol for it, unless it can be computed already.

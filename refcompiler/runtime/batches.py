@@ -84,7 +84,7 @@ def _place(run: range, instructions: Sequence[pl.Instruction], sizes: _Sizes) ->
     return offsets, total
 
 
-def _fail(places: Sequence[str], number: int, fault: int) -> None:
+def fail_at(places: Sequence[str], number: int, fault: int) -> None:
     raise_fault(fault, places[number])
 
 
@@ -132,7 +132,7 @@ def batch_launches(
         parts = [slice(k, k + 1) for k in range(len(entries))] if profiled else [slice(None)]
         calls = [
             devices[batch.device].batch(
-                entries[part], len(tensors), batch.scalars, workspace, partial(_fail, places[part])
+                entries[part], len(tensors), batch.scalars, workspace, partial(fail_at, places[part])
             )
             for part in parts
         ]

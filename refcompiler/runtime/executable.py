@@ -26,6 +26,7 @@ from refcompiler.runtime import host, printer
 from refcompiler.runtime.batches import batch_launches, named
 from refcompiler.runtime.graphs.graphed import GraphedPlan
 from refcompiler.runtime.graphs.tree import Tree, tree_of
+from refcompiler.runtime.native_loops import with_native_loops
 from refcompiler.torch_internals import Boxed
 
 
@@ -143,9 +144,10 @@ class Executable:
         return _naming_lines(run, plan) if printer.operators(plan) else run
 
     def batched(self, plan: Plan, profiled: bool, callees: Mapping[Operator, Any] | None = None) -> Boxed:
+        plan, loops = (plan, {}) if profiled else with_native_loops(plan, self.devices, self.launchers)
         batched, batches = batch_launches(plan, self.devices, self.launchers, profiled)
         singles = {name: named((name, launcher)) for name, launcher in self.launchers.items()} if profiled else {}
-        return self.link(batched, callees=callees, launchers=singles | batches)
+        return self.link(batched, callees={**loops, **(callees or {})}, launchers=singles | batches)
 
     def entry_point(self) -> Boxed:
         plan = self.built().plan

@@ -41,6 +41,7 @@ class _Assembler:
         self.lets: dict[ex.Var, kn.Let] = {}  # those inside loops, which a later phase may have to repeat
         self.flows = {(d.later, d.value, d.later_address): d for d in group.dependencies if d.value}
         self.dot_phases: set[int] = set()
+        self.runs_back: dict[int, bool] = {}  # of each phase that has a scan
         for nest in sorted(nests, key=lambda nest: nest not in group.products or by_rows(nest)):
             self._assign_phase(nest)
         self.stored = {value for nest in nests for value in nest.step.writes if escapes(value)}
@@ -63,7 +64,12 @@ class _Assembler:
             finishes_late = dependency.value and isinstance(dependency.earlier.step, pg.Reduce | pg.Product)
             waits = finishes_late or not self.group.same_iteration(dependency)
             earliest = max(earliest, self.phase[dependency.earlier] + bool(waits))
+        if isinstance(nest.step, pg.Scan):
+            opposite = (phase for phase, back in self.runs_back.items() if back != nest.step.reverse)
+            earliest = max(earliest, max(opposite, default=-1) + 1)
         self.phase[nest] = self._phase_with(self.group.inner_extents[nest], earliest)
+        if isinstance(nest.step, pg.Scan) and nest.folded:
+            self.runs_back[self.phase[nest]] = nest.step.reverse
 
     def _phase_with(self, inner: Shape, earliest: int) -> int:
         for phase in range(earliest, len(self.inner)):
@@ -71,6 +77,13 @@ class _Assembler:
                 return phase
         self.inner.append(inner)
         return len(self.inner) - 1
+
+    def _in_direction(self, phase: int, index: Index) -> Index:
+        """A kernel's loops all count upwards. So in the phase of a reversed scan, positions count from the end."""
+        if not self.runs_back.get(phase):
+            return index
+        axis, (length,) = ix.axis(len(self.group.outer)), self.inner[phase]
+        return ix.substitute(index, {axis: ix.sub(ix.add(length, -1), axis)})
 
     def _goes_through_memory(self, flow: Dependency) -> bool:
         folds = isinstance(flow.earlier.step, pg.Reduce | pg.Product) and not by_rows(flow.earlier)
@@ -116,7 +129,7 @@ class _Assembler:
         extents, mapping = group.outer + self.inner[phase], dict.fromkeys(ix.axes(len(nest.extents)), 0)
         parts = rows.place(group.members[nest], group.outer, 0)
         for number, part in parts + rows.place(group.inner(nest), self.inner[phase], len(group.outer)):
-            mapping[ix.axis(number)] = ix.add(mapping[ix.axis(number)], part)
+            mapping[ix.axis(number)] = ix.add(mapping[ix.axis(number)], self._in_direction(phase, part))
         flows = {value: flow for (later, value, _), flow in self.flows.items() if later is nest}
 
         def on_load(value: ex.Value, at: Shape) -> ex.Expr:
@@ -171,7 +184,7 @@ class _Assembler:
 
     def _inner_position(self, phase: int) -> Index:
         inner = self.inner[phase]
-        return ix.flatten(ix.axes(len(inner), len(self.group.outer)), ix.dense_strides(inner))
+        return self._in_direction(phase, ix.flatten(ix.axes(len(inner), len(self.group.outer)), ix.dense_strides(inner)))
 
     def kernel(self) -> tuple[kn.Kernel, list[ex.Value]]:
         for nest in self.nests:

@@ -15,7 +15,7 @@ from typing import Any
 from refcompiler.backends.device import Targets
 from refcompiler.ir import plan as pl
 from refcompiler.ir import program as pg
-from refcompiler.ir.expr import Value
+from refcompiler.ir.expr import Checked, Value, walk
 from refcompiler.ir.loops import SIZE
 from refcompiler.ir.memory import with_memory_from_outside
 
@@ -35,7 +35,10 @@ def boundary_of_body(loop: pg.Extern, targets: Targets, tf32: tuple[str, ...]) -
 
     inputs = enumerate(zip(body.inputs, [None, None, *windows], strict=True))
     fixed = tuple(number for number, (x, window) in inputs if window is None and may_be_copied(x))
-    return pg.Boundary(weights=fixed, is_chunk=is_chunk, tf32=tf32)
+    # A loop with a condition may never run, and must not report a bad index then.
+    nodes = walk(x for step in body.steps if isinstance(step, pg.Loop) for x in step.exprs)
+    fixed = () if "condition" in loop.kwargs and any(isinstance(x, Checked) for x in nodes) else fixed
+    return pg.Boundary(weights=fixed, is_step=not is_chunk, is_chunk=is_chunk, tf32=tf32)
 
 
 def hoist_from_loop(args: tuple[Any, ...], chunk: int | None) -> tuple[list[pl.Instruction], tuple[Any, ...]]:

@@ -60,7 +60,7 @@ class _Splitter:
     def steps(self, steering: Steering, folds: Container[tuple[Index, Index]]) -> Sequence[pg.Step]:
         """`folds` has the iterations and the length of a row, for each of the program's reductions."""
         step, limits = self.step, self.limits
-        if self.length == 1 or (isinstance(step, pg.Scan) and not limits.splits_scans):
+        if self.length == 1 or (isinstance(step, pg.Scan) and (step.is_serial or not limits.splits_scans)):
             return [step]
         is_taken = isinstance(step, pg.Scan) or self.rows > 1 or not limits.cross_row_reductions
         nest, pieces = None, 1

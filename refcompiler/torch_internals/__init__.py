@@ -10,10 +10,12 @@ from refcompiler.torch_internals.dynamo_log import *  # noqa: F403
 from refcompiler.torch_internals.entry import *  # noqa: F403
 from refcompiler.torch_internals.failures import *  # noqa: F403
 from refcompiler.torch_internals.guards import *  # noqa: F403
+from refcompiler.torch_internals.loops import *  # noqa: F403
 from refcompiler.torch_internals.marks import *  # noqa: F403
 from refcompiler.torch_internals.miniature import *  # noqa: F403
 from refcompiler.torch_internals.optimizers import *  # noqa: F403
 from refcompiler.torch_internals.pickling import *  # noqa: F403
+from refcompiler.torch_internals.recurrent import *  # noqa: F403
 from refcompiler.torch_internals.repeats import *  # noqa: F403
 from refcompiler.torch_internals.runtime import *  # noqa: F403
 from refcompiler.torch_internals.saved_globals import *  # noqa: F403

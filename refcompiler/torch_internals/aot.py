@@ -29,6 +29,7 @@ from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _disable_current_modes
 
 from refcompiler.torch_internals.convention import Convention
+from refcompiler.torch_internals.loops import LOOP
 from refcompiler.torch_internals.miniature import is_row_major, layout_of
 
 stock_decompositions = get_decompositions
@@ -50,11 +51,11 @@ _SETTINGS = {
 
 
 class _WithDraws(set[Any]):
-    """The ops that stay though their results are unused. A draw moves the generator."""
+    """The ops that stay though their results are unused. A draw moves the generator, and a loop may hold one."""
 
     def __contains__(self, op: Any) -> bool:
         draws = isinstance(op, torch._ops.OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
-        return (draws and "attention" not in op.name()) or super().__contains__(op)
+        return (draws and "attention" not in op.name()) or op is LOOP or super().__contains__(op)
 
 
 @contextlib.contextmanager
@@ -98,7 +99,7 @@ def _compiling() -> contextlib.AbstractContextManager[object]:
 
 
 def trace_to_aten(
-    module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+    module: torch.nn.Module, inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> tuple[fx.GraphModule, Convention]:
     """The first half of AOTAutograd. Its graph has the backward too, if there is one."""
     grad_enabled = torch.is_grad_enabled()

@@ -19,6 +19,7 @@ from torch._dynamo import compiled_autograd, convert_frame, eval_frame, exc, tra
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 from torch.nn.attention import flex_attention
 
+from refcompiler.torch_internals import recurrent
 from refcompiler.torch_internals.entry import quick_entry
 from refcompiler.torch_internals.optimizers import StepOf, diverting_steps
 from refcompiler.torch_internals.runtime import any_autocast_enabled
@@ -43,6 +44,7 @@ ExplainFailure = Callable[[fx.Node | None, Exception], Exception]
 _OUR_COMPILES = 1 << 30
 
 _TRACING = {
+    "allow_rnn": True,
     "skip_nnmodule_hook_guards": False,  # or a hook added later would never run
     "invalidate_compile_context_weakrefs": True,  # or `load_state_dict` could not swap weights; from PyTorch 2.13
 }
@@ -112,7 +114,7 @@ class _Tracer(convert_frame.CatchErrorsWrapper):
             convert_frame.compile_lock,
             contextlib.nullcontext() if self.dynamic is None else eval_frame.set_enable_dynamic(self.dynamic),
             _regions_as_plain_calls(),
-            _attention_rules(),
+            _our_rules(),
             diverting_steps(self.step),
             torch._dynamo.config.patch({k: x for k, x in _TRACING.items() if hasattr(torch._dynamo.config, k)}),
         ):
@@ -162,13 +164,14 @@ class _Passed(UserFunctionVariable):
 
 
 @contextlib.contextmanager
-def _attention_rules() -> Iterator[None]:
+def _our_rules() -> Iterator[None]:
     """PyTorch's attention layers mean to leave their fused path under autocast, but ask about CUDA's alone.
 
     And flex attention refuses gradients on the CPU, for want of a backward there.
     """
     rules = trace_rules.get_torch_obj_rule_map()
     ours = {torch.backends.mha.get_fastpath_enabled: _FastPathQuery, flex_attention._validate_device: _Passed}
+    ours |= recurrent.RULES
     usual = {function: rules[function] for function in ours if function in rules}
     rules.update(ours)
     try:

@@ -83,6 +83,8 @@ def draws(node: torch.fx.Node) -> bool:
     op: Any = node.target
     if op is torch.ops.higher_order.run_and_save_rng_state:
         return True
+    if getattr(op, "__name__", "") == "refcompiler_loop":
+        return draws(node.all_input_nodes[0])
     if node.op == "get_attr":
         body = getattr(node.graph.owning_module, op, None)
         return isinstance(body, torch.fx.GraphModule) and any(map(draws, body.graph.nodes))

@@ -84,7 +84,7 @@ def split(plan: pl.Plan, has_graphs: Callable[[torch.device], bool], waiting: Co
                 result.regions.insert(0, region)
                 run, call = _calls_of(region)
                 instructions.append(call)
-            elif isinstance(run, pl.Call) and run.bodies and run.op != LOOP:
+            elif isinstance(run, pl.Call) and run.bodies and not _is_counted(run):
                 run = run.with_each_body(cut)
             needed.update(pl.reads(run))
             instructions.append(run)
@@ -158,10 +158,14 @@ def _obstacle(
     return None
 
 
+def _is_counted(call: pl.Call) -> bool:
+    return call.op == LOOP and "condition" not in call.kwargs
+
+
 def _why_not_recorded(
     call: pl.Call, following: pl.Instruction | None, has_graphs: Callable[[torch.device], bool]
 ) -> str | None:
-    if call.op == LOOP:  # how often it runs follows from sizes alone, so all its iterations are recorded
+    if _is_counted(call):  # how often it runs follows from sizes alone, so all its iterations are recorded
         work = itertools.pairwise([*call.bodies[0].instructions, None])
         obstacles = (_obstacle(i, after, has_graphs) for i, after in work if i)
         return next((f"in its body, {obstacle.reason}" for obstacle in obstacles if obstacle), None)

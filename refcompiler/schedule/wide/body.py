@@ -153,8 +153,9 @@ class _Body:
                 step.combiner,
                 origins=step.origins,
             )
-        states = zip(step.body, step.combiner.identity, strict=True)
-        body = tuple(ex.guarded(has_row, rewrite(state), idle) for state, idle in states)
+        idle = (ex.const(0, x.dtype) for x in step.body) if isinstance(step, pg.Scan) else step.combiner.identity
+        states = zip(step.body, idle, strict=True)
+        body = tuple(ex.guarded(has_row, rewrite(state), otherwise) for state, otherwise in states)
         step = replace(step, outputs=tuple(map(self._chunk, step.outputs)), body=body)
         return replace(step, reduced=extents[len(step.outputs[0].shape) :]) if isinstance(step, pg.Reduce) else step
 

@@ -1,0 +1,56 @@
+"""Lowers a loop. As much of it as can be leaves the loop, as ordinary steps with one more axis for time.
+
+    body.py          the steps of one iteration, less those that are dead or the same every time
+    over_time.py     a step for all iterations at once
+    scans.py         a loop whose state is updated element by element: all of it leaves, and the state becomes a Scan
+    stepwise.py      any other: products with weights leave, and the rest runs step by step, as an `ir.loops.LOOP`
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from refcompiler import torch_internals as internals
+from refcompiler.ir import program as pg
+from refcompiler.ir.array import Array
+from refcompiler.ir.bounds import needs_of
+from refcompiler.lower import safety
+from refcompiler.lower.builder import Builder
+from refcompiler.lower.loops.body import BodyWriter, LowerGraph, copied
+from refcompiler.lower.loops.scans import as_scans
+from refcompiler.lower.loops.stepwise import step_by_step
+
+
+
+def is_a_while_loop(node: fx.Node) -> bool:
+    """One whose state is tensors alone, and whose condition is a tensor."""
+    if getattr(node.target, "__name__", "") != "while_loop" or node.kwargs:
+        return False
+    test = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr, arg-type]
+    values = list(pg.flat(internals.example([node.args[2], test.graph.output_node().args[0]])))
+    return all(map(internals.is_plain, values)) and not internals.has_size_from_data(values)
+
+
+def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Sequence[Any]) -> list[Any]:
+    """`arguments` are what the node's have become. Returns an Array for each result that is used."""
+    origin, traced, mark = b.origin, node.meta["val"], len(b.steps)
+    used = {user.args[1] for user in node.users if user.users}
+    writer = BodyWriter(b, lower_graph)
+    write = writer.counted
+    if node.target is not internals.LOOP:
+        test, _, initial, fixed = arguments
+        write, arguments = writer.conditional, [*arguments, *lower_graph(test, [*initial, *fixed])]  # type: ignore[assignment]
+    with b.scope() as steps:
+        body = write(*arguments, used)
+    body = body.tidied(b, steps)
+    b.origin = origin
+    arrays = as_scans(b, body) or step_by_step(b, body)
+    results = [
+        copied(b, arrays[k], b.sizes.shape(like.stride()), origin.node, like.device) if k in arrays else None
+        for k, like in enumerate(traced)
+    ]
+    safety.require(b, {need for step in b.steps[mark:] for need in needs_of(step)}, [])
+    return [value and Array.of(value) for value in results]
