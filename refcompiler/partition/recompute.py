@@ -18,6 +18,7 @@ from refcompiler.backends.device import ProductShape, Targets
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.ir.program import LOPSIDED, NARROW
 from refcompiler.partition.early import take_gradients_early
+from refcompiler.partition.states import expanded_states
 from refcompiler.partition.wide import ancestors, is_cheap, made_of_positions, shape_of, wide_matrices
 
 aten = torch.ops.aten
@@ -50,6 +51,9 @@ def recompute_wide_matrices(
     outputs: Any = joint.output_node().args[0]
     results, cheap, early = list(outputs[:first_saved]), {*fusible, *views}, list[tuple[fx.Node, fx.Node]]()
     chained = _recompute_chains(joint, results, cheap, targets)
+    for nodes in list(expanded_states(joint, results, cheap, targets)):
+        _recompute(nodes)
+        chained |= nodes
     for matrix in list(wide_matrices(joint, results, cheap, targets)):
         if chained.isdisjoint(matrix.nodes):
             _recompute([*matrix.nodes, *_compared_extremes(matrix.nodes)])

@@ -11,9 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from refcompiler import torch_internals as internals
+from refcompiler.ir import expr as ex
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.bounds import needs_of
@@ -48,9 +50,17 @@ def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Se
     body = body.tidied(b, steps)
     b.origin = origin
     arrays = as_scans(b, body) or step_by_step(b, body)
-    results = [
-        copied(b, arrays[k], b.sizes.shape(like.stride()), origin.node, like.device) if k in arrays else None
-        for k, like in enumerate(traced)
-    ]
+    made = {value for step in b.steps[mark:] for value in step.writes}
+    results = [_as_traced(b, arrays[k], like, made) if k in arrays else None for k, like in enumerate(traced)]
     safety.require(b, {need for step in b.steps[mark:] for need in needs_of(step)}, [])
-    return [value and Array.of(value) for value in results]
+    return results
+
+
+def _as_traced(b: Builder, x: Array, traced: torch.Tensor, unclaimed: set[ex.Value]) -> Array:
+    """A copy, unless it is all of a new value that has this layout already."""
+    strides, value = b.sizes.shape(traced.stride()), getattr(x.expr, "value", None)
+    is_whole = value in unclaimed and x.shape == value.shape and x.expr is Array.of(value).expr  # type: ignore[union-attr]
+    if is_whole and all(size == 1 or a == c for size, a, c in zip(x.shape, strides, b.strides[value], strict=True)):
+        unclaimed.remove(value)
+        return x
+    return Array.of(copied(b, x, strides, b.origin.node, traced.device))

@@ -4,12 +4,14 @@
     shifted = logits[i0, i1] - top[i0]               wide values
     total   = sum over i1 of exp(shifted[i0, i1])    a sink
 
+The states of a loop are such a matrix too, if they are expanded from smaller tensors and reduced again.
 Nothing outside a region needs one of its wide values, so the scheduler is free to compute those in any pieces.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from refcompiler.backends.device import Targets
@@ -33,7 +35,7 @@ class Region:
         return is_matmul(self.seeds[0])
 
     def is_thin(self, elements: int) -> bool:
-        return elements * pg.THIN <= self.area
+        return elements * (pg.EXPANDED if any(map(_is_recurrence, self.steps)) else pg.THIN) <= self.area
 
     def derived(self) -> set[ex.Value]:
         """The wide values that follow from a seed. A mask, for one, does not."""
@@ -67,26 +69,45 @@ def wide_regions(program: pg.Program, targets: Targets) -> list[Region]:
     ]
     pending = dict.fromkeys(sorted(free, key=lambda value: -program.typical(*value.shape)))
     turn, regions = {step: position for position, step in enumerate(program.steps)}, list[Region]()
-    while pending:
-        values = [next(iter(pending))]
-        size = program.typical(*values[0].shape)
-        del pending[values[0]]
+
+    def add(values: list[ex.Value], is_seed: Callable[[pg.Step], bool]) -> None:
+        touching = sorted({step for value in values for step in (writer[value], *readers[value])}, key=turn.__getitem__)
+        writers = [step for step in touching if step.writes[0] in values]
+        seeds = list(filter(is_matmul, writers)) or list(filter(is_seed, writers))
+        sizes = [program.typical(*value.shape) for value in values]
+        region = Region(frozenset(values), tuple(touching), tuple(seeds), max(sizes), min(sizes))
+        if seeds and _is_reduced_again(region, program):
+            regions.append(region)
+
+    def take(first: ex.Value, neighbours: Callable[[pg.Step, ex.Value], Iterable[ex.Value]]) -> list[ex.Value]:
+        values = [first]
+        del pending[first]
         for value in values:
             # A product's operands and its result are different matrices.
             for step in (step for step in (writer[value], *readers[value]) if not is_matmul(step)):
-                sources = (x for x in step.reads if program.typical(*x.shape) * pg.THIN > program.typical(*value.shape))
-                for other in filter(pending.__contains__, (*sources, *step.writes)):
+                for other in filter(pending.__contains__, neighbours(step, value)):
                     del pending[other]
                     values.append(other)
-        touching = sorted({step for value in values for step in (writer[value], *readers[value])}, key=turn.__getitem__)
-        products = [step for step in touching if is_matmul(step) and step.writes[0] in values]
-        seeds = products or [step for step in touching if step.writes[0] in values and _is_pairwise(step, program)]
-        region = Region(
-            frozenset(values), tuple(touching), tuple(seeds), size, min(program.typical(*x.shape) for x in values)
-        )
-        if seeds and _is_reduced_again(region, program):
-            regions.append(region)
+        return values
+
+    def as_large(step: pg.Step, value: ex.Value) -> Iterable[ex.Value]:
+        size = program.typical(*value.shape)
+        return (x for x in (*step.reads, *step.writes) if program.typical(*x.shape) * pg.EXPANDED > size)
+
+    def not_thin(step: pg.Step, value: ex.Value) -> Iterable[ex.Value]:
+        size = program.typical(*value.shape)
+        return *(x for x in step.reads if program.typical(*x.shape) * pg.THIN > size), *step.writes
+
+    for state in (value for value in free if _is_recurrence(writer[value]) and value in pending):
+        states = take(state, as_large)
+        add(states, lambda step, wide=frozenset(states): _is_recurrence(step) or wide.isdisjoint(step.reads))  # type: ignore[misc]
+    while pending:
+        add(take(next(iter(pending)), not_thin), lambda step: _is_pairwise(step, program))
     return regions
+
+
+def _is_recurrence(step: pg.Step) -> bool:
+    return isinstance(step, pg.Scan) and step.is_serial
 
 
 def _is_pairwise(step: pg.Step, program: pg.Program) -> bool:
