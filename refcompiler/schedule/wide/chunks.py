@@ -99,8 +99,9 @@ def _with_fewer_passes(cut: Cut, targets: Targets) -> Cut:
 
 
 def _cost(cut: Cut, rows: int) -> tuple[int, float]:
-    """The fewest passes, and then the smallest chunks."""
-    return cut.pass_count, rows / cut.program.typical(cut.length)
+    """The fewest passes, and then the smallest chunks. States are laid out for a cut along their channels."""
+    length = cut.program.typical(cut.length)
+    return cut.pass_count, -length if cut.region.has_states else rows / length
 
 
 def _is_reproducible(cut: Cut) -> bool:

@@ -42,6 +42,8 @@ class _Split(NamedTuple):
 
 
 def split_into_pieces(program: pg.Program, region: Region) -> pg.Program:
+    if region.has_states:  # a scan takes all of a state at once
+        return program
     splitter, touching = _Splitter(program, region), set(region.steps)
     for step in program.steps:
         if step in touching and type(step) in (pg.Map, pg.Reduce) and program.versioned.isdisjoint(step.writes):

@@ -34,8 +34,12 @@ class Region:
     def has_products(self) -> bool:
         return is_matmul(self.seeds[0])
 
+    @property
+    def has_states(self) -> bool:
+        return any(map(_is_recurrence, self.steps))
+
     def is_thin(self, elements: int) -> bool:
-        return elements * (pg.EXPANDED if any(map(_is_recurrence, self.steps)) else pg.THIN) <= self.area
+        return elements * (pg.EXPANDED if self.has_states else pg.THIN) <= self.area
 
     def derived(self) -> set[ex.Value]:
         """The wide values that follow from a seed. A mask, for one, does not."""

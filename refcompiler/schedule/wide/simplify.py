@@ -26,6 +26,7 @@ from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.wide.copies import copy_for_each_pass
 from refcompiler.schedule.wide.pieces import split_into_pieces
 from refcompiler.schedule.wide.regions import Region, is_large, wide_regions
+from refcompiler.schedule.wide.states import with_channels_fastest
 
 _FEW_COLUMNS = 4  # a product with no more would leave most lanes of a micro-kernel idle
 _DEEPEST_PICK = 24  # Maps
@@ -45,6 +46,7 @@ def simplify_wide_steps(program: pg.Program, targets: Targets) -> pg.Program:
         _reduced_along_one_axis,
         split_into_pieces,
         copy_for_each_pass,
+        with_channels_fastest,
     )
     for rewrite in rewrites:
         settled: set[ex.Value] = set()
