@@ -150,6 +150,8 @@ def combine(combiner: Combiner, a: Sequence[Tensor], b: Sequence[Tensor]) -> lis
 
 def reduce(combiner: Combiner, state: Sequence[Tensor], kept: int) -> list[Tensor]:
     """Folds all dimensions from number `kept` on, pairwise."""
+    if isinstance(combiner, Recurrence):
+        return [x[..., -1] for x in scan(combiner, state, kept)]
     shape = state[0].shape[:kept]
     state = [x.reshape(*shape, math.prod(x.shape[kept:])) for x in state]
     idle = [_Grid((*shape, 1), {}, [])(value) for value in combiner.identity]
@@ -374,7 +376,7 @@ class Machine:
             results = [_contract(grid, step.exprs, range(len(step.output.shape)))]
         else:
             results = list(map(grid, step.exprs))
-        if isinstance(step, pg.Reduce):
+        if isinstance(step, pg.Reduce | pg.LastState):
             results = reduce(step.combiner, results, len(step.extents) - len(step.reduced))
             if isinstance(step, pg.SplitReduce):  # the first partial result takes every term
                 splits = _in_parts(step.combiner, [x[None] for x in results], 1, step.outputs[0].shape[0])

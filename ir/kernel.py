@@ -25,7 +25,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.combiner import Combiner, Recurrence
 from refcompiler.ir.expr import Checked, Expr, Load, Rewriter, Value, Var, indirect_exprs, walk
 from refcompiler.ir.index import Index, Shape, Symbol, axes, mul, symbols
 
@@ -69,6 +69,11 @@ class Fold:
     combiner: Combiner
     state: tuple[Expr, ...]
     running: bool = False
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the order of the iterations matters after all."""
+        return self.running or isinstance(self.combiner, Recurrence)
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

@@ -111,9 +111,9 @@ def format_step(step: pg.Step) -> str:
     match step:
         case pg.Map():
             return f"{targets} = {w.expr(step.body)}"
-        case pg.Reduce():
+        case pg.Reduce() | pg.LastState():
             loops = _loops(step.reduced, len(step.extents) - len(step.reduced))
-            how = "partial " * isinstance(step, pg.SplitReduce) + step.combiner.name
+            how = "partial " * isinstance(step, pg.SplitReduce) + _combiner(step.combiner)
             return f"{targets} = {how} over {loops} of {w.exprs(step.body)}"
         case pg.Product():
             loops = _loops(step.reduced, len(step.output.shape))

@@ -274,6 +274,17 @@ class Scan(Folding):
 
 
 @dataclass(frozen=True, eq=False)
+class LastState(Folding):
+    """The last element of a serial scan, along an axis that follows those of the outputs."""
+
+    reduced: Shape
+
+    @property
+    def extents(self) -> Shape:
+        return self.outputs[0].shape + self.reduced
+
+
+@dataclass(frozen=True, eq=False)
 class Scatter(Loop):
     """`output` is `base`, with output[at] = update for each point of `domain` where the condition holds.
 

@@ -42,7 +42,7 @@ def across_rows(kernel: kn.Kernel, width: int) -> Across | None:
         rank, rows = len(candidate.outer), typical(candidate.outer[-1])
         if rows < width or (rows < 4 * width and rows % width):
             continue
-        if any(isinstance(s, kn.Fold) and s.running for s in kernel.statements):
+        if any(isinstance(s, kn.Fold) and s.is_ordered for s in kernel.statements):
             return Across(candidate)
         found = [
             access for access in transposes.accesses(candidate) if access.inner and access.buffer in kernel.buffers

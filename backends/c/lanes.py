@@ -47,7 +47,7 @@ class Vectorized:
 
     def runs_along(self, phase: kn.Phase) -> bool:
         """Whether the lanes run along a phase's last inner axis."""
-        scans = any(isinstance(s, kn.Fold) and s.running for s in phase.statements)
+        scans = any(isinstance(s, kn.Fold) and s.is_ordered for s in phase.statements)
         return bool(phase.inner) and not self.lanes_are_rows and not scans and not self._scatters_elements(phase)
 
     def _scatters_elements(self, phase: kn.Phase) -> bool:

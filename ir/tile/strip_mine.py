@@ -275,23 +275,23 @@ class _Miner:
         loops: tuple[tl.Axis, ...],
         body: list[tl.Statement],
     ) -> tuple[tl.Tile, ...]:
-        if axis.is_single and fold.running:
+        if axis.is_single:
             return self._one_by_one(fold, state, body)
         shape = [each.symbol for each in (*self.grid_axes, *[axis] * fold.running)]
         results = tuple(self.b.tile(var.name, var.dtype, shape) for var in fold.vars)
         body.append(tl.Reduce(results, fold.combiner, state, axis, loops, fold.running))
         return results
 
-    def _one_by_one(self, scan: kn.Fold, element: tuple[ex.Expr, ...], body: list[tl.Statement]) -> tuple[tl.Tile, ...]:
-        """A scan whose loop takes one position at a time is that loop's state."""
+    def _one_by_one(self, fold: kn.Fold, element: tuple[ex.Expr, ...], body: list[tl.Statement]) -> tuple[tl.Tile, ...]:
+        """A fold whose loop takes one position at a time is that loop's state."""
         rows = [axis.symbol for axis in self.grid_axes]
-        before = [self.b.tile(f"{var.name}_before", var.dtype, rows) for var in scan.vars]
-        after = tuple(self.b.tile(var.name, var.dtype, rows) for var in scan.vars)
-        update = scan.combiner.combine(before, element)
+        before = [self.b.tile(f"{var.name}_before", var.dtype, rows) for var in fold.vars]
+        after = tuple(self.b.tile(var.name, var.dtype, rows) for var in fold.vars)
+        update = fold.combiner.combine(before, element)
         body += map(tl.Let, after, update)
-        carries = map(tl.Carry, before, scan.combiner.identity, after)
-        self.carries += [carry for carry in carries if carry.var in ex.walk(update)]
-        return after
+        carries = map(tl.Carry, before, fold.combiner.identity, after)
+        self.carries += [carry for carry in carries if not fold.running or carry.var in ex.walk(update)]
+        return after if fold.running else tuple(before)
 
     def _accumulate(
         self, s: kn.Accumulate, address: Index, state: tuple[ex.Expr, ...], axis: tl.Axis, body: list[tl.Statement]

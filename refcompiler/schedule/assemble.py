@@ -61,7 +61,7 @@ class _Assembler:
             return self.inner.append(self.group.inner_extents[nest])
         earliest = 0
         for dependency in (d for d in self.group.dependencies if d.later is nest):
-            finishes_late = dependency.value and isinstance(dependency.earlier.step, pg.Reduce | pg.Product)
+            finishes_late = dependency.value and isinstance(dependency.earlier.step, pg.Reduce | pg.LastState | pg.Product)
             waits = finishes_late or not self.group.same_iteration(dependency)
             earliest = max(earliest, self.phase[dependency.earlier] + bool(waits))
         if isinstance(nest.step, pg.Scan):
@@ -86,7 +86,7 @@ class _Assembler:
         return ix.substitute(index, {axis: ix.sub(ix.add(length, -1), axis)})
 
     def _goes_through_memory(self, flow: Dependency) -> bool:
-        folds = isinstance(flow.earlier.step, pg.Reduce | pg.Product) and not by_rows(flow.earlier)
+        folds = isinstance(flow.earlier.step, pg.Reduce | pg.LastState | pg.Product) and not by_rows(flow.earlier)
         per_row = folds or not self.group.inner(flow.earlier)
         return not per_row and self.phase[flow.earlier] != self.phase[flow.later] and self.group.holds_rows
 
@@ -169,7 +169,7 @@ class _Assembler:
         if isinstance(step, pg.Folding) and nest.folded:
             results = variables = tuple(self._var(output, step.combiner.name) for output in step.outputs)
             statements.append(kn.Fold(variables, step.combiner, exprs, isinstance(step, pg.Scan)))
-            if isinstance(step, pg.Reduce) and not self.stored.isdisjoint(step.outputs):
+            if not isinstance(step, pg.Scan) and not self.stored.isdisjoint(step.outputs):
                 statements = self.statements[self._phase_with((), phase + 1)]
         elif any(value in step.writes for _, value, _ in self.flows):
             results = tuple(self._var(output, short_name(step.origins[-1])) for output in step.writes)

@@ -109,6 +109,10 @@ class Group:
         return [nest for nest in self.members if isinstance(nest.step, pg.Folding | pg.Product)]
 
     @functools.cached_property
+    def _ordered(self) -> list[Nest]:
+        return [nest for nest in self.members if isinstance(nest.step, pg.Scan | pg.LastState)]
+
+    @functools.cached_property
     def products(self) -> list[Nest]:
         return [nest for nest in self.members if isinstance(nest.step, pg.Product)]
 
@@ -185,7 +189,7 @@ class Group:
             yield "the chain between two matrix products would be too long"
         for product in self.products:
             if by_rows(product):
-                if self.crossing or any(isinstance(nest.step, pg.Scan) for nest in self.members):
+                if self.crossing or self._ordered:
                     yield "a matrix product works on a block of rows at once"
                 shared = {load.value for load in loads(product.exprs[1:])}
                 if any(d.later is product and d.value in shared for d in self.dependencies):
@@ -200,11 +204,11 @@ class Group:
                 ix.exact_div(batch, self._batches(nest)) is None for nest in self.products
             ):
                 yield "their matrix products have different batches"
-        if len(self.splits) > 1 or (self.splits and any(isinstance(nest.step, pg.Scan) for nest in self.members)):
+        if len(self.splits) > 1 or (self.splits and self._ordered):
             yield "they split their rows differently"
         if looped and not any(nest in self.folds for nest in looped):
             yield "a broadcast would cost the larger one its parallelism"
-        if any(isinstance(nest.step, pg.Scan) and len(inner[nest]) > 1 for nest in self.members):
+        if any(len(inner[nest]) > 1 for nest in self._ordered):
             yield "the scanned axis would be split"
         if self.columnar and (self.crossing or any(map(self._streams_inside, looped))):
             yield "one walks memory along rows and the other across them"
@@ -279,7 +283,7 @@ class Group:
                 if dependency.earlier in looped:
                     yield "an input would be overwritten before it is read again"
                 continue
-            is_array = dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce)
+            is_array = dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce | pg.LastState)
             if is_array and not self.same_iteration(dependency):
                 yield f"{dependency.value} would need scratch memory, which the device lacks"
 

@@ -62,7 +62,7 @@ _LONG_SUM = 256
 
 
 def _folded_axes(step: pg.Loop) -> set[Symbol]:
-    if isinstance(step, pg.Reduce | pg.Product):
+    if isinstance(step, pg.Reduce | pg.LastState | pg.Product):
         return set(ix.axes(len(step.reduced), len(step.extents) - len(step.reduced)))
     if isinstance(step, pg.Scan):
         return {ix.axis(step.dim)}
@@ -176,14 +176,14 @@ def make_nest(step: pg.Loop, program: pg.Program) -> Nest:
         (node for node in nodes if isinstance(node, ex.Load)), key=lambda load: -len(ix.linear(load.at[0])[0])
     )
     reads = tuple(load.at[0] for load in loads)
-    ranked = reads + writes if isinstance(step, pg.Reduce | pg.Scatter) else writes
+    ranked = reads + writes if isinstance(step, pg.Reduce | pg.LastState | pg.Scatter) else writes
     indices = (*ranked, *reads, *(index for node in nodes if not isinstance(node, ex.Load) for index in node.indices))
     roles = dict.fromkeys(folded, _FOLDED)
     if isinstance(step, pg.Product):
         roles[ix.axis(column_of(step, program.strides))] = _COLUMNS
     loops = tuple(_Axis(ix.axis(k), extent, roles.get(ix.axis(k), _FREE)) for k, extent in enumerate(extents))
     splits = not isinstance(step, pg.Product) or step.by_rows
-    in_order = isinstance(step, pg.Scan | pg.Scatter | pg.Product)
+    in_order = isinstance(step, pg.Scan | pg.LastState | pg.Scatter | pg.Product)
     (split, split_extents, merged), new_extents, count, by_speed = _arrange(
         loops, indices, len(ranked), in_order, splits, tuple(program.hints.items())
     )

@@ -2,7 +2,8 @@
 
     body.py          the steps of one iteration, less those that are dead or the same every time
     over_time.py     a step for all iterations at once
-    scans.py         a loop whose state is updated element by element: all of it leaves, and the state becomes a Scan
+    scans.py         a loop over independent rows: all of it leaves, and its state becomes a Scan
+    cycles.py        the combiner of that Scan
     stepwise.py      any other: products with weights leave, and the rest runs step by step, as an `ir.loops.LOOP`
 """
 

@@ -90,15 +90,15 @@ class OverTime:
         layout = ix.dense_strides(shape, [*order[:place], 0, *order[place:]])
         return new_value(self.b, like.name, dtype or like.dtype, shape, like.device, layout)  # type: ignore[arg-type]
 
-    def _fill(self, step: pg.Step, like: ex.Value, x: Array) -> None:
-        self.b.steps.append(pg.Map(value := self.new(like, [x]), x.expr, origins=step.origins))
+    def fill(self, origins: tuple[pg.Origin, ...], like: ex.Value, x: Array) -> None:
+        self.b.steps.append(pg.Map(value := self.new(like, [x]), x.expr, origins=origins))
         self.arrays[like] = Array.of(value)
 
     def add(self, step: pg.Step) -> None:
         """All that it reads of the body must be here already."""
         self.writers |= dict.fromkeys(step.writes, step)
         if isinstance(step, pg.Map):
-            self._fill(step, step.output, self.of(Array(step.extents, step.body)))
+            self.fill(step.origins, step.output, self.of(Array(step.extents, step.body)))
         elif isinstance(step, pg.Folding):
             states = [self.of(Array(step.extents, x)) for x in step.body]
             outputs = tuple(self.new(value, states) for value in step.outputs)
@@ -123,7 +123,7 @@ class OverTime:
         total = product.widen() * call.kwargs.get("alpha", 1)
         for addend in start:
             total += self.of(addend.expand(call.results.shape)).widen() * call.kwargs.get("beta", 1)
-        self._fill(call, call.results, total.to(product.dtype))
+        self.fill(call.origins, call.results, total.to(product.dtype))
 
     def _rows_times(self, call: pg.Extern, rows: Array, matrix: Array) -> Array:
         product = self._product(call, rows.reshape((ix.mul(*rows.shape[:2]), rows.shape[2])), matrix)

@@ -59,7 +59,8 @@ def accesses_of(step: pg.Step) -> Accesses | None:
         reads = [*step.loads, ex.Load(step.base, step.at)]
         return Accesses(step.domain, reads, [ex.Load(step.output, step.at)])
     if isinstance(step, pg.Loop):
-        return Accesses(step.extents, step.loads, _whole_results(step), getattr(step, "dim", None))
+        whole = len(step.extents) - 1 if isinstance(step, pg.LastState) else getattr(step, "dim", None)
+        return Accesses(step.extents, step.loads, _whole_results(step), whole)
     if not isinstance(step, pg.Extern) or step.reveals or step.aliases or step.updates:
         return None
     if not all(x.strides is not None for x in step.args if isinstance(x, pg.Ref)):

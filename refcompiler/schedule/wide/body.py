@@ -16,7 +16,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
-from refcompiler.ir.combiner import Combiner
+from refcompiler.ir.combiner import Combiner, Recurrence
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.loops import POSITION, SIZE, Window, loop_over
@@ -153,7 +153,7 @@ class _Body:
                 step.combiner,
                 origins=step.origins,
             )
-        idle = (ex.const(0, x.dtype) for x in step.body) if isinstance(step, pg.Scan) else step.combiner.identity
+        idle = (ex.const(0, x.dtype) for x in step.body) if isinstance(step.combiner, Recurrence) else step.combiner.identity
         states = zip(step.body, idle, strict=True)
         body = tuple(ex.guarded(has_row, rewrite(state), otherwise) for state, otherwise in states)
         step = replace(step, outputs=tuple(map(self._chunk, step.outputs)), body=body)
