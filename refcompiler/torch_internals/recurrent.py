@@ -12,11 +12,12 @@ from torch._dynamo import exc
 from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable
 from torch._higher_order_ops import utils as higher_order_utils
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op, generic_associative_scan
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 from unittest import mock
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
-from refcompiler.torch_internals.values import example, replacing_composites
+from refcompiler.torch_internals.values import example, is_fake, replacing_composites
 
 __all__ = ["associative_scan_of_slices"]
 
@@ -54,6 +55,9 @@ def _shaped_like_its_results(network: Callable[..., Any], x: torch.Tensor, *argu
 
 def associative_scan_of_slices(combine: Callable[..., Any], xs: Sequence[torch.Tensor], fixed: Sequence[Any]) -> Any:
     """The node for a scan in "generic" mode, whose combiner takes one slice of each side."""
+    if all(map(is_fake, xs)) and get_proxy_mode() is None:  # Dynamo needs only the types of its results
+        firsts = [x[0] for x in xs]
+        return tuple(y.expand(x.shape).contiguous() for x, y in zip(xs, combine(*firsts, *firsts, *fixed), strict=True))
     batched = torch.vmap(lambda *slices: list(combine(*slices, *fixed)))
     return tuple(generic_associative_scan(batched, list(xs)))
 
@@ -81,12 +85,12 @@ class _AssociativeScan(UserFunctionVariable):
         given = dict(zip(("combine_fn", "xs", "dim", "reverse", "combine_mode"), args, strict=False)) | kwargs
         if "combine_mode" not in given or given["combine_mode"].as_python_constant() != "generic":
             return super().call_function(tx, args, kwargs)
-        # Dynamo would trace the combiner a second time, to refuse one that is not pointwise.
-        with mock.patch.object(higher_order_utils, "_maybe_fake_tracing", lambda *_, **__: _NO_OPS):
-            results = UserFunctionVariable(_as_one_operator).call_function(tx, args, kwargs)
-        graph = tx.output.current_tracer.graph
-        next(node for node in reversed(graph.nodes) if node.target is associative_scan_op).target = associative_scan_of_slices
-        return results
+        with (
+            # Dynamo would trace the combiner a second time, to refuse one that is not pointwise.
+            mock.patch.object(higher_order_utils, "_maybe_fake_tracing", lambda *_, **__: _NO_OPS),
+            mock.patch.object(torch.ops.higher_order, "associative_scan", associative_scan_of_slices),
+        ):
+            return UserFunctionVariable(_as_one_operator).call_function(tx, args, kwargs)
 
 
 RULES = {associative_scan: _AssociativeScan, **{getattr(torch, name): _Network for name in _NETWORKS}}

@@ -12,12 +12,13 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.fuzz import aliasing, edges, engines, products, tiles, tilings
+from tests.fuzz import aliasing, edges, engines, loops, products, tiles, tilings
 
 CHECKS = {
     "engines": engines.check,
     "edges": edges.check,
     "products": products.check,
+    "loops": loops.check,
     "tilings": tilings.check,
     "tiles": tiles.check,
     "aliasing": aliasing.check,

@@ -269,11 +269,12 @@ def observe(program, fn, call, exact=False):
     torch.manual_seed(program.seed)
     outputs, numbers = fn(*inputs), torch.Generator().manual_seed(program.seed)
     incoming = [torch.randint(-4, 5, x.shape, generator=numbers).to(x.dtype) / 4 for x in outputs]
-    gradients = torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True) if leaves else ()
+    live = [(x, gradient) for x, gradient in zip(outputs, incoming, strict=True) if x.requires_grad]
+    gradients = torch.autograd.grad([x for x, _ in live], leaves, [x for _, x in live], materialize_grads=True) if live else ()
     return [x.detach() for x in (*outputs, *gradients)], layout_of(outputs)
 
 
-def _compare(program, got, want, exact):
+def compare(program, got, want, exact):
     assert got[1] == want[1], f"storage sharing and strides are {got[1]}, and in eager {want[1]}"
     for number, (x, y, true) in enumerate(zip(got[0], want[0], exact[0], strict=True)):
         assert (x.dtype, x.shape) == (y.dtype, y.shape), f"result {number} is {x.dtype}{list(x.shape)}"
@@ -298,7 +299,7 @@ def check(seed):
         try:
             with counted_as_wide(program.chains) if program.is_wide else contextlib.nullcontext():
                 got = observe(program, compiled, call)
-            _compare(program, got, want, exact)
+            compare(program, got, want, exact)
         except Exception as error:
             raise AssertionError(f"seed {seed} fails in call {call} with {program}\n{error}") from error
     return AGREES
