@@ -57,6 +57,7 @@ class Cpu(Device):
             packs_operands=True,
             generates_attention=True,
             batches=True,
+            recurrences=True,
             most_depthwise_taps=16,
             most_depthwise_gradient_taps=49,
             smallest_wide_matrix=TUNING.smallest_wide_matrix,

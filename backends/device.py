@@ -63,6 +63,8 @@ class Capabilities:
     shortest_piece: int = 2048
     fewest_pieces: int = 8
     splits_scans: bool = False
+    # Whether a `Fold` can take its elements one at a time and in order, as a `Recurrence` needs.
+    recurrences: bool = False
     # Whether a kernel can reduce across each part of its rows, which leaves little for a second kernel to do.
     shared_rows: bool = False
     # The most results of a reduction across rows, in either of those ways.

@@ -1,4 +1,4 @@
-"""Attention, other wide matrices, and products with narrow weights: the programs in which our kernels multiply.
+"""Attention, other wide matrices, loops, and products with narrow weights.
 
 Each entry of `GPU_PRODUCTS` is called as those of `PROGRAMS` are.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.attention_forms import HEADS, VARIANTS, spelled
+from benchmarks.loop_programs import LOOP_PROGRAMS
 from benchmarks.programs import Maker, Program
 from benchmarks.wide_programs import WIDE_PROGRAMS, attention_with_sinks
 from benchmarks.workload import Workload
@@ -73,6 +74,7 @@ def _attention(spelling: str, variant: str, size: int, dtype: torch.dtype, backw
     return Program(partial(attention, spelling, variant, size), dtype, backward)
 
 
+_BY_CUDNN = "lstm_", "gru_train", "gru_small_batch"
 GPU_PRODUCTS: dict[str, Callable[..., Workload]] = {
     **{f"flex_{each}": _attention("flex", each, 64, torch.bfloat16, backward=False) for each in VARIANTS[1:]},
     **{f"flex_{each}_train": _attention("flex", each, 64, torch.bfloat16) for each in VARIANTS[1:]},
@@ -86,6 +88,7 @@ GPU_PRODUCTS: dict[str, Callable[..., Workload]] = {
     **{f"wide_{name}": program for name, program in WIDE_PROGRAMS.items()},
     "wide_language_model_loss_bf16": replace(WIDE_PROGRAMS["language_model_loss"], dtype=torch.bfloat16),
     "wide_attention_with_sinks_train": Program(attention_with_sinks, torch.bfloat16, backward=True),
+    **{f"loop_{name}": program for name, program in LOOP_PROGRAMS.items() if not name.startswith(_BY_CUDNN)},
     "linear_bf16_weights": Program(partial(narrow_weights, "bf16", 4)),
     **{
         f"linear_{kind}_{rows}_rows": Program(partial(narrow_weights, kind, rows), torch.bfloat16)

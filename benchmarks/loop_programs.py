@@ -88,7 +88,9 @@ def discounted_returns(make: Maker) -> Workload:
         return scan(step, torch.zeros_like(rewards[0]), (rewards, goes_on), reverse=True)[1]
 
     shape = make.sizes(1000, 256, small=(30, 20), large=(1000, 16384))
-    return Workload(program, (make.variable(*shape), (make.constant(*shape) < 2).to(make.dtype)), make.cotangent(*shape))
+    return Workload(
+        program, (make.variable(*shape), (make.constant(*shape) < 2).to(make.dtype)), make.cotangent(*shape)
+    )
 
 
 def advantages(make: Maker) -> Workload:

@@ -89,7 +89,8 @@ def _combiner(combiner: Combiner) -> str:
     if not isinstance(combiner, Recurrence):
         return combiner.name
     w = ExprWriter(combiner.update)
-    return f"({', '.join([w.exprs(combiner.previous), 'first', *map(w.expr, combiner.inputs)])} -> {w.exprs(combiner.update)})"
+    parameters = [w.exprs(combiner.previous), "first", *map(w.expr, combiner.inputs)]
+    return f"({', '.join(parameters)} -> {w.exprs(combiner.update)})"
 
 
 def _argument(x: Any) -> str:
@@ -119,7 +120,8 @@ def format_step(step: pg.Step) -> str:
             loops = _loops(step.reduced, len(step.output.shape))
             return f"{targets} = dot{' by rows' * step.by_rows} over {loops} of {w.exprs(step.exprs)}"
         case pg.Scan():
-            return f"{targets} = running {_combiner(step.combiner)} {'back ' * step.reverse}along i{step.dim} of {w.exprs(step.body)}"
+            way = f"{'back ' * step.reverse}along i{step.dim}"
+            return f"{targets} = running {_combiner(step.combiner)} {way} of {w.exprs(step.body)}"
         case pg.Scatter():
             update = f"[{', '.join(map(w.index, step.at))}] {step.combiner.name if step.combiner else ''}="
             condition = "" if step.condition is ex.TRUE else f" if {w.expr(step.condition)}"

@@ -258,7 +258,7 @@ def sums_a_window(step: Step) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Scan(Folding):
-    """Each output element combines the body over all positions up to its own along `dim`, from the first or the last."""
+    """Each output element combines the body over all positions up to its own along `dim`, from one end."""
 
     dim: int
     reverse: bool = False

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzz import aliasing, edges, engines, products, tiles, tilings
+from tests.fuzz import aliasing, edges, engines, loops, products, tiles, tilings
 from tests.fuzz.generator import AGREES, UPSTREAM
 
 
@@ -26,6 +26,11 @@ def test_eager_accepts_nearly_all_calls_that_have_the_right_shapes(kind):
 def test_products_are_as_close_to_float64_as_eagers(seed):
     pytest.importorskip("triton")
     assert products.check(seed) == AGREES
+
+
+def test_loops_are_as_close_to_float64_as_eagers():
+    pytest.importorskip("triton")
+    assert {loops.check(seed) for seed in range(8)} == {AGREES}
 
 
 def test_every_tiling_agrees_with_eager():

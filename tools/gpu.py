@@ -46,6 +46,7 @@ STAGES = {
     "back-end": Stage(0.2, tests=_BACK_END),
     "attention": Stage(0.4, suite="gpu", words=("flex_", "written_", "linear_")),
     "wide": Stage(0.5, suite="gpu", words=("wide_",)),
+    "loops": Stage(0.5, suite="gpu", words=("loop_",)),
     "tests": Stage(0.4, tests=("tests",)),
     "conformance": Stage(0.4, conformance=("opinfo", "autocast", "gradients"), most_workers=8),
     "schedules": Stage(0.5, suite="gpu", words=("norm_bf16", "sums_bf16", "entropy_bf16", "cumsum", "adamw")),

@@ -34,7 +34,9 @@ def counts_upwards(state: Sequence[ex.Expr], axes: Sequence[ix.Symbol]) -> bool:
 def combine(
     w: ExpressionWriter, combiner: Combiner, a: Sequence[Code], b: Sequence[Code], block: Block, in_order: bool = False
 ) -> list[Code]:
-    variables = [[ex.Var(w.fresh("state"), dtype) for dtype in side] for side in (combiner.dtypes, combiner.element_dtypes)]
+    variables = [
+        [ex.Var(w.fresh("state"), dtype) for dtype in side] for side in (combiner.dtypes, combiner.element_dtypes)
+    ]
     for var, code in zip(variables[0] + variables[1], [*a, *b], strict=True):
         block.known[var] = code._replace(block=block)
     return [w.write(expr, block) for expr in (combiner.extend if in_order else combiner.combine)(*variables)]

@@ -78,7 +78,12 @@ _this_thread = _ThisThread()
 
 
 def batch(
-    entries: Sequence[BatchEntry], tensors: int, scalars: str, workspace: int, fail: Callable[[int, int], None], repeat: Repeat | None = None
+    entries: Sequence[BatchEntry],
+    tensors: int,
+    scalars: str,
+    workspace: int,
+    fail: Callable[[int, int], None],
+    repeat: Repeat | None = None,
 ) -> Launcher:
     """Writes the table that `run_batch` in threads.h reads."""
     threads = tensors + len(scalars)

@@ -75,6 +75,7 @@ class _TritonDevice(Device):
             shortest_split=8192,
             fewest_pieces=self.target.programs // self.target.processors,
             splits_scans=True,
+            recurrences=True,
             matrix_units=True,
             shared_rows=True,
             widest_cross_row_result=self.target.longest_held_row,

@@ -53,9 +53,7 @@ def _calls_its_body(node: fx.Node) -> bool:
 
 
 class _GraphLowering:
-    def __init__(
-        self, module: fx.GraphModule, name: str, targets: Targets, b: Builder, declined: Declined
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, name: str, targets: Targets, b: Builder, declined: Declined) -> None:
         self.module, self.name, self.targets, self.declined = module, name, targets, declined
         self.env: generate.Env = {}
         self.b = b
@@ -98,7 +96,9 @@ class _GraphLowering:
             return False
         tensors = [x for x in pg.flat(internals.example([node.args[1:], node])) if isinstance(x, torch.Tensor)]
         targets = [(self.targets(x.device), x) for x in tensors]
-        is_taken = all(target and library.is_plain(x) and x.dtype in target.capabilities.dtypes for target, x in targets)
+        is_taken = all(
+            target and library.is_plain(x) and x.dtype in target.capabilities.dtypes for target, x in targets
+        )
         return is_taken and origin_of(node) not in self.declined
 
     def _inputs(self, nodes: list[fx.Node]) -> tuple[Any, ...]:
@@ -158,7 +158,9 @@ class _GraphLowering:
         if op is operator.getitem:
             return env[node.args[0]][node.args[1]]  # type: ignore[index]
         if self._is_a_generated_loop(node):
-            return loops.lower_loop(b, self._in_line, node, fx.node.map_arg(node.args, env.__getitem__))
+            devices = (self.targets(x.device) for x in traced)
+            scans = all(device and device.capabilities.recurrences for device in devices)
+            return loops.lower_loop(b, self._in_line, node, fx.node.map_arg(node.args, env.__getitem__), scans)
         if op is internals.USER_KERNEL_ON_COPIES:
             return self.user_kernels.launch(node)
         if (whole := self.user_kernels.put_back(node)) is not None:

@@ -24,9 +24,13 @@ aten = torch.ops.aten
 _COSTLY = (aten.mm.default, aten.addmm.default, aten.convolution.default)
 
 
-def expanded_states(joint: fx.Graph, results: list[Any], cheap: Collection[Any], targets: Targets) -> Iterator[set[fx.Node]]:
+def expanded_states(
+    joint: fx.Graph, results: list[Any], cheap: Collection[Any], targets: Targets
+) -> Iterator[set[fx.Node]]:
     """Each such loop of the forward, whose `results` are given, with the expanded values before and after it."""
-    loops = [node for node in joint.find_nodes(op="call_function", target=internals.LOOP) if _is_a_candidate(node, targets)]
+    loops = [
+        node for node in joint.find_nodes(op="call_function", target=internals.LOOP) if _is_a_candidate(node, targets)
+    ]
     forward = ancestors(results) if loops else set()
     for loop in filter(forward.__contains__, loops):
         size, nodes = max(map(size_of, [loop, *loop.all_input_nodes])), [loop]

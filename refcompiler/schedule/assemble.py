@@ -61,7 +61,9 @@ class _Assembler:
             return self.inner.append(self.group.inner_extents[nest])
         earliest = 0
         for dependency in (d for d in self.group.dependencies if d.later is nest):
-            finishes_late = dependency.value and isinstance(dependency.earlier.step, pg.Reduce | pg.LastState | pg.Product)
+            finishes_late = dependency.value and isinstance(
+                dependency.earlier.step, pg.Reduce | pg.LastState | pg.Product
+            )
             waits = finishes_late or not self.group.same_iteration(dependency)
             earliest = max(earliest, self.phase[dependency.earlier] + bool(waits))
         if isinstance(nest.step, pg.Scan):
@@ -184,7 +186,9 @@ class _Assembler:
 
     def _inner_position(self, phase: int) -> Index:
         inner = self.inner[phase]
-        return self._in_direction(phase, ix.flatten(ix.axes(len(inner), len(self.group.outer)), ix.dense_strides(inner)))
+        return self._in_direction(
+            phase, ix.flatten(ix.axes(len(inner), len(self.group.outer)), ix.dense_strides(inner))
+        )
 
     def kernel(self) -> tuple[kn.Kernel, list[ex.Value]]:
         for nest in self.nests:

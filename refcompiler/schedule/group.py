@@ -283,7 +283,9 @@ class Group:
                 if dependency.earlier in looped:
                     yield "an input would be overwritten before it is read again"
                 continue
-            is_array = dependency.earlier in looped and not isinstance(dependency.earlier.step, pg.Reduce | pg.LastState)
+            is_array = dependency.earlier in looped and not isinstance(
+                dependency.earlier.step, pg.Reduce | pg.LastState
+            )
             if is_array and not self.same_iteration(dependency):
                 yield f"{dependency.value} would need scratch memory, which the device lacks"
 

@@ -63,7 +63,7 @@ class _Selector(Editor):
         self.maps = {step.output: step for step in program.steps if isinstance(step, pg.Map)}
         calls = (step for step in program.steps if isinstance(step, pg.Extern) and step.op.path in MATMULS)
         sizes = [self.typical(*matmul_sizes(call)) for call in calls]
-        self.are_small = boundary.is_step or len(sizes) >= _SEVERAL and max(sizes) in _SMALL
+        self.are_small = boundary.is_step or (len(sizes) >= _SEVERAL and max(sizes) in _SMALL)
         totals = set(program.storage.values()).intersection(program.inputs if boundary.is_chunk else ())
         self.shares = {x for step in self.maps.values() if totals.intersection(step.reads) for x in step.reads}
         self.on_trial: dict[pg.Extern, list[pg.Step]] = {}

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo import exc
@@ -14,7 +15,6 @@ from torch._higher_order_ops import utils as higher_order_utils
 from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op, generic_associative_scan
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
-from unittest import mock
 
 from refcompiler.torch_internals.runtime import any_autocast_enabled
 from refcompiler.torch_internals.values import example, is_fake, replacing_composites

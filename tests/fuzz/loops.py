@@ -52,10 +52,16 @@ class LoopProgram(ProductProgram):
         self.lines, self.inputs, self.outputs, self.extreme = [], {}, [], None
         self.dtype = self.pick(*[torch.float32] * 6, torch.float64, torch.bfloat16)
         self.trains, self.dynamic, self.is_wide = self.chance(0.7), self.chance(0.15), self.chance(0.3)
-        self.sizes = {"M": self.pick(1, 2, 5, 6, 7, 9, 12), "B": self.pick(1, 2, 3, 9, 20), "D": self.pick(1, 2, 3, 8, 17, 32)}
+        self.sizes = {
+            "M": self.pick(1, 2, 5, 6, 7, 9, 12),
+            "B": self.pick(1, 2, 3, 9, 20),
+            "D": self.pick(1, 2, 3, 8, 17, 32),
+        }
         self.time = self.pick(0, 0, 1, 2)
         self.has_eagers_layout = False
-        self.pick(*[self.python_loop] * 5, *[self.scanned] * 3, self.associative, self.mapped, self.conditional, self.network)()
+        self.pick(
+            *[self.python_loop] * 5, *[self.scanned] * 3, self.associative, self.mapped, self.conditional, self.network
+        )()
         body = "".join(f"    {line}\n" for line in self.lines)
         self.source = f"def program({', '.join(self.inputs)}):\n{body}    return [{', '.join(self.outputs)}]\n"
         self.emulate = self.chance(0.2)
@@ -127,7 +133,10 @@ class LoopProgram(ProductProgram):
         length, xs, starts = self.sizes["M"], [self.sequence() for _ in range(self.pick(1, 1, 2))], self.states()
         states, before = [f"h{k}" for k in range(len(starts))], ":, " * self.time
         self.add(f"{', '.join(states)}, = {', '.join(starts)},", "ys, total = [], 0")
-        self.add(f"filled = {self.pick(f'torch.zeros_like({xs[0]})', f'{xs[0]} * 2')}", f"pieces = {xs[0]}.unbind({self.time})")
+        self.add(
+            f"filled = {self.pick(f'torch.zeros_like({xs[0]})', f'{xs[0]} * 2')}",
+            f"pieces = {xs[0]}.unbind({self.time})",
+        )
         self.add("counter = torch.zeros_like(h0).detach()")
         ways = [f"{{}}[{before}t]"] * 3 + [f"{{}}.select({self.time}, t)", "pieces[t]", f"{{}}[{before}t - 1]"]
         ways += [f"{{}}[{before}t : t + 2].sum({self.time})", f"{{}}[{before}-t - 1]", f"({{}}[{before}t] + t / 7)"]
@@ -141,7 +150,12 @@ class LoopProgram(ProductProgram):
         self.add(f"for t in {self.pick(f'range(1, {length - 1})', f'range({length - 2}, 0, -1)')}:")
         joined = [f"torch.stack({self.pick('ys', 'ys', 'ys[::-1]', 'ys[1:]', '[h0, *ys]')}, {self.pick(0, 1, -1)})"]
         endings = {
-            f"ys.append({self.pick('y', 'y', 'h0', 's0')})": [*joined, f"torch.cat(ys, {self.pick(0, 1)})", "sum(ys)", "ys[2] * 1"],
+            f"ys.append({self.pick('y', 'y', 'h0', 's0')})": [
+                *joined,
+                f"torch.cat(ys, {self.pick(0, 1)})",
+                "sum(ys)",
+                "ys[2] * 1",
+            ],
             f"filled[{before}t] = {self.pick('y', 'h0', 'y[0]')}": ["filled"],
             self.pick("total += y.sum()", "total = total + y"): ["total"],
             "counter.add_(y.detach())": ["counter"],
@@ -181,10 +195,16 @@ class LoopProgram(ProductProgram):
         combined = "[p[0] * q[0], q[0] * p[1] + q[1]]"
         if kind == 0 and not is_long:
             rates = self.new("w", [8])
-            a, b, ending = f"({a}[..., None] * -{rates}.square()).exp()", f"{b}[..., None] * {rates}", f"(ys[1] @ {rates})"
+            a, b, ending = (
+                f"({a}[..., None] * -{rates}.square()).exp()",
+                f"{b}[..., None] * {rates}",
+                f"(ys[1] @ {rates})",
+            )
         elif kind == 1:
             combined = "[torch.logaddexp(p[0], q[0]), p[1] * 1]"
-        self.add(f"ys = associative_scan(lambda p, q: {combined}, [{a}, {b}], {self.time}, {self.chance(0.4)}, 'generic')")
+        self.add(
+            f"ys = associative_scan(lambda p, q: {combined}, [{a}, {b}], {self.time}, {self.chance(0.4)}, 'generic')"
+        )
         self.keep(ending, *["ys[0]"] * (kind > 0))
 
     def conditional(self):
@@ -211,7 +231,9 @@ class LoopProgram(ProductProgram):
             weights += [self.new("w", shape, scale=0.3, dense=True) for shape in shapes]
         h, c = (self.new("start", [layers * directions, "B", size], dense=True) for size in (out, width))
         settings = f"{has_biases}, {layers}, {self.pick(0.0, 0.0, 0.25)}, True, {directions == 2}, {self.time == 1}"
-        self.add(f"ys = torch.{kind}({x}, {f'[{h}, {c}]' if kind == 'lstm' else h}, [{', '.join(weights)}], {settings})")
+        self.add(
+            f"ys = torch.{kind}({x}, {f'[{h}, {c}]' if kind == 'lstm' else h}, [{', '.join(weights)}], {settings})"
+        )
         self.keep("ys[0]", "ys[1]", "ys[-1] * 2")
 
 
@@ -223,7 +245,10 @@ def check(seed):
     for call in range(1 + program.dynamic):
         want, exact = (observe(program, program.function(), call, exact) for exact in (False, True))
         try:
-            with mock.patch.object(rolling, "FEWEST_ROUNDS", 5), counted_as_wide() if program.is_wide else contextlib.nullcontext():
+            with (
+                mock.patch.object(rolling, "FEWEST_ROUNDS", 5),
+                counted_as_wide() if program.is_wide else contextlib.nullcontext(),
+            ):
                 got = observe(program, compiled, call)
             compare(program, (got[0], got[1] if program.has_eagers_layout else want[1]), want, exact)
         except Exception as error:

@@ -270,7 +270,9 @@ def observe(program, fn, call, exact=False):
     outputs, numbers = fn(*inputs), torch.Generator().manual_seed(program.seed)
     incoming = [torch.randint(-4, 5, x.shape, generator=numbers).to(x.dtype) / 4 for x in outputs]
     live = [(x, gradient) for x, gradient in zip(outputs, incoming, strict=True) if x.requires_grad]
-    gradients = torch.autograd.grad([x for x, _ in live], leaves, [x for _, x in live], materialize_grads=True) if live else ()
+    gradients = (
+        torch.autograd.grad([x for x, _ in live], leaves, [x for _, x in live], materialize_grads=True) if live else ()
+    )
     return [x.detach() for x in (*outputs, *gradients)], layout_of(outputs)
 
 

@@ -31,7 +31,11 @@ def join_stacks(items: Mapping[fx.Node, tuple[fx.Node, int]]) -> None:
     for join in dict.fromkeys(user for node in items for user in node.users if is_a_join(user)):
         if join.target is not _joined:
             result = internals.example(join)
-            how = _dim_of(join) % result.dim(), internals.called_name(join) == "stack", internals.layout_of(result).order
+            how = (
+                _dim_of(join) % result.dim(),
+                internals.called_name(join) == "stack",
+                internals.layout_of(result).order,
+            )
             join.op, join.target, join.args, join.kwargs = "call_function", _joined, (join.args[0], *how), {}
         pieces: list[Any] = []
         for node in join.args[0]:  # type: ignore[union-attr]

@@ -3,8 +3,8 @@
 The step is cut into a forward and a backward as any graph is. What it saves is stacked, and its gradient is a second
 loop, which runs the other way:
 
-    for t:  h, y[t], saved[t] = forward(h, x[t], w)       for t, reversed:  dh, dx[t], dw_t = backward(dh, dy[t], saved[t])
-                                                                            dw += dw_t
+    for t:            h, y[t], saved[t] = forward(h, x[t], w)
+    for t, reversed:  dh, dx[t], share = backward(dh, dy[t], saved[t], w);  dw += share
 """
 
 from __future__ import annotations
@@ -99,7 +99,9 @@ class _Loop(torch.autograd.Function):
             return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
 
         carries, sequences, fixed = (list(map(value_of, sources)) for sources in step.operands)
-        orders = (internals.layout_of(x).order for x in internals.example(step.graph.graph.find_nodes(op="placeholder")))
+        orders = (
+            internals.layout_of(x).order for x in internals.example(step.graph.graph.find_nodes(op="placeholder"))
+        )
         carries = list(map(in_order, carries, orders))
         results = internals.record_loop(step.graph, carries, sequences, fixed, length, not reverse, step.sums)
         found = dict(zip(step.gradient_of, results, strict=True))

@@ -61,7 +61,7 @@ def _is_a_flip(node: Any) -> bool:
 
 
 def _without_flips(node: Any, kind: str) -> bool:
-    """PyTorch reverses a loop by flipping its sequences and its results. If this is such a one, it loses those flips."""
+    """PyTorch reverses a loop by flipping its sequences and its results. Such a loop loses those flips here."""
     place, carries = (2, len(node.args[1])) if kind == "scan" else (1, 0)
     if any(user.target is not operator.getitem for user in node.users):
         return False
@@ -136,7 +136,7 @@ def _for_many(step: Step, batched: int, fixed: int) -> Step:
 
 
 def _in_pieces(looper: Looper, step: Step, xs: Tensors, fixed: Sequence[Any], pieces: int) -> list[torch.Tensor]:
-    """Scans all the pieces side by side, then their totals, and combines each element with the total before its piece."""
+    """Scans the pieces side by side, then their totals, and combines each element with the total before its piece."""
     length, count, device = xs[0].shape[0], len(xs), xs[0].device
     run = (length + 1) // pieces + 1
     spare = run * pieces - length  # they come first, where a restart leaves no trace of them

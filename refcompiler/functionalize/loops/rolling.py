@@ -101,7 +101,7 @@ class Loop:
             others = [x.base for j, x in rounds.stores.items() if j != number] + [*initial, *rounds.fixed]
             if abs(store.stride) < store.width or any(memory(store.base) & memory(node) for node in others):
                 raise Unlike
-        # What the last round computes only for a next one has no gradient. In a loop it would have zeros, times anything.
+        # What the last round computes only for a next one has no gradient. A loop would give it 0, and 0 * inf is NaN.
         passed_on = (rounds.columns[carry.next] for carry in rounds.carries.values() if isinstance(carry.next, int))
         if any(getattr(example(column[-1]), "requires_grad", False) and not column[-1].users for column in passed_on):
             raise Unlike
@@ -212,7 +212,10 @@ def roll(
             like = example(nodes[0])
             stack = add(operator.getitem, (results, place), nodes[0], internals.example_stack(like, len(rounds.rounds)))
             numbers = (loop.inside[node][0] for node in nodes)
-            items |= {node: (stack, len(rounds.rounds) - 1 - k if reverse else k) for node, k in zip(nodes, numbers, strict=True)}
+            items |= {
+                node: (stack, len(rounds.rounds) - 1 - k if reverse else k)
+                for node, k in zip(nodes, numbers, strict=True)
+            }
         join_stacks(items)
         unbound: dict[fx.Node, fx.Node] = {}
         for node, (stack, position) in items.items():
@@ -234,7 +237,10 @@ def _step_of(loop: Loop) -> fx.GraphModule:
     for node in rounds.graph.nodes:
         if node.op != "placeholder":
             names[node] = graph.node_copy(node, names.__getitem__)
-    results = [*map(rounds.next_of, rounds.carries.values()), *(rounds.made[j] for j in (*loop.stacked, *rounds.stores))]
+    results = [
+        *map(rounds.next_of, rounds.carries.values()),
+        *(rounds.made[j] for j in (*loop.stacked, *rounds.stores)),
+    ]
     graph.output([names[node] for node in results])
     return fx.GraphModule(torch.nn.Module(), graph)
 

@@ -204,7 +204,10 @@ class Rounds:
             raise Unlike
         if (key := parts._replace(index=())) not in self.slices:
             self.slices[key] = node = self._input(parts.base.name)
-            self.sequences[node] = Later(functools.partial(key.over_time, rounds=len(self.rounds)), (parts.base,)), parts.stride < 0
+            self.sequences[node] = (
+                Later(functools.partial(key.over_time, rounds=len(self.rounds)), (parts.base,)),
+                parts.stride < 0,
+            )
         return self.slices[key]
 
     def _read(self, parts: Parts, column: Sequence[fx.Node], number: int | None) -> fx.Node:
@@ -221,7 +224,9 @@ class Rounds:
             raise Unlike
         if lag > 0:
             starts = (parts.start + k * parts.stride for k in range(lag))
-            return self._earlier(place, [Later(torch.narrow, (parts.base, parts.dim, at, parts.width)) for at in starts])
+            return self._earlier(
+                place, [Later(torch.narrow, (parts.base, parts.dim, at, parts.width)) for at in starts]
+            )
         if lag == 0 and place < number:
             return self.made[place]
         # It has its old value, until the store. A view of it that lasts longer would see the new one.

@@ -67,7 +67,9 @@ def trace_step(tracer: Tracer, step: Step, carries: Any, sequences: Any, fixed: 
                 return None
             before = [x.requires_grad for x in given[:count]]
             after = [had or x.requires_grad for had, x in zip(before, results, strict=False)]
-            given[:count] = [internals.dense_like(x).requires_grad_(has) for x, has in zip(results, after, strict=False)]
+            given[:count] = [
+                internals.dense_like(x).requires_grad_(has) for x, has in zip(results, after, strict=False)
+            ]
             if before == after:
                 break
         graph, convention = tracer.trace(_WithOwnResults(step), given)
@@ -140,9 +142,7 @@ class TracedStep:
         carried = [k for k in carries if k in live]
         for k in carried:
             tangents[k] = tangents.get(k) or _like(graph, graph.placeholder, f"unused_{k}", self.inputs[k])
-        results = [
-            gradients[k] if gradients[k] in reached else _zeros_like(graph, tangents[k]) for k in carried
-        ]
+        results = [gradients[k] if gradients[k] in reached else _zeros_like(graph, tangents[k]) for k in carried]
         stacked, summed = ([k for k in numbers if gradients[k] in reached] for numbers in (slices, fixed))
         graph.output_node().args = ([*results, *(gradients[k] for k in (*stacked, *summed))],)
         _drop_terms(graph, _following(graph, tangents.values()) - reached)

@@ -1,10 +1,10 @@
 """Lowers a loop. As much of it as can be leaves the loop, as ordinary steps with one more axis for time.
 
-    body.py          the steps of one iteration, less those that are dead or the same every time
-    over_time.py     a step for all iterations at once
-    scans.py         a loop over independent rows: all of it leaves, and its state becomes a Scan
-    cycles.py        the combiner of that Scan
-    stepwise.py      any other: products with weights leave, and the rest runs step by step, as an `ir.loops.LOOP`
+body.py          the steps of one iteration, less those that are dead or the same every time
+over_time.py     a step for all iterations at once
+scans.py         a loop over independent rows: all of it leaves, and its state becomes a Scan
+cycles.py        the combiner of that Scan
+stepwise.py      any other: products with weights leave, and the rest runs step by step, as an `ir.loops.LOOP`
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from refcompiler.lower.loops.scans import as_scans
 from refcompiler.lower.loops.stepwise import step_by_step
 
 
-
 def is_a_while_loop(node: fx.Node) -> bool:
     """One whose state is tensors alone, and whose condition is a tensor."""
     if getattr(node.target, "__name__", "") != "while_loop" or node.kwargs:
@@ -37,8 +36,11 @@ def is_a_while_loop(node: fx.Node) -> bool:
     return all(map(internals.is_plain, values)) and not internals.has_size_from_data(values)
 
 
-def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Sequence[Any]) -> list[Any]:
-    """`arguments` are what the node's have become. Returns an Array for each result that is used."""
+def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Sequence[Any], scans: bool) -> list[Any]:
+    """`arguments` are what the node's have become. Returns an Array for each result that is used.
+
+    `scans` says whether its device takes a `Recurrence`.
+    """
     origin, traced, mark = b.origin, node.meta["val"], len(b.steps)
     used = {user.args[1] for user in node.users if user.users}
     writer = BodyWriter(b, lower_graph)
@@ -50,7 +52,7 @@ def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Se
         body = write(*arguments, used)
     body = body.tidied(b, steps)
     b.origin = origin
-    arrays = as_scans(b, body) or step_by_step(b, body)
+    arrays = (scans and as_scans(b, body)) or step_by_step(b, body)
     made = {value for step in b.steps[mark:] for value in step.writes}
     results = [_as_traced(b, arrays[k], like, made) if k in arrays else None for k, like in enumerate(traced)]
     safety.require(b, {need for step in b.steps[mark:] for need in needs_of(step)}, [])

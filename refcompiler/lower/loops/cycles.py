@@ -116,7 +116,9 @@ class Cycle:
         summed = step.extents[len(at) :]
         if not all(type(size) is int for size in summed) or not 0 < math.prod(summed) <= _MOST_SCALARS:
             raise _Entangled
-        points = (ex.Rewriter(ex.at_indices((*at, *point)), self.rows) for point in itertools.product(*map(range, summed)))
+        points = (
+            ex.Rewriter(ex.at_indices((*at, *point)), self.rows) for point in itertools.product(*map(range, summed))
+        )
         states = [tuple(self._in_state(rewrite(x)) for x in step.exprs) for rewrite in points]
         if not isinstance(step, pg.Reduce):
             return states[0]
@@ -193,7 +195,9 @@ class Cycle:
         combiner, element = self._combined(time, reverse, self.previous * needs_previous)
         like = self._one_scalar_of_each_row(time)
         outputs = tuple(time.new(like, element, dtype) for dtype in combiner.dtypes)
-        time.b.steps.append(pg.Scan(outputs, combiner, tuple(x.expr for x in element), 0, reverse, origins=self._origins))
+        time.b.steps.append(
+            pg.Scan(outputs, combiner, tuple(x.expr for x in element), 0, reverse, origins=self._origins)
+        )
         count, leading = len(self.scalars), (time.length,)
         for carry, whole in self._wholes(outputs[:count], leading):
             time.fill(self._origins, carry.after, whole)
@@ -205,6 +209,8 @@ class Cycle:
 
     def _one_scalar_of_each_row(self, time: OverTime) -> ex.Value:
         like, split = self.carries[0].before, self.splits[0]
-        strides = [time.b.strides[like][dim] for dim, n in enumerate(like.shape) if dim not in split.unrolled and n != 1]
+        strides = [
+            time.b.strides[like][dim] for dim, n in enumerate(like.shape) if dim not in split.unrolled and n != 1
+        ]
         order = sorted(range(len(strides)), key=lambda dim: -time.typical(strides[dim]))
         return new_value(time.b, "state", like.dtype, self.rows, like.device, ix.dense_strides(self.rows, order))

@@ -1,8 +1,8 @@
 """Writes a step of a loop's body for all iterations at once, outside the loop. This is loop distribution.
 
-    for t:  y[i0] = tanh(x[i0] + bias[i0])      ->      y[i0, i1] = tanh(x[i0, i1] + bias[i1])
-    for t:  y = x @ w                           ->      y = x.flatten(0, 1) @ w
-    for t:  total += x.T @ g                    ->      total = x.flatten(0, 1).T @ g.flatten(0, 1)
+for t:  y[i0] = tanh(x[i0] + bias[i0])      ->      y[i0, i1] = tanh(x[i0, i1] + bias[i1])
+for t:  y = x @ w                           ->      y = x.flatten(0, 1) @ w
+for t:  total += x.T @ g                    ->      total = x.flatten(0, 1).T @ g.flatten(0, 1)
 """
 
 from __future__ import annotations
@@ -43,7 +43,9 @@ def _is_linear(node: ex.Expr, varying: Container[ex.Value]) -> bool:
     return (is_sum or isinstance(node, ex.Cast)) and all(_is_linear(x, varying) for x in node.operands)
 
 
-def summed_products(value: ex.Value, writers: Mapping[ex.Value, pg.Step], varying: Container[ex.Value]) -> list[pg.Step]:
+def summed_products(
+    value: ex.Value, writers: Mapping[ex.Value, pg.Step], varying: Container[ex.Value]
+) -> list[pg.Step]:
     """The products of two changing matrices that a value adds up, so that its sum over time can be theirs."""
     step = writers.get(value)
     if isinstance(step, pg.Map) and _is_linear(step.body, varying):
@@ -118,7 +120,9 @@ class OverTime:
         elif left.rank == 2 and left.load.value not in self.arrays:
             product = self._rows_times(call, self.of(right).permute([0, 2, 1]), left.permute([1, 0])).permute([0, 2, 1])
         else:
-            left, right = (self.of(x).reshape((ix.mul(self.length, *x.shape[:-2]), *x.shape[-2:])) for x in (left, right))
+            left, right = (
+                self.of(x).reshape((ix.mul(self.length, *x.shape[:-2]), *x.shape[-2:])) for x in (left, right)
+            )
             product = self._product(call, left, right).reshape((self.length, *call.results.shape))
         total = product.widen() * call.kwargs.get("alpha", 1)
         for addend in start:
@@ -132,7 +136,10 @@ class OverTime:
     def _product(self, call: pg.Extern, left: Array, right: Array) -> Array:
         shape = (*left.shape[:-1], right.shape[-1])
         result = new_value(self.b, call.results.name, left.dtype, shape, call.results.device, ix.dense_strides(shape))
-        op, operands = pg.Operator(f"aten.{'b' * (left.rank > 2)}mm.out"), (self._matrix(call, x) for x in (left, right))
+        op, operands = (
+            pg.Operator(f"aten.{'b' * (left.rank > 2)}mm.out"),
+            (self._matrix(call, x) for x in (left, right)),
+        )
         self.b.steps.append(
             replace(call, op=op, args=tuple(operands), kwargs={"out": pg.Into(result)}, results=result, optional=True)
         )
@@ -167,7 +174,10 @@ class OverTime:
         *batch, rows, columns = range(1, left.rank)
         left, right = left.permute([*batch, rows, 0, columns]), right.permute([*batch, 0, rows, columns])
         depth = ix.mul(*left.shape[-2:])
-        left, right = left.reshape((*left.shape[:-2], depth)), right.reshape((*right.shape[:-3], depth, right.shape[-1]))
+        left, right = (
+            left.reshape((*left.shape[:-2], depth)),
+            right.reshape((*right.shape[:-3], depth, right.shape[-1])),
+        )
         return self._product(step, left, right).widen()
 
     def _total_of(self, node: ex.Expr, shape: Shape) -> ex.Expr:

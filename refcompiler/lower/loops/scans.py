@@ -4,8 +4,8 @@
         h = exp(dt[t] * rate) * h + x[t]    ->     h[i0, i1] = running (h, first, a, x -> a * h + x) along i0
         y[t] = sum(h * c[t])                       y[i0]     = sum over i1 of h[i0, i1] * c[i0, i1]
 
-The cycles of the body become Scans: see cycles.py. Fusion then puts together again what should be, with the state in registers, and
-what is too large to store is computed a chunk of rows at a time, like any wide matrix.
+The cycles of the body become Scans: see cycles.py. Fusion then puts together again what should be, with the state in
+registers. What is too large to store is computed a chunk of rows at a time, like any wide matrix.
 """
 
 from __future__ import annotations

@@ -76,7 +76,7 @@ def _early_steps(b: Builder, body: Body) -> list[pg.Step]:
 
 
 def _late_steps(b: Builder, body: Body, sliced: Collection[ex.Value]) -> list[pg.Step]:
-    """Those that the state does not depend on, with what follows them. A reduction of what is stored anyway goes too."""
+    """Those that the state does not depend on, with what follows them. So does a reduction of what is stored."""
     varying, bound = _varying(body, sliced), {symbol for step in body.steps for symbol in step.binds}
     writers = {value: step for step in body.steps for value in step.writes}
     sums = {product for value in body.summed.values() for product in summed_products(value, writers, varying)}

@@ -153,7 +153,11 @@ class _Body:
                 step.combiner,
                 origins=step.origins,
             )
-        idle = (ex.const(0, x.dtype) for x in step.body) if isinstance(step.combiner, Recurrence) else step.combiner.identity
+        idle = (
+            (ex.const(0, x.dtype) for x in step.body)
+            if isinstance(step.combiner, Recurrence)
+            else step.combiner.identity
+        )
         states = zip(step.body, idle, strict=True)
         body = tuple(ex.guarded(has_row, rewrite(state), otherwise) for state, otherwise in states)
         step = replace(step, outputs=tuple(map(self._chunk, step.outputs)), body=body)

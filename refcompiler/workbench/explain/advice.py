@@ -50,6 +50,7 @@ _FOR_CALLS = {
         f"{NOTHING}: at these sizes and dtypes the library's kernel is the one to use."
     ),
     r"faster|schedule chose": f"{NOTHING}: the library's kernel was chosen over a generated one.",
+    r"^refcompiler\.loop": f"{NOTHING}: it runs our own kernels, again and again.",
     r"higher-order op": f"{NOTHING} for the right answer. To fuse its body, write it out as plain tensor code.",
     r"outside ATen": f"It runs as you wrote it. To fuse it with its neighbours, {_YOUR_OWN_LOWERING}.",
 }
@@ -73,7 +74,7 @@ _FOR_BREAKS = {
     r"Tensor\.backward|autograd\.grad": (
         f"{NOTHING}: the backward graph is compiled with its forward. Calling it outside the function avoids the break."
     ),
-    r"RNN, GRU, or LSTM": f"{NOTHING} to use the library's recurrent kernels. To fuse a cell, write it out.",
+    r"a recurrent network": f"{NOTHING} to use the library's recurrent kernels. A cell in a `scan` is compiled.",
     r"marked as skipped|C/C\+\+|non-function or method": (
         "Call it outside the compiled function, or make it an op with `torch.library.custom_op`."
     ),

@@ -154,7 +154,7 @@ class _Interception:
         for number, (name, buffer) in enumerate(zip(launch.tensors, kernel.buffers, strict=True)):
             for step, value in self.writers[name] if buffer in kernel.written else ():
                 is_here = isinstance(step, pg.Scatter) == is_scatter and set(step.origins) <= set(launch.origins)
-                if is_here and value in self.right:
+                if is_here and isinstance(step, pg.Loop) and value in self.right:
                     right[number] = self.right[value]
         return right
 
