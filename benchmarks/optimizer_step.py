@@ -167,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--seconds", type=float, default=8.0, help="to spend on each comparison")
+    parser.add_argument("--seconds", type=float, default=6.0, help="to spend on each comparison")
     parser.add_argument("--without-inductor", action="store_true", help="it takes minutes to compile")
     arguments = parser.parse_args()
     names = [name for name in CONTENDERS if not (arguments.without_inductor and name.startswith("inductor"))]

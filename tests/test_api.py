@@ -39,7 +39,8 @@ EXTEND = """
 """
 ATTRIBUTES = {
     report.Report: "kernels library_calls refusals graph_breaks bytes_moved seconds absent result graphs stage "
-    "save_html to_json run_seconds rates peak_bytes saved_bytes",
+    "save_html to_json run_seconds rates peak_bytes saved_bytes collectives",
+    report.Collective: "op graph bytes overlaps origins",
     report.KernelReport: "name device source loops launches bytes_moved bytes_written bytes_reread programs "
     "origins graph flops seconds share bound choices",
     report.TakenChoice: "kind pick options about",
@@ -85,6 +86,7 @@ def test_the_public_options_modes_and_commands(capsys):
     extensions = {"decompositions": {}, "passes": [], "lowerings": {}, "fusion_policy": None}
     extensions |= {"loop_passes": [], "schedule_policy": None}
     options = {"device": "cpu", "emulate": False, "numerics": "fast", **switches, **extensions}
+    options |= {"merge_collectives": True, "overlap_bytes": 0}
     for mode in ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"):
         assert refcompiler.compile(double, mode=mode, options=options)(torch.ones(1)) == 2
     for command in (["doctor"], ["conformance"], ["cache", "info"], ["cache", "clear"]):
