@@ -40,7 +40,7 @@ def stock_optimizer(step: Any) -> Optimizer | None:
     if rule is None or not rule.implements(optimizer.defaults):
         return None
     is_unchanged = function is type(optimizer).step and internals.is_stock_step(function)
-    return optimizer if is_unchanged or hasattr(function, _IS_OURS) else None
+    return optimizer if is_unchanged or getattr(function, _IS_OURS, None) is function else None
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Stepper:
             return self._step(optimizer, closure)
 
         method = internals.not_traced(Optimizer.profile_hook_step(step))  # which runs the optimizer's hooks
-        setattr(method, _IS_OURS, True)
+        setattr(method, _IS_OURS, method)  # `functools.wraps` would copy a mere flag to someone else's wrapper
         return method
 
     def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:

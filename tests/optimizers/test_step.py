@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import types
 import warnings
 
 import pytest
@@ -266,6 +267,14 @@ def test_a_step_that_someone_has_changed_is_not_replaced():
 
     ours, eager = pair(Doubled)
     torch.testing.assert_close(train(ours, refcompiler.compile(ours.step), 2), train(eager, steps=2))
+
+
+def test_a_wrapper_around_a_compiled_step_still_runs():
+    (optimizer, _), calls = pair(optim.SGD), []
+    inner = refcompiler.compile(optimizer.step).__func__
+    optimizer.step = types.MethodType(functools.wraps(inner)(lambda self: calls.append(inner(self))), optimizer)
+    refcompiler.compile(optimizer.step)()
+    assert calls == [None]
 
 
 def test_the_workbench_sees_the_same_graph():
