@@ -70,7 +70,7 @@ def run_loop(
     chunk: int | None,
     condition: int | None = None,
 ) -> None:
-    moving = [(number, operands[number], *window) for number, window in enumerate(windows) if window]
+    moving: list[Any] = [(number, operands[number], *window) for number, window in enumerate(windows) if window]
     for position in range(0, length, chunk or 1):
         if condition is not None and not operands[condition]:
             return

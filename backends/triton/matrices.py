@@ -61,7 +61,7 @@ class _Approximate(ex.Rewriter):
             case ex.Op("exp" | "exp2" as name, (x,)) if node.dtype == torch.float32:
                 x, scale = self(x), math.log2(math.e) if name == "exp" else 1
                 if isinstance(x, ex.Op) and x.name == "mul" and isinstance(x.args[1], ex.Const):
-                    x, scale = x.args[0], scale * x.args[1].value
+                    scale, x = scale * x.args[1].value, x.args[0]
                 return HardwareExp2("exp2", (ex.op("mul", x, ex.const(scale, x.dtype)),))
         return super()._rewrite(node)
 

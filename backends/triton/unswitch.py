@@ -58,7 +58,8 @@ class _Unswitcher:
         self.is_empty = self._everywhere(old.counts, False)
         provable = {mask: self._everywhere(self.expand(mask), keeps) for mask, keeps in self._masks()}
         self.keeping = {mask: keeps for mask, keeps in self._masks() if provable[mask] is not ex.FALSE}
-        self.is_full = functools.reduce(functools.partial(op, "and"), map(provable.get, self.keeping), ex.TRUE)
+        conditions: list[ex.Expr] = [ex.TRUE, *(provable[mask] for mask in self.keeping)]
+        self.is_full = functools.reduce(functools.partial(op, "and"), conditions)
 
     def _masks(self) -> Iterator[tuple[ex.Expr, bool]]:
         """The conditions that choose between a value and a fill, each with the answer that keeps the value."""

@@ -158,7 +158,7 @@ class _GraphLowering:
         if op is operator.getitem:
             return env[node.args[0]][node.args[1]]  # type: ignore[index]
         if self._is_a_generated_loop(node):
-            devices = (self.targets(x.device) for x in traced)
+            devices = (self.targets(x.device) for x in pg.flat(traced))
             scans = all(device and device.capabilities.recurrences for device in devices)
             return loops.lower_loop(b, self._in_line, node, fx.node.map_arg(node.args, env.__getitem__), scans)
         if op is internals.USER_KERNEL_ON_COPIES:

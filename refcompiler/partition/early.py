@@ -96,7 +96,7 @@ def _is_zero(x: Any) -> bool:
     if not isinstance(x, fx.Node):
         return isinstance(x, int | float) and x == 0
     op = getattr(x.target, "overloadpacket", None)
-    return op in (aten.zeros, aten.new_zeros, aten.zeros_like) or (op is aten.scalar_tensor and x.args[0] == 0)
+    return op in (aten.zeros, aten.new_zeros, aten.zeros_like) or (op is aten.scalar_tensor and _is_zero(x.args[0]))
 
 
 def _is_linear(node: fx.Node, on_path: set[fx.Node], views: Collection[Any]) -> bool:

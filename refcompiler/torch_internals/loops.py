@@ -48,7 +48,7 @@ class _Loop(torch._ops.HigherOrderOperator):
     the sums. `step` is an ATen graph already, so calling the operator just runs it again and again.
     """
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, step: Any, carries: Any, sequences: Any, fixed: Any, length: int, reverse: bool, sums: int
     ) -> list[Any]:
         layouts = example(step.graph.find_nodes(op="placeholder"))

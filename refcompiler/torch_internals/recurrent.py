@@ -90,7 +90,7 @@ class _AssociativeScan(UserFunctionVariable):
             mock.patch.object(higher_order_utils, "_maybe_fake_tracing", lambda *_, **__: _NO_OPS),
             mock.patch.object(torch.ops.higher_order, "associative_scan", associative_scan_of_slices),
         ):
-            return UserFunctionVariable(_as_one_operator).call_function(tx, args, kwargs)
+            return UserFunctionVariable(_as_one_operator).call_function(tx, args, kwargs)  # type: ignore[arg-type]
 
 
 RULES = {associative_scan: _AssociativeScan, **{getattr(torch, name): _Network for name in _NETWORKS}}

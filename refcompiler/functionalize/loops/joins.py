@@ -38,7 +38,8 @@ def join_stacks(items: Mapping[fx.Node, tuple[fx.Node, int]]) -> None:
             )
             join.op, join.target, join.args, join.kwargs = "call_function", _joined, (join.args[0], *how), {}
         pieces: list[Any] = []
-        for node in join.args[0]:  # type: ignore[union-attr]
+        given: Any = join.args[0]
+        for node in given:
             if node not in items:
                 pieces.append(node)
             elif pieces and _goes_on(pieces[-1], *items[node]):

@@ -56,7 +56,7 @@ class Looper:
         return self._traces[key]
 
 
-def in_order(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """Dense, with its dimensions in that order in memory, from slowest to fastest."""
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
 

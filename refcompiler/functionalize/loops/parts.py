@@ -16,14 +16,14 @@ ALL = slice(None)
 
 
 class Parts(NamedTuple):
-    """Round k takes `base.narrow(dim, start + k * stride, width)[index]`."""
+    """Round k takes `base.narrow(dim, start + k * stride, width)[within]`."""
 
     base: fx.Node
     dim: int
     start: int
     stride: int
     width: int
-    index: tuple[Any, ...]
+    within: tuple[Any, ...]
 
     def over_time(self, base: torch.Tensor, rounds: int) -> torch.Tensor:
         """A view with all the parts along a new first dimension, in the order in which they lie in the base."""

@@ -118,6 +118,7 @@ class Loop:
             owners = [node for node in (*initial, *sequences, *rounds.fixed) if storage in memory(node)]
             if len(owners) != 1 or owners[0] in sequences:
                 raise Unlike
+            key: Hashable
             if (owner := owners[0]) in rounds.fixed:
                 key, given = owner, rounds.fixed.pop(owner)
                 rounds.carries[key] = Carry(given, owner, given)
@@ -176,7 +177,10 @@ def roll(
             del loop.stacked[number]
     step = with_inner_loops(_step_of(loop))
     reverse = next((from_end for _, from_end in rounds.sequences.values() if from_end), False)
-    sources = [carry.initial for carry in rounds.carries.values()], [x for x, _ in rounds.sequences.values()]
+    sources: list[list[fx.Node | Later]] = [
+        [x.initial for x in rounds.carries.values()],
+        [x for x, _ in rounds.sequences.values()],
+    ]
     # Each `Later` goes in as its operands, so that the graph knows which nodes it needs.
     arguments = [[x.operands if isinstance(x, Later) else (x,) for x in each] for each in sources]
 

@@ -136,7 +136,7 @@ class Rounds:
         arguments = iter([self._argument(each, first) for each in zip(*map(_leaves, column), strict=False)])
         if len(set(map(_skeleton, column))) > 1:
             raise Unlike
-        args, kwargs = fx.node.map_aggregate((first.args, first.kwargs), lambda _: next(arguments))  # type: ignore[misc]
+        args, kwargs = fx.node.map_aggregate((first.args, first.kwargs), lambda _: next(arguments))
         node = self.graph.create_node(first.op, first.target, args, kwargs, first.name)
         node.meta = dict(first.meta)
         return node
@@ -197,12 +197,12 @@ class Rounds:
         return parts if parts.base not in self.place and len(set(bases_of(column))) == 1 else None
 
     def _index(self, parts: Parts) -> Any:
-        return fx.node.map_arg(parts.index, self._fixed)
+        return fx.node.map_arg(parts.within, self._fixed)
 
     def _slice(self, parts: Parts) -> fx.Node:
         if not internals.is_plain(example(parts.base)):
             raise Unlike
-        if (key := parts._replace(index=())) not in self.slices:
+        if (key := parts._replace(within=())) not in self.slices:
             self.slices[key] = node = self._input(parts.base.name)
             self.sequences[node] = (
                 Later(functools.partial(key.over_time, rounds=len(self.rounds)), (parts.base,)),
@@ -219,7 +219,7 @@ class Rounds:
         """A part of a tensor that the loop is filling. If an earlier round has filled it, it is a carry."""
         (place, *others), store = stores, self.stores[stores[0]]
         lag, rest = divmod(store.start - parts.start, store.stride)
-        is_aligned = parts._replace(start=0, index=()) == store._replace(start=0, index=()) and not rest
+        is_aligned = parts._replace(start=0, within=()) == store._replace(start=0, within=()) and not rest
         if others or number is None or not is_aligned or lag > _LONGEST_LAG:
             raise Unlike
         if lag > 0:

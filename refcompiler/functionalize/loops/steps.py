@@ -23,7 +23,7 @@ class Tracer(NamedTuple):
 
     trace: Callable[[torch.nn.Module, Sequence[Any]], tuple[fx.GraphModule, internals.Convention]]
     # Gives the forward and the backward. One's outputs end with what it saves, and the other's inputs begin with it.
-    partition: Callable[[fx.GraphModule, internals.Convention], tuple[fx.GraphModule, fx.GraphModule]]
+    partition: Callable[[fx.GraphModule, internals.Convention], Sequence[Any]]
 
 
 class BackwardStep(NamedTuple):

@@ -9,7 +9,7 @@ stepwise.py      any other: products with weights leave, and the rest runs step 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from refcompiler.ir.array import Array
 from refcompiler.ir.bounds import needs_of
 from refcompiler.lower import safety
 from refcompiler.lower.builder import Builder
-from refcompiler.lower.loops.body import BodyWriter, LowerGraph, copied
+from refcompiler.lower.loops.body import Body, BodyWriter, LowerGraph, copied
 from refcompiler.lower.loops.scans import as_scans
 from refcompiler.lower.loops.stepwise import step_by_step
 
@@ -44,10 +44,10 @@ def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Se
     origin, traced, mark = b.origin, node.meta["val"], len(b.steps)
     used = {user.args[1] for user in node.users if user.users}
     writer = BodyWriter(b, lower_graph)
-    write = writer.counted
+    write: Callable[..., Body] = writer.counted
     if node.target is not internals.LOOP:
         test, _, initial, fixed = arguments
-        write, arguments = writer.conditional, [*arguments, *lower_graph(test, [*initial, *fixed])]  # type: ignore[assignment]
+        write, arguments = writer.conditional, [*arguments, *lower_graph(test, [*initial, *fixed])]
     with b.scope() as steps:
         body = write(*arguments, used)
     body = body.tidied(b, steps)
@@ -61,9 +61,13 @@ def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Se
 
 def _as_traced(b: Builder, x: Array, traced: torch.Tensor, unclaimed: set[ex.Value]) -> Array:
     """A copy, unless it is all of a new value that has this layout already."""
-    strides, value = b.sizes.shape(traced.stride()), getattr(x.expr, "value", None)
-    is_whole = value in unclaimed and x.shape == value.shape and x.expr is Array.of(value).expr  # type: ignore[union-attr]
-    if is_whole and all(size == 1 or a == c for size, a, c in zip(x.shape, strides, b.strides[value], strict=True)):
+    strides, value = b.sizes.shape(traced.stride()), x.expr.value if isinstance(x.expr, ex.Load) else None
+    is_whole = value is not None and value in unclaimed and (x.shape, x.expr) == (value.shape, Array.of(value).expr)
+    if (
+        value
+        and is_whole
+        and all(size == 1 or a == c for size, a, c in zip(x.shape, strides, b.strides[value], strict=True))
+    ):
         unclaimed.remove(value)
         return x
     return Array.of(copied(b, x, strides, b.origin.node, traced.device))

@@ -153,19 +153,16 @@ class _Body:
                 step.combiner,
                 origins=step.origins,
             )
-        idle = (
-            (ex.const(0, x.dtype) for x in step.body)
-            if isinstance(step.combiner, Recurrence)
-            else step.combiner.identity
-        )
-        states = zip(step.body, idle, strict=True)
-        body = tuple(ex.guarded(has_row, rewrite(state), otherwise) for state, otherwise in states)
-        step = replace(step, outputs=tuple(map(self._chunk, step.outputs)), body=body)
+        # A recurrence has no identity, and its rows never meet.
+        is_serial = isinstance(step.combiner, Recurrence)
+        idle = [ex.const(0, x.dtype) for x in step.body] if is_serial else step.combiner.identity
+        states = tuple(ex.guarded(has_row, rewrite(x), other) for x, other in zip(step.body, idle, strict=True))
+        step = replace(step, outputs=tuple(map(self._chunk, step.outputs)), body=states)
         return replace(step, reduced=extents[len(step.outputs[0].shape) :]) if isinstance(step, pg.Reduce) else step
 
     def _call(self, call: pg.Extern) -> pg.Step:
         rewrite, extents, has_row = self._rewriter(call)
-        own, refs = self.cut.axes[call], {}
+        own, refs = self.cut.axes[call], dict[int, pg.Ref]()
         for (ref, axes), load in zip(operand_axes(call), self.cut.accesses[call].reads, strict=True):
             shape = tuple(
                 extents[k] if k in own and size != 1 else size for k, size in zip(axes, ref.shape, strict=True)

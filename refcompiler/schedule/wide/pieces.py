@@ -153,7 +153,7 @@ class _Splitter(Editor):
                 pg.Map(x, y, origins=step.origins) for x, y in zip(step.outputs, totals, strict=True)
             )
         for output, loads in zip(step.writes, zip(*parts, strict=True), strict=True):
-            self.pieces[output] = split, [load.value for load in loads]  # type: ignore[attr-defined]
+            self.pieces[output] = split, [load.value for load in loads]
             self.steps.append(pg.Map(output, self._concatenated(output), origins=step.origins))
         return None
 

@@ -10,6 +10,7 @@ Those are the forms that one kernel can chain, and that a loop can cut in the fe
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -190,7 +191,7 @@ def _with_picks(program: pg.Program, region: Region) -> pg.Program:
             if value in region.values and (value, at) not in found:
                 source = maps.get(value)
                 if source and depth < _DEEPEST_PICK and not ex.lazy([source.body]):
-                    rewrite = ex.Rewriter(ex.at_indices(at), step.extents, lambda *load: element(*load, depth + 1))
+                    rewrite = ex.Rewriter(ex.at_indices(at), step.extents, functools.partial(element, depth=depth + 1))
                     found[value, at] = rewrite(source.body)
                 else:
                     found[value, at] = editor.store(
