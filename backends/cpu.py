@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, toolchain
+from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, speeds, toolchain
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.configure import Machine, config_of, configure
 from refcompiler.backends.c.tuning import TUNING
@@ -21,6 +21,8 @@ from refcompiler.backends.device import (
     Launcher,
     ProductShape,
     Repeat,
+    Layer,
+    Speeds,
 )
 from refcompiler.ir import tile
 from refcompiler.ir.errors import DeviceError
@@ -58,8 +60,7 @@ class Cpu(Device):
             generates_attention=True,
             batches=True,
             recurrences=True,
-            most_depthwise_taps=16,
-            most_depthwise_gradient_taps=49,
+            depthwise=True,
             smallest_wide_matrix=TUNING.smallest_wide_matrix,
             chunk_elements=TUNING.chunk_elements,
             chunk_rows=TUNING.chunk_rows,
@@ -96,6 +97,12 @@ class Cpu(Device):
 
     def library_wins(self, op: str, operands: Sequence[Layout], result: Layout) -> bool:
         return op in library_wins.TESTS and library_wins.TESTS[op](operands, result)
+
+    def speeds(self, dtype: torch.dtype) -> Speeds | None:
+        return speeds.of_kernels(self._machine, dtype)
+
+    def library_seconds(self, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:
+        return speeds.of_library(self._machine, layer, dtype, is_channels_last)
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         tools = toolchain.find()

@@ -73,9 +73,8 @@ class Capabilities:
     longest_held_row: int | None = None
     # Horizontal fusion: independent pointwise kernels share a launch, up to this many tensors.
     most_horizontal_tensors: int = 0
-    # Up to how many elements in a filter a depthwise convolution is generated, and the gradient of its filters.
-    most_depthwise_taps: int = 0
-    most_depthwise_gradient_taps: int = 0
+    # Whether depthwise convolutions are generated.
+    depthwise: bool = False
     # Whether a `Dot` can sum over the rows of a batch, which then has to stay with one thread.
     cross_row_products: bool = False
     # Whether kernels take a `Cast` between float8 and float32. Otherwise they get integer arithmetic.
@@ -152,6 +151,36 @@ class ProductShape(NamedTuple):
     @property
     def multiplications(self) -> int:
         return self.batch * self.rows * self.columns * self.depth
+
+
+class Speeds(NamedTuple):
+    """What the scheduler's estimates for generated convolutions rest on. Rates are for all the threads together."""
+
+    multiplications: float  # in a second, where tiles are full
+    bytes: float  # read or written in a second, by a copy
+    launch: float  # the seconds that a kernel takes to start
+    lanes: int
+    tile_vectors: int  # in each row of a tile
+    fewest_sums: int  # the vectors of sums that keep the multipliers busy
+    steps_to_start: int  # how many steps of K it costs to begin and to finish a tile
+
+
+class Layer(NamedTuple):
+    """The typical sizes of a convolution, or of the gradient of its filters."""
+
+    kind: str  # "plain", "transposed" or "filters"
+    rank: int
+    groups: int
+    inputs: int  # the channels that a group takes
+    outputs: int  # and those that it gives
+    taps: int
+    stride: int
+    pixels: int  # at which a whole filter is applied, in all images
+    elements: int  # of its two images
+
+    @property
+    def multiplications(self) -> int:
+        return self.groups * self.inputs * self.outputs * self.taps * self.pixels
 
 
 class Occupancy(NamedTuple):
@@ -288,6 +317,14 @@ class Device(abc.ABC):
         with the right one stored in panels of so many columns.
         """
         return None
+
+    def speeds(self, dtype: torch.dtype) -> Speeds | None:
+        """None leaves the convolutions of a dtype to the library."""
+        return None
+
+    def library_seconds(self, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:
+        """An estimate, for a device that has `speeds`."""
+        raise NotImplementedError
 
     def allows_tf32(self) -> bool:
         """Whether PyTorch's settings now let a float32 product round its operands to TF32."""

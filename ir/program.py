@@ -251,11 +251,6 @@ class Product(Loop):
         return self.output.shape + self.reduced
 
 
-def sums_a_window(step: Step) -> bool:
-    """Whether it is a convolution's product. That for the filters' gradient has windows too, but sums over pixels."""
-    return isinstance(step, Product) and step.has_windows and len(step.reduced) > 1
-
-
 @dataclass(frozen=True, eq=False)
 class Scan(Folding):
     """Each output element combines the body over all positions up to its own along `dim`, from one end."""

@@ -18,7 +18,7 @@ def emit(name: str, kernel: Kernel, machine: Machine) -> KernelSource:
     settings = {"lanes": config.lanes, "tensors": len(kernel.buffers), "scalars": scalar_codes(kernel.scalars)}
     if config.microkernel in ("pairs", "amx"):
         settings["has_tiles"] = int(config.microkernel == "amx")
-    elif config.microkernel == "gemm":
+    elif config.microkernel in ("gemm", "windows"):
         settings["product_lanes"] = config.panel // gemm.TILE_VECTORS[config.panel]
     if kernel.dots:
         return KernelSource(name, Printer(name, passes.for_printing(kernel, config), config).text(), settings)

@@ -36,15 +36,19 @@ def _for_width(name: str, lanes: int) -> str:
     return re.sub(r"(?<=x)W\b|\bW\b", str(lanes), header(name))
 
 
+def _products(lanes: int) -> str:
+    return _for_width("product.h", lanes) + _for_width("windows.h", lanes)
+
+
 def _routines(lanes: int) -> list[str]:
-    """Those of product.h. They take longer to build than most kernels, so one library holds them for all others."""
+    """Those of product.h and windows.h. They take longer to build than most kernels, so one library holds them for all others."""
     tiles = (f"multiply_tile_{vectors + 1}" for vectors in range(4 if lanes == 16 else 2))
-    return ["pack_along", "pack_across", "pack_tiles", "multiply_block", "add_across", *tiles]
+    return ["pack_along", "pack_across", "pack_tiles", "multiply_block", "add_across", "multiply_windows", *tiles]
 
 
 def _routines_unit(lanes: int) -> str:
     pointers = (f"__typeof__({name}) *refcompiler_{name} = {name};" for name in _routines(lanes))
-    return "\n".join([header("common.h"), _for_width("vector.h", lanes), _for_width("product.h", lanes), *pointers])
+    return "\n".join([header("common.h"), _for_width("vector.h", lanes), _products(lanes), *pointers])
 
 
 def translation_unit(sources: Sequence[KernelSource], is_whole: bool = True) -> str:
@@ -53,7 +57,7 @@ def translation_unit(sources: Sequence[KernelSource], is_whole: bool = True) -> 
     pairs = {source.settings["has_tiles"] for source in sources if "has_tiles" in source.settings}
     widths = sorted(products.union((source.settings["lanes"] for source in sources), [16] * len(pairs)))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
-    headers += [_for_width("product.h", lanes) for lanes in products]
+    headers += map(_products, products)
     for name in () if is_whole else (name for lanes in products for name in _routines(lanes)):
         headers.append(f"__typeof__({name}) *refcompiler_{name};\n#define {name} refcompiler_{name}")
     headers += [f"#define HAS_TILES {has_tiles}\n{header('pairs.h')}" for has_tiles in pairs]

@@ -1,6 +1,7 @@
 """Chooses the micro-kernel and the blocks of a kernel that has matrix products. A task's rows belong to one batch.
 
 gemm      many rows, over packed panels of float32               gemm.py
+windows   terms that do not lie evenly apart, as in convolutions windows.py
 gemv      few rows, with the right operand widened in registers  gemv.py
 pairs     bf16 numbers, with `vdpbf16ps` or with AMX             pairs.py
 """
@@ -9,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from refcompiler.backends.c import gemm, gemv, pairs
+from refcompiler.backends.c import gemm, gemv, pairs, windows
 from refcompiler.backends.c.config import ALIGNMENT, CpuConfig
 from refcompiler.backends.c.expressions import ExpressionWriter
 from refcompiler.backends.c.gemm import TILE_ROWS
@@ -35,6 +36,8 @@ def tile(
     has_panels = _uses_panels(kernel, tiler.panel)
     if not kernel.is_product:
         config = tiler.chain() if has_panels else tiler.skinny_chain()
+    elif windows.has_windows(kernel, tiler.panel):
+        config = tiler.over_windows()
     elif pairs.uses_pairs(kernel, instruction_sets):
         config = replace(tiler.paired(), microkernel="amx" if "amx_bf16" in instruction_sets else "pairs")
     else:
@@ -50,8 +53,7 @@ def _uses_panels(kernel: kn.Kernel, panel: int) -> bool:
             depth = ix.axis(len(kernel.outer) + len(phase.inner) - 1)
             if not isinstance(dot.left, ex.Load) or ix.stride_of(dot.left.at[0], depth) is None:
                 return False
-    is_convolution = kernel.is_product and len(kernel.phases[0].inner) > 1
-    return bool(panel) and (is_convolution or ix.estimate(kernel.rows, kernel.hints) > TUNING.most_skinny_rows)
+    return bool(panel) and ix.estimate(kernel.rows, kernel.hints) > TUNING.most_skinny_rows
 
 
 def _even_blocks(count: int, most: int, multiple: int) -> int:
@@ -131,13 +133,31 @@ class _Tiler:
         is_wide = is_one_slice and len(inner) == 1 and is_dense and not packs_rows and self._is_wide()
         columns = TUNING.wide_product_columns if is_wide else self.panel
         config = self._config(rows, columns, {inner: blocking}, ix.mul(*kernel.outer, *inner))
-        # Batches whose results lie within a row's, as a convolution's groups do, take a block of rows in turn.
-        *batch, by_rows, by_columns = config.grid
-        outside = sum(k < max(kernel.row_axes, default=0) for k in kernel.batch_axes)
-        grid = (*batch[:outside], by_rows, *batch[outside:], by_columns)
+        grid = self._in_memory_order(config)
         return replace(
             config, grid=grid, microkernel="gemm", panel=self.panel, is_packed=is_packed, packs_rows=packs_rows
         )
+
+    def over_windows(self) -> CpuConfig:
+        """A deep product takes more rows at once, since each task reads its part of the right operand anew."""
+        kernel, (depth,) = self.kernel, self.first.inner
+        width, batch = self.typical(kernel.outer[-1]), self.typical(*(kernel.outer[k] for k in kernel.batch_axes))
+        columns = _even_blocks(width, TUNING.window_columns, self.panel)
+        most = max(TUNING.window_sums // columns, 2 * TILE_ROWS) * (4 if self.typical(depth) > 4 * TUNING.window_slice else 1)
+        blocks, others = -(-self.rows // most), batch * -(-width // columns)
+        # Where tasks are few, each thread should get as many.
+        while blocks * others % self.threads and blocks * others < 8 * self.threads and blocks * TILE_ROWS < self.rows:
+            blocks += 1
+        sizes = [-(-self.rows // count // TILE_ROWS) * TILE_ROWS for count in (blocks, -(-blocks // 2), 2 * blocks)]
+        inner, work = {(depth,): Blocking(depth, held=True)}, ix.mul(*kernel.outer, depth)
+        config = self._config(self.choose("tile", sizes[0], sizes), columns, inner, work)
+        return replace(config, grid=self._in_memory_order(config), microkernel="windows", panel=self.panel)
+
+    def _in_memory_order(self, config: CpuConfig) -> tuple[GridAxis, ...]:
+        """Batches whose results lie within a row's, as a convolution's groups do, take a block of rows in turn."""
+        *batch, by_rows, by_columns = config.grid
+        outside = sum(k < max(self.kernel.row_axes, default=0) for k in self.kernel.batch_axes)
+        return *batch[:outside], by_rows, *batch[outside:], by_columns
 
     def _is_wide(self) -> bool:
         """Whether its time would go to writing its results, if each task wrote just one panel's part of each row."""

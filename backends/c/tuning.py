@@ -106,6 +106,16 @@ class Tuning:
     # It takes so many rows at a time, whose sums stay in the first cache.
     wide_product_rows: int = 12
 
+    # Windows
+
+    # So many terms of a panel stay in the first cache.
+    window_slice: int = 320
+    # Up to so many terms, a thread works out where they lie only once.
+    longest_table: int = 1 << 13
+    # A task has about so many sums, and so many columns at most.
+    window_sums: int = 6144
+    window_columns: int = 128
+
     # GEMV
 
     # Up to so many rows, reading the right operand takes longer than multiplying, so packing it cannot pay.

@@ -1,9 +1,9 @@
-"""Writes matrix products, convolutions and their gradients as one kind of step: a `Product`, with its summed axes.
+"""Writes a matrix product as a `Product`, as convolutions.py does a convolution.
 
     y = call aten.addmm(bias, x, w)      ->      y_sums[i0, i1] = dot over i2 < 768 of x[i0, i2], w[i2, i1]
                                                  y[i0, i1]      = y_sums[i0, i1] + bias[i1]
 
-The library has a kernel for each of these too, so a graph's own op first becomes that call. This module offers the
+The library has a kernel for it too, so a graph's own op first becomes that call. This module offers the
 other form of it, and schedule/select.py chooses between the two.
 """
 
@@ -31,28 +31,16 @@ _DTYPES = HALVES | {torch.float32, torch.int8}
 
 
 class Contraction(NamedTuple):
-    """One product that does some of a library call's work. A convolution's backward has two."""
-
-    results: tuple[ex.Value, ...]  # those of the call's that it gives
     sizes: tuple[Index, Index, Index, Index]  # the batch, the rows, the columns and K
     right: pg.Ref  # the tensor that its right operand reads
     write: Callable[[Editor], None]  # adds the Product, and the steps around it
-    geometry: tuple[Geometry, ...] = ()  # for a convolution or a gradient of one
-    sums_pixels: bool = False  # whether it is the gradient of the filters
 
 
-def contractions_of(call: pg.Extern, program: pg.Program) -> list[Contraction]:
-    if call.stays:
-        return []
-    if geometry := tuple(geometry_of(call)):
-        return _of_convolution(call, geometry) if call.writes[0].dtype == torch.float32 else []
-    if call.op.path not in MATMULS or not _is_plain_matmul(call, program):
-        return []
+def contraction_of(call: pg.Extern, program: pg.Program) -> Contraction | None:
+    if call.stays or call.op.path not in MATMULS or not _is_plain_matmul(call, program):
+        return None
     right = call.args[-2 if _is_gemv(call) else -1]
-    return [Contraction(call.writes, matmul_sizes(call), right, functools.partial(_write_matmul, call))]
-
-
-# Matrix products
+    return Contraction(matmul_sizes(call), right, functools.partial(_write_matmul, call))
 
 
 def _is_gemv(call: pg.Extern) -> bool:
@@ -100,30 +88,3 @@ def _write_matmul(call: pg.Extern, editor: Editor) -> None:
     editor.steps.append(pg.Product(output, left.expr, right.expr, left.shape[-1:], origins=call.origins))
     if not is_finished:
         editor.fill(call, result, total.to(result.dtype))
-
-
-# Convolutions
-
-
-def _of_convolution(call: pg.Extern, geometry: tuple[Geometry, ...]) -> list[Contraction]:
-    def by_pixels(result: ex.Value, image: pg.Ref, geometry: tuple[Geometry, ...], bias: pg.Ref | None) -> Contraction:
-        convolution = convolutions.Convolution(call, result, image, filters, groups, geometry, bias)
-        return Contraction((result,), convolution.sizes, filters, convolution.write, geometry)
-
-    if call.op.path == FORWARD:
-        image, filters, bias, *_, groups = call.args
-        return [by_pixels(call.results, image, geometry, bias)] if convolutions.has_equal_phases(geometry) else []
-    (gradient, image, filters, *_, groups, _), (of_image, of_filters, of_bias) = call.args, call.results
-    # The gradient of a plain convolution's image is a transposed convolution, and the other way round.
-    opposite = tuple(each._replace(transposed=not each.transposed) for each in geometry)
-    small, large, plain = (image, gradient, opposite) if geometry[0].transposed else (gradient, image, geometry)
-    if not convolutions.fits(small.shape, large.shape, filters.shape, groups, plain):
-        return []
-    found = (
-        [by_pixels(of_image, gradient, opposite, None)] if of_image and convolutions.has_equal_phases(opposite) else []
-    )
-    if of_filters:
-        sums = convolutions.FilterGradient(call, small, large, groups, plain)
-        results = (of_filters, of_bias) if of_bias else (of_filters,)
-        found.append(Contraction(results, sums.sizes, large, sums.write, plain, sums_pixels=True))
-    return found

@@ -1,56 +1,57 @@
 """Writes a convolution, and the gradient of its filters, as a `Product` that sums over a window.
 
-Groups are a batch of products. So are the *phases* of a transposed convolution: with a stride of 2, its even and its
-odd results are each a plain convolution with half of the taps.
+K runs over the channels and the taps, in the order in which a filter has them. Groups are a batch of products, and so
+are the phases of a transposed convolution. The vectors of a kernel run along the product's columns, which leaves a choice:
 
-    y = call convolution(x, w,          ->      sums[j, r, o] = dot over t, c of x[j + t - 1, c], w[c, o, r + 2 - 2*t]
-            stride=2, transposed)               y[i, o]       = sums[i // 2, i % 2, o]
+    along channels      sums[n, pixel, o] = dot over k of image[n, window of pixel, k], filters[o, k]
+    along rows          sums[n, o, y, x]  = dot over k of filters[o, k], image[n, window of (y, x), k]
 
-This says only what is computed. schedule/windows.py pads and packs the operands for a device's micro-kernel.
+The first gives a channels-last result, and the second PyTorch's usual layout. Neither has to transpose anything.
 """
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, in_range
+from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
-from refcompiler.lower.geometry import Geometry, sum_by_channel
+from refcompiler.lower.geometry import FORWARD, Geometry, Walk, geometry_of
+from refcompiler.lower.images import GuardedImage, Image, has_channels_last
 
 
-def has_equal_phases(geometry: Sequence[Geometry]) -> bool:
-    """Otherwise they would differ in their taps, and could not be one batch."""
-    return not any(each.phases > 1 and (each.size % each.phases or each.dilation > 1) for each in geometry)
+class Sizes(NamedTuple):
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
 
 
 def fits(small: Shape, large: Shape, filters: Shape, groups: int, geometry: Sequence[Geometry]) -> bool:
     """Whether `small` has a pixel for no more than the windows of `large`. Tracing takes a gradient of any shape."""
     if len(small) != len(large) or (*small[:2], large[1]) != (large[0], filters[0], filters[1] * groups):
         return False
-    ends = zip(map(Geometry.reach, geometry, small[2:]), large[2:], geometry, strict=True)
-    return not any(ix.proves_le(ix.add(size, each.pad, 1), reach) for reach, size, each in ends)
+    ends = ((each.walks[0].span(count)[1], size, each) for each, count, size in zip(geometry, small[2:], large[2:], strict=True))
+    return not any(ix.proves_le(ix.add(size, each.pad), last) for last, size, each in ends)
 
 
-def _windows(image: Array, domain: Shape, at: Sequence[Index], geometry: Sequence[Geometry]) -> Array:
-    """Zero where `at` is outside the image. A plain convolution with no padding stays inside."""
-    places = zip(at[2:], image.shape[2:], geometry, strict=True)
-    tests = [in_range(domain, i, size) for i, size, each in places if each.pad or each.transposed or each.dilation > 1]
-    element = image.reindex(domain, at)
-    return guarded(functools.reduce(operator.and_, tests), element, 0) if tests else element
+def is_pointwise(geometry: Sequence[Geometry]) -> bool:
+    """Whether it is a matrix product as it stands."""
+    return all((each.size, each.stride, each.pad) == (1, 1, 0) for each in geometry)
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Pixels are the rows, and the channels of a group are the columns."""
-
     call: pg.Extern
     result: ex.Value
     image: pg.Ref
@@ -60,66 +61,97 @@ class Convolution:
     bias: pg.Ref | None
 
     @property
-    def _channels(self) -> tuple[int, int]:
+    def channels(self) -> tuple[int, int]:
         """Those that a group takes, and those that it gives."""
         first, second = self.filters.shape[0] // self.groups, self.filters.shape[1]
         return (first, second) if self.geometry[0].transposed else (second, first)
 
     @property
-    def _windows_of_a_phase(self) -> list[Index]:
-        return [ix.ceildiv(size, each.phases) for size, each in zip(self.result.shape[2:], self.geometry, strict=True)]
+    def windows(self) -> Shape:
+        return tuple(each.windows(size) for size, each in zip(self.result.shape[2:], self.geometry, strict=True))
 
     @property
-    def sizes(self) -> tuple[Index, Index, Index, Index]:
-        (width, columns), rows = self._channels, ix.mul(self.result.shape[0], *self._windows_of_a_phase)
-        phases, taps = (math.prod(getattr(each, name) for each in self.geometry) for name in ("phases", "taps"))
-        return self.groups * phases, rows, columns, width * taps
+    def walks(self) -> list[tuple[Walk, ...]]:
+        """One for each product."""
+        return list(itertools.product(*(each.walks for each in self.geometry)))
 
-    def write(self, editor: Editor) -> None:
-        geometry, (width, columns), rank = self.geometry, self._channels, len(self.geometry)
-        by_phase = zip(self._windows_of_a_phase, (each.phases for each in geometry), strict=True)
-        kept = (self.result.shape[0], self.groups, *pg.flat(list(by_phase)), columns)
-        domain = (*kept, *(each.taps for each in geometry), width)
-        n, group, *rest, channel = pg.own_indices(domain)
-        windows, phases, column, taps = rest[: 2 * rank : 2], rest[1 : 2 * rank : 2], rest[2 * rank], rest[-rank:]
-        starts = map(Geometry.start, geometry, windows, phases)
-        at = [
-            ix.add(start, ix.mul(tap, each.dilation)) for start, tap, each in zip(starts, taps, geometry, strict=True)
-        ]
-        left = _windows(self._whole_image(editor), domain, [n, ix.add(ix.mul(group, width), channel), *at], geometry)
-        first, second = (channel, column) if geometry[0].transposed else (column, channel)
-        filter_number = ix.add(ix.mul(group, self.filters.shape[0] // self.groups), first)
-        weight = map(Geometry.weight, geometry, taps, phases)
-        right = Array.viewing(self.filters).reindex(domain, [filter_number, second, *weight])
-        # The channels of a pixel are neighbours in memory, whatever their group.
-        sums = editor.temporary(self.result, "sums", kept, [0, *range(2, len(kept) - 1), 1, len(kept) - 1])
-        editor.steps.append(
-            pg.Product(sums, left.expr, right.expr, domain[len(kept) :], has_windows=True, origins=self.call.origins)
-        )
-        editor.fill(self.call, self.result, self._as_image(Array.of(sums)))
+    def sizes(self, along_rows: bool) -> list[Sizes]:
+        (width, made), found = self.channels, []
+        *slow, row = (ix.mul(*self.windows),) if is_pointwise(self.geometry) else self.windows
+        for walks in self.walks:
+            batch, depth = self.groups * math.prod(x.phases for x in walks), width * math.prod(x.taps for x in walks)
+            lines = ix.mul(self.result.shape[0], *slow)
+            found.append(Sizes(ix.mul(batch, lines), made, row, depth) if along_rows else Sizes(batch, ix.mul(lines, row), made, depth))
+        return found
 
-    def _whole_image(self, editor: Editor) -> Array:
-        """A view gets a name of its own, so that a later pass can see where each window lies in it."""
-        if self.image.is_whole:
-            return Array.of(self.image.value)
-        return editor.fill(
-            self.call, editor.temporary(self.result, "image", self.image.shape), Array.viewing(self.image)
-        )
+    def padded_image(self, editor: Editor, along_rows: bool, is_shared: bool = True) -> Image:
+        return Image(editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, is_shared)
 
-    def _as_image(self, sums: Array) -> Array:
-        shape = self.result.shape
-        n, *places = pg.own_indices(shape)
-        sizes = self._channels[1], *(each.phases for each in self.geometry)
-        (group, column), *by_phase = (
-            (ix.floordiv(i, size, shape), ix.mod(i, size, shape)) for i, size in zip(places, sizes, strict=True)
-        )
-        total = sums.reindex(shape, [n, group, *pg.flat(by_phase), column])
-        return total if self.bias is None else total + Array.viewing(self.bias).placed([1], total.rank)
+    def write(self, editor: Editor, along_rows: bool, image_may_move: bool) -> None:
+        """An image that may yet be made channels-last cannot be read along its rows where it lies."""
+        must_copy = along_rows and image_may_move and len(self.geometry) == 2
+        image = Image(editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, True, must_copy)
+        self.finish(editor, [self._product(editor, image, x, k, along_rows) for k, x in enumerate(self.walks)])
+
+    def operands(self, image: Image | GuardedImage, walks: Sequence[Walk], domain: Shape, at: Sequence[Index], term: Sequence[Index]) -> tuple[Array, Array]:
+        """The pixel and the weight. `at` is the image, the group and the channel of a result, and then its window and
+        its phase along each dimension. `term` is the channel that is read, and the tap along each."""
+        (n, group, made, *rest), (channel, *taps), (width, _) = at, term, self.channels
+        windows, phases = rest[::2], rest[1::2]
+        places = [walk.place(*each, domain) for walk, *each in zip(walks, windows, phases, taps, strict=True)]
+        pixel = image.at(domain, n, ix.add(ix.mul(group, width), channel), places)
+        first, second = (channel, made) if self.geometry[0].transposed else (made, channel)
+        number = ix.add(ix.mul(group, self.filters.shape[0] // self.groups), first)
+        return pixel, Array.viewing(self.filters).reindex(domain, [number, second, *map(Walk.weight, walks, phases, taps)])
+
+    def sums_of(self, walks: Sequence[Walk]) -> Shape:
+        by_phase = zip(self.windows, (walk.phases for walk in walks), strict=True)
+        return self.result.shape[0], self.groups, self.channels[1], *pg.flat(list(by_phase))
+
+    def _product(self, editor: Editor, image: Image, walks: Sequence[Walk], number: int, along_rows: bool) -> Array:
+        shape, terms = self.sums_of(walks), (self.channels[0], *(walk.taps for walk in walks))
+        # With one tap, all the pixels of an image are one row.
+        is_flat = along_rows and is_pointwise(self.geometry) and not image.is_copy and self._is_dense(editor)
+        kept = (*shape[:3], ix.mul(*shape[3:])) if is_flat else shape
+        domain, rank = (*kept, math.prod(terms)), len(kept)
+        *at, k = pg.own_indices(domain)
+        at = [*at[:3], *ix.unflatten(at[3], shape[3:], domain)] if is_flat else at
+        pixel, weight = self.operands(image, walks, domain, at, ix.unflatten(k, terms, domain))
+        if along_rows:
+            order = None if is_flat else [*range(rank - 2), rank - 1, rank - 2]
+            left, right = weight.widen(), pixel
+        else:  # the channels of a pixel are neighbours in memory, whatever their group
+            order, left, right = [0, *range(3, rank), 1, 2], pixel, weight.widen()
+        sums = editor.temporary(self.result, f"sums{number or ''}", kept, order, torch.float32)
+        editor.steps.append(pg.Product(sums, left.expr, right.expr, domain[-1:], has_windows=True, origins=self.call.origins))
+        return Array.of(sums).reshape(shape)
+
+    def _is_dense(self, editor: Editor) -> bool:
+        return tuple(editor.steps_through(self.image, self.image.shape)[2:]) == ix.dense_strides(self.image.shape[2:])
+
+    def finish(self, editor: Editor, sums: Sequence[Array]) -> None:
+        """Puts the phases of those sums, one for each of `walks`, in their places, and adds the bias."""
+        shape, made = self.result.shape, self.channels[1]
+        n, channel, *places = pg.own_indices(shape)
+        sources = [each.source_of(place, shape) for each, place in zip(self.geometry, places, strict=True)]
+        total = Array(shape, ex.const(0, sums[0].dtype))
+        is_covered = all(each.size >= each.period == (each.stride if each.transposed else 1) for each in self.geometry)
+        for number, (walks, part) in enumerate(zip(self.walks, sums, strict=True)):
+            at, is_here = [n, ix.floordiv(channel, made, shape), ix.mod(channel, made, shape)], Array(shape, ex.TRUE)
+            for walk, (window, phase, is_hit) in zip(walks, sources, strict=True):
+                own = ix.add(phase, -walk.first_phase)
+                is_here &= Array(shape, is_hit) & in_range(shape, own, walk.phases)
+                at += [window, 0 if walk.phases == 1 else own]
+            element = part.reindex(shape, at)
+            total = element if is_covered and not number else guarded(is_here, element, total)
+        if self.bias is not None:
+            total += Array.viewing(self.bias).widen().placed([1], total.rank)
+        editor.fill(self.call, self.result, total.to(self.result.dtype))
 
 
 @dataclass(frozen=True)
 class FilterGradient:
-    """A product for each group and each tap, which sums over the pixels. `small` has one for each window of `large`."""
+    """A product for each group, which sums over the pixels. `small` has one for each window of `large`."""
 
     call: pg.Extern
     small: pg.Ref
@@ -128,32 +160,77 @@ class FilterGradient:
     geometry: tuple[Geometry, ...]
 
     @property
-    def _pixels(self) -> Shape:
-        return self.small.shape[0], *self.small.shape[2:]
+    def result(self) -> ex.Value:
+        return self.call.results[1]
 
-    @property
-    def sizes(self) -> tuple[Index, Index, Index, Index]:
-        channels, columns, *taps = self.call.results[1].shape
-        return self.groups * math.prod(taps), channels // self.groups, columns, ix.mul(*self._pixels)
+    def sizes(self, parts: int = 1) -> Sizes:
+        made, *terms = self.result.shape
+        pixels = ix.mul(ix.exact_div(self.small.shape[0], parts), *self.small.shape[2:])
+        return Sizes(parts * self.groups, math.prod(terms), made // self.groups, pixels)
 
-    def write(self, editor: Editor) -> None:
-        (_, result, of_bias), (_, rows, columns, pixels) = self.call.results, self.sizes
-        domain = (self.groups, *result.shape[2:], rows, columns, pixels)
-        group, *taps, row, column, pixel = pg.own_indices(domain)
-        n, *places = ix.unflatten(pixel, self._pixels, domain)
-        left = Array.viewing(self.small).reindex(domain, [n, ix.add(ix.mul(group, rows), row), *places])
-        at = (
-            ix.add(each.start(place, 0), ix.mul(tap, each.dilation))
-            for each, place, tap in zip(self.geometry, places, taps, strict=True)
-        )
-        right = _windows(
-            Array.viewing(self.large), domain, [n, ix.add(ix.mul(group, columns), column), *at], self.geometry
-        )
-        sums, rank = editor.temporary(result, "sums", domain[:-1]), len(domain) - 1
-        editor.steps.append(
-            pg.Product(sums, left.expr, right.expr, (pixels,), has_windows=True, origins=self.call.origins)
-        )
-        by_channel = Array.of(sums).permute([0, rank - 2, rank - 1, *range(1, rank - 2)])
-        editor.fill(self.call, result, by_channel.reshape(result.shape))
-        if of_bias:
-            editor.steps.append(sum_by_channel(self.call, of_bias, Array.viewing(self.call.args[0])))
+    def padded_image(self, editor: Editor, along_rows: bool, is_shared: bool = True) -> Image:
+        return Image(editor, self.call, self.result, self.large, self.geometry, self.small.shape[2:], along_rows, is_shared)
+
+    def operands(self, image: Image | GuardedImage, domain: Shape, at: Sequence[Index], pixel: Sequence[Index]) -> tuple[Array, Array]:
+        """The elements of the large image and of the small one. `at` is a weight's group, and its index in that."""
+        (group, made, channel, *taps), (n, *windows), (count, width) = at, pixel, self.result.shape[:2]
+        places = [each.walks[0].place(window, 0, tap) for each, window, tap in zip(self.geometry, windows, taps, strict=True)]
+        small = Array.viewing(self.small).reindex(domain, [n, ix.add(ix.mul(group, count // self.groups), made), *windows])
+        return image.at(domain, n, ix.add(ix.mul(group, width), channel), places), small.widen()
+
+    def write(self, editor: Editor, parts: int, by_channels: bool) -> None:
+        """Each of so many `parts` of the batch has its own sums, so that threads can share a small result.
+
+        `by_channels` says that the large image will be channels-last. The rows of a tile should then be channels.
+        """
+        (_, rows, columns, depth), (width, *sides) = self.sizes(parts), self.result.shape[1:]
+        by_channels = by_channels or has_channels_last(editor, self.large)
+        images, terms = ix.exact_div(self.small.shape[0], parts), (*sides, width) if by_channels else (width, *sides)
+        is_direct = rows == width and by_channels and is_pointwise(self.geometry)  # its result needs no transposing
+        domain = (parts, self.groups, *((columns, rows) if is_direct else (rows, columns)), depth)
+        part, group, *matrix, k = pg.own_indices(domain)
+        row, made = matrix[::-1] if is_direct else matrix
+        term = ix.unflatten(row, terms, domain)
+        n, *windows = ix.unflatten(k, (images, *self.small.shape[2:]), domain)
+        at = [group, made, *((term[-1], *term[:-1]) if by_channels else term)]
+        operands = self.operands(self.padded_image(editor, False), domain, at, [ix.add(ix.mul(part, images), n), *windows])
+        left, right = operands[::-1] if is_direct else operands
+        sums = editor.temporary(self.result, "sums", domain[:-1], dtype=torch.float32)
+        editor.steps.append(pg.Product(sums, left.expr, right.expr, (depth,), has_windows=True, origins=self.call.origins))
+        total = Array.of(sums)[0] if parts == 1 else summed(editor, self.call, self.result, Array.of(sums), [0])
+        by_filter = (total if is_direct else total.permute([0, 2, 1])).reshape((self.result.shape[0], *terms))
+        by_filter = by_filter.permute([0, len(terms), *range(1, len(terms))]) if by_channels else by_filter
+        editor.fill(self.call, self.result, by_filter.to(self.result.dtype))
+
+
+def parts_of(call: pg.Extern) -> list[Convolution | FilterGradient]:
+    """The products in a call of the library, if it is a valid convolution or the backward of one."""
+    if not (geometry := tuple(geometry_of(call))):
+        return []
+    if call.op.path == FORWARD:
+        image, filters, bias, *_, groups = call.args
+        return [Convolution(call, call.results, image, filters, groups, geometry, bias)]
+    (gradient, image, filters, *_, groups, _), (of_image, of_filters, _) = call.args, call.results
+    # The gradient of a plain convolution's image is a transposed convolution, and the other way round.
+    opposite = tuple(each._replace(transposed=not each.transposed) for each in geometry)
+    small, large, plain = (image, gradient, opposite) if geometry[0].transposed else (gradient, image, geometry)
+    if not fits(small.shape, large.shape, filters.shape, groups, plain):
+        return []
+    parts: list[Convolution | FilterGradient] = []
+    parts += [Convolution(call, of_image, gradient, filters, groups, opposite, None)] if of_image else []
+    return parts + ([FilterGradient(call, small, large, groups, plain)] if of_filters else [])
+
+
+def summed(editor: Editor, call: pg.Extern, owner: ex.Value, x: Array, dims: Sequence[int], order: Sequence[int] | None = None) -> Array:
+    """Over some dimensions, which the result lacks."""
+    kept = [dim for dim in range(x.rank) if dim not in dims]
+    terms = x.permute([*kept, *dims]).widen()
+    total = editor.temporary(owner, f"total{len(editor.steps)}", terms.shape[: len(kept)], order, terms.dtype)
+    combiner = Combiner("sum", (terms.dtype,))
+    editor.steps.append(pg.Reduce((total,), combiner, (terms.expr,), terms.shape[len(kept) :], origins=call.origins))
+    return Array.of(total)
+
+
+def write_gradient_of_bias(editor: Editor, call: pg.Extern) -> None:
+    gradient, result = Array.viewing(call.args[0]), call.results[2]
+    editor.fill(call, result, summed(editor, call, result, gradient, [0, *range(2, gradient.rank)]).to(result.dtype))

@@ -94,10 +94,10 @@ def _schedule_steps(
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
-    program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
+    program, moved_outputs = choose_layouts(program, targets, pins.channels_last, boundary.first_saved, boundary.moved_inputs)
     frozen = frozen_values(program, boundary.weights)
-    program = settle_windows(settle_operands(program, targets, frozen), frozen, options.inlining)
-    program = take_depthwise(program, targets)
+    program = settle_windows(settle_operands(program, targets, frozen), frozen)
+    program = take_depthwise(program, targets, options.inlining)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)
     program = split_long_reductions(fold_in_one_pass(program, targets, options.inlining), targets, steering)

@@ -2,132 +2,141 @@
 matrix product in them, only a few shifted reads, and what follows fuses as it does with any pointwise op.
 
     y = call convolution(x, w, groups=C)      ->      y[n, c, i] = x[n, c, i - 1] * w[c, 0] + x[n, c, i] * w[c, 1] + ...
+
+A large filter is a reduction over its rows, each of which is written out like that.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, guarded, in_range, tree_sum, where, within
-from refcompiler.ir.editor import Editor, Order
+from refcompiler.ir.array import Array, apply, in_range, tree_sum, where
+from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Shape
-from refcompiler.ir.ops import FLOATS, HALVES
-from refcompiler.lower.geometry import FORWARD, Geometry, geometry_of, only_for, sum_by_channel
+from refcompiler.lower import convolutions
+from refcompiler.lower.convolutions import Convolution, FilterGradient, summed
+from refcompiler.lower.geometry import FORWARD, Walk, geometry_of
+from refcompiler.lower.images import GuardedImage, Image, has_channels_last
+from refcompiler.schedule.inline import Pins, inline
 
-_LONG_ROW = 48
-
-
-def _taps(geometry: Sequence[Geometry], x: Array, shape: Shape, reverse: bool) -> Iterator[tuple[Shape, Array, Array]]:
-    """Each tap, whether it falls within `x` for each window, and on which element.
-
-    In `reverse` it is for each element whether a window's tap falls on it, and that window's element of `x`.
-    """
-    own, strides = pg.own_indices(shape), [each.stride for each in geometry]
-    for tap in itertools.product(*(range(each.size) for each in geometry)):
-        shifts = [k * each.dilation - each.pad for k, each in zip(tap, geometry, strict=True)]
-        at, rests = list(map(ix.add, map(ix.mul, own[2:], strides), shifts)), []
-        if reverse:
-            pairs = list(zip(map(ix.sub, own[2:], shifts), strides, strict=True))
-            at, rests = ([divide(*pair, shape) for pair in pairs] for divide in (ix.floordiv, ix.mod))
-        yield tap, within(shape, [*rests, *at], [*[1] * len(rests), *x.shape[2:]]), x.reindex(shape, [*own[:2], *at])
+_MOST_UNROLLED, _LONGEST_CHAIN = 16, 3  # terms
 
 
-def _limits(call: pg.Extern, targets: Targets) -> tuple[bool, bool]:
-    """Whether the call is depthwise, and the device would rather generate its images, and its filters' gradient."""
-    if (
-        not geometry_of(call)
-        or call.writes[0].dtype not in FLOATS | HALVES
-        or not (device := targets(call.writes[0].device))
-    ):
-        return False, False
-    image, filters, *_, groups = call.args if call.op.path == FORWARD else call.args[1:-1]
-    if filters.shape[:2] != (groups, 1) or groups == 1 or not all(ix.proves_le(1, size) for size in image.shape):
-        return False, False
-    taps, limits = math.prod(filters.shape[2:]), device.capabilities
-    return taps <= limits.most_depthwise_taps, taps <= limits.most_depthwise_gradient_taps
-
-
-def suits_any_layout(call: pg.Step, targets: Targets, hints: Mapping[ix.Symbol, int]) -> bool:
-    """Whether a call will be generated, and has rows that fill vectors as well as its channels would."""
-    if not isinstance(call, pg.Extern) or not all(_limits(call, targets)):
+def is_depthwise(call: pg.Step, targets: Targets) -> bool:
+    """And whether its device generates those."""
+    if not isinstance(call, pg.Extern) or not geometry_of(call) or not call.writes[0].dtype.is_floating_point:
         return False
-    return geometry_of(call)[-1].stride == 1 and ix.estimate(call.args[0].shape[-1], hints) >= _LONG_ROW
+    image, filters, *_, groups = call.args if call.op.path == FORWARD else call.args[1:-1]
+    device = targets(call.writes[0].device)
+    is_taken = bool(device and device.capabilities.depthwise and call.writes[0].dtype in device.capabilities.dtypes)
+    has_one = 1 in (filters.shape[0] // groups, filters.shape[1]) and groups > 1
+    return is_taken and has_one and all(ix.proves_le(1, size) for size in image.shape)
 
 
-def take_depthwise(program: pg.Program, targets: Targets) -> pg.Program:
+def take_depthwise(program: pg.Program, targets: Targets, inlines: bool) -> pg.Program:
     writer = _Writer(program)
     for step in program.steps:
-        images, filters = _limits(step, targets) if isinstance(step, pg.Extern) else (False, False)
-        if not isinstance(step, pg.Extern) or not (images if step.op.path == FORWARD else filters):
+        parts = convolutions.parts_of(step) if isinstance(step, pg.Extern) and is_depthwise(step, targets) else []
+        for part in parts:
+            writer.filtered(part) if isinstance(part, Convolution) else writer.gradient(part)
+        if not parts:
             writer.steps.append(step)
-        elif not images and step.results[0]:
-            writer.steps.append(only_for(step, [step.results[0], None, None]))
-            writer.take(replace(step, results=[None, *step.results[1:]]), geometry_of(step))
-        else:
-            writer.take(step, geometry_of(step))
-    return writer.result()
+        elif isinstance(step, pg.Extern) and step.op.path != FORWARD and step.results[2]:
+            convolutions.write_gradient_of_bias(writer, step)
+    # What is made only to be copied with padding is made in its copy, and sums that were written out in their result.
+    readers = Counter(value for step in writer.steps for value in step.reads)
+    free = {value for value in writer.passing if readers[value] == 1}
+    program = writer.result()
+    return inline(program, pins=Pins(stored=frozenset(program.strides.keys() - free))) if free and inlines else program
+
+
+def _looped_and_unrolled(sizes: Shape) -> tuple[Shape, list[Shape]]:
+    """The first few extents, and all the points of the rest."""
+    cut = next(k for k in range(len(sizes) + 1) if math.prod(sizes[k:]) <= _MOST_UNROLLED)
+    return sizes[:cut], list(itertools.product(*map(range, sizes[cut:])))
+
+
+def _sum_of_products(pairs: Sequence[tuple[Array, Array]]) -> Array:
+    """Short chains of fused multiply-adds, so that few of them wait for one another."""
+
+    def chain(first: tuple[Array, Array], *others: tuple[Array, Array]) -> Array:
+        return functools.reduce(lambda total, pair: apply("fma", *pair, total), others, first[0] * first[1])
+
+    return tree_sum([chain(*pairs[k : k + _LONGEST_CHAIN]) for k in range(0, len(pairs), _LONGEST_CHAIN)])
 
 
 class _Writer(Editor):
-    """All the images of one call are walked in one order, so those that lie in another are copied."""
+    """Vectors run along the channels where the result has those last, and otherwise along its rows."""
 
-    def take(self, call: pg.Extern, geometry: list[Geometry]) -> None:
-        self.call, self.geometry, leader = call, geometry, call.results if call.op.path == FORWARD else call.results[0]
-        self.order = self._order_of(pg.Ref.whole(leader, None) if leader else call.args[0])
-        (self._forward if call.op.path == FORWARD else self._backward)(*call.args[:3])
+    def __init__(self, program: pg.Program) -> None:
+        super().__init__(program)
+        self.passing: set[ex.Value] = set()
 
-    def _order_of(self, x: pg.Ref) -> list[int]:
-        """The dimensions from slowest to fastest."""
-        steps = [self.typical(step or 0) for step in self.steps_through(x, x.shape)]
-        return sorted(range(len(steps)), key=lambda dim: -steps[dim] or -math.inf)
+    def _laid_out(self, call: pg.Extern, x: pg.Ref, by_channels: bool, always: bool = False) -> pg.Ref:
+        if has_channels_last(self, x) == by_channels and not always:
+            return x
+        order = [0, *range(2, len(x.shape)), 1] if by_channels else None
+        copy = self.store(call, f"transposed{len(self.steps)}", Array.viewing(x), order).load.value
+        return pg.Ref.whole(copy, self.strides[copy])
 
-    def _finish(self, value: ex.Value, x: Array) -> None:
-        self.fill(self.call, value, x.expand(value.shape).to(value.dtype))
+    def _image(self, part: Convolution | FilterGradient, x: pg.Ref, by_channels: bool) -> Image | GuardedImage:
+        """A test of the edges costs nothing where all the lanes of a vector share a pixel."""
+        if by_channels:
+            return GuardedImage(Array.viewing(x))
+        image = part.padded_image(self, along_rows=True, is_shared=False)
+        self.passing.update([x.value] * image.is_copy)
+        return image
 
-    def _stored(self, role: str, x: Array, order: Order) -> Array:
-        return self.store(self.call, f"{role}{len(self.steps)}", x, order)
+    def filtered(self, convolution: Convolution) -> None:
+        call, result = convolution.call, convolution.result
+        by_channels = has_channels_last(self, pg.Ref.whole(result, None))
+        convolution = replace(convolution, image=self._laid_out(call, convolution.image, by_channels))
+        if by_channels:
+            filters = Array.viewing(convolution.filters)
+            taps = self.store(call, f"taps{len(self.steps)}", filters, [*range(1, filters.rank), 0]).load.value
+            convolution = replace(convolution, filters=pg.Ref.whole(taps, self.strides[taps]))
+        image = self._image(convolution, convolution.image, by_channels)
+        convolution.finish(self, [self._sums(convolution, image, walks, by_channels) for walks in convolution.walks])
 
-    def _read(self, ref: pg.Ref) -> Array:
-        x = Array.viewing(ref)
-        return (x if self._order_of(ref)[-1] == self.order[-1] else self._stored("transposed", x, self.order)).widen()
+    def _sums(self, convolution: Convolution, image: Image | GuardedImage, walks: Sequence[Walk], by_channels: bool) -> Array:
+        shape = convolution.sums_of(walks)
+        looped, points = _looped_and_unrolled((convolution.channels[0], *(walk.taps for walk in walks)))
+        domain, rank = (*shape, *looped), len(shape)
+        own = pg.own_indices(domain)
+        pairs = (convolution.operands(image, walks, domain, own[:rank], (*own[rank:], *point)) for point in points)
+        terms = _sum_of_products([(pixel.widen(), weight.widen()) for pixel, weight in pairs]).expand(domain)
+        order = [0, *range(3, rank), 2, 1] if by_channels else [*range(rank - 2), rank - 1, rank - 2]
+        if ix.mul(*looped) != 1:
+            return summed(self, convolution.call, convolution.result, terms, range(rank, len(domain)), order)
+        sums = self.store(convolution.call, f"sums{len(self.steps)}", terms.reshape(shape), order)
+        self.passing.update([sums.load.value] * (len(convolution.walks) == 1))
+        return sums
 
-    def _filtered(self, x: pg.Ref, filters: pg.Ref, shape: Shape, reverse: bool) -> Array:
-        taps = _taps(self.geometry, self._read(x), shape, reverse)
-        weights = self._stored("taps", Array.viewing(filters).widen(), [*range(1, len(filters.shape)), 0])
-        return tree_sum(
-            [guarded(inside, x * weights.reindex(shape, [ix.axis(1), 0, *tap]), 0) for tap, inside, x in taps]
-        )
-
-    def _sum_by_channel(self, x: Array) -> Array:
-        value = self.temporary(self.call.writes[0], f"sum{len(self.steps)}", x.shape[1:2], dtype=x.dtype)
-        self.steps.append(sum_by_channel(self.call, value, x))
-        return Array.of(value)
-
-    def _forward(self, image: pg.Ref, filters: pg.Ref, bias: pg.Ref | None) -> None:
-        result = self.call.results
-        total = self._filtered(image, filters, result.shape, self.geometry[0].transposed)
-        self._finish(result, total if bias is None else total + Array.viewing(bias).widen().placed([1], total.rank))
-
-    def _backward(self, gradient: pg.Ref, image: pg.Ref, filters: pg.Ref) -> None:
-        (of_image, of_filters, of_bias), is_transposed = self.call.results, self.geometry[0].transposed
-        if of_image:
-            self._finish(of_image, self._filtered(gradient, filters, image.shape, not is_transposed))
-        if of_filters:
-            # One sum for each tap. They read the same tensors, so fusion makes one pass of them.
-            small, large = map(self._read, (image, gradient) if is_transposed else (gradient, image))
-            taps, shape = _taps(self.geometry, large, small.shape, reverse=False), of_filters.shape
-            sums = [
-                self._sum_by_channel(small * guarded(inside, x, 0)).placed([0], len(shape)) for _, inside, x in taps
-            ]
-            number = ix.flatten(pg.own_indices(shape)[2:], ix.dense_strides(shape[2:]))
-            picks = [where(in_range(shape, ix.sub(number, k), 1), x, 0) for k, x in enumerate(sums)]
-            self._finish(of_filters, tree_sum(picks))
-        if of_bias:
-            self._finish(of_bias, self._sum_by_channel(self._read(gradient)))
+    def gradient(self, gradient: FilterGradient) -> None:
+        """One sum for each tap that is written out. They read the same tensors, so fusion makes one pass of them."""
+        call, result = gradient.call, gradient.result
+        by_channels = has_channels_last(self, gradient.large)
+        gradient = replace(gradient, small=self._laid_out(call, gradient.small, by_channels))
+        image, (count, width, *sides) = self._image(gradient, gradient.large, by_channels), result.shape
+        looped, points = _looped_and_unrolled(tuple(sides))
+        kept = (gradient.groups, count // gradient.groups, width, *looped)
+        domain, rank = (*kept, gradient.small.shape[0], *gradient.small.shape[2:]), len(kept)
+        own, total = pg.own_indices(domain), []
+        unrolled = result.shape[2 + len(looped) :]
+        number = ix.flatten(pg.own_indices(result.shape)[2 + len(looped) :], ix.dense_strides(unrolled))
+        for k, point in enumerate(points):
+            large, small = gradient.operands(image, domain, (*own[:rank], *point), own[rank:])
+            order = [*range(1, rank), 0] if by_channels else None
+            sums = summed(self, call, result, (large.widen() * small).expand(domain), range(rank, len(domain)), order)
+            sums = sums.reshape((count, width, *looped, *[1] * len(unrolled)))
+            total.append(where(in_range(result.shape, ix.sub(number, k), 1), sums, 0))
+        self.fill(call, result, tree_sum(total).expand(result.shape).to(result.dtype))

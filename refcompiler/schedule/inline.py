@@ -33,6 +33,8 @@ class Pins(NamedTuple):
 
     unstored: frozenset[ex.Value] = frozenset()
     stored: frozenset[ex.Value] = frozenset()
+    # In a network of convolutions, the images that products would rather have channels-last.
+    channels_last: frozenset[ex.Value] | None = None
 
 
 class _Body(NamedTuple):

@@ -14,9 +14,10 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.editor import Editor
-from refcompiler.ir.expr import Load, Value, loads
+from refcompiler.ir.expr import Load, Value
 from refcompiler.lower.geometry import BACKWARD, FORWARD
-from refcompiler.schedule.depthwise import suits_any_layout
+from refcompiler.schedule.depthwise import is_depthwise
+from refcompiler.schedule.nest import column_of
 from refcompiler.schedule.simplify import remove_dead_steps, with_loads_renamed
 
 # How many of each op's leading arguments are images or filters. Its results of rank 4 follow their layout.
@@ -39,22 +40,20 @@ def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
     return refs if dtype in device.capabilities.dtypes and device.prefers_channels_last(step.op.path, dtype) else ()
 
 
-def _image_loads(product: pg.Product) -> list[Load]:
-    """A convolution's right operand is its filters. Both operands of their gradient are images."""
-    return loads([product.left]) if pg.sums_a_window(product) else product.loads
-
-
 def choose_layouts(
-    program: pg.Program, targets: Targets, first_saved: int | None = None, moved_inputs: Collection[int] = ()
+    program: pg.Program, targets: Targets, wanted: Collection[Value] | None, first_saved: int | None, moved_inputs: Collection[int]
 ) -> tuple[pg.Program, list[int]]:
     """Also returns which outputs are now channels-last.
 
+    `wanted` are the images that products would rather have so, or None if the graph is no network of convolutions.
     Outputs from number `first_saved` on go to our own backward graph, so they may be. `moved_inputs` are such values.
     """
-    images = {step: refs for step in program.steps if (refs := _images(step, targets))}
-    products = [step for step in program.steps if isinstance(step, pg.Product) and step.has_windows]
-    windowed = {load.value for step in products for load in _image_loads(step) if len(load.value.shape) == 4}
-    if all(suits_any_layout(step, targets, program.hints) for step in images) and not (moved_inputs or windowed):
+    # A depthwise convolution is generated for either layout, so only its neighbours are a reason to change.
+    calls = (step for step in program.steps if wanted is not None or not is_depthwise(step, targets))
+    images = {step: refs for step in calls if (refs := _images(step, targets))}
+    products = (step for step in program.steps if isinstance(step, pg.Product) and step.has_windows)
+    by_pixels = {step.output for step in products if len(step.output.shape) == 7 and column_of(step, program.strides) == 2}
+    if not (images or moved_inputs or by_pixels or wanted):
         return program, []
     saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))
     flexible = [ref for refs in images.values() for ref in refs] + [program.outputs[k] for k in saved]
@@ -64,8 +63,8 @@ def choose_layouts(
     free = flexible_ids | image_ids
     pinned = {program.root(x.value) for x in leaves if isinstance(x, pg.Ref) and id(x) not in free}
     chooser = _Chooser(program, pinned | {root for root in program.storage.values() if root in program.inputs})
-    chooser.wanted = {ref.value for refs in images.values() for ref in refs if ref.is_whole} | windowed
-    chooser.by_pixels = {step.output for step in products}
+    chooser.wanted = {ref.value for refs in images.values() for ref in refs if ref.is_whole}.union(wanted or ())
+    chooser.by_pixels = by_pixels
 
     inputs = list(program.inputs)
     for number in moved_inputs:

@@ -39,7 +39,7 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
     """`frozen` values are the same on every call, so it costs nothing to store them in panels."""
     settler = _Settler(program)
     for step in program.steps:
-        is_matrix = isinstance(step, pg.Product) and not step.across_rows and not pg.sums_a_window(step)
+        is_matrix = isinstance(step, pg.Product) and not step.across_rows and not step.has_windows
         if isinstance(step, pg.Product) and is_matrix and (device := targets(step.device)):
             inlined = replace(step, origins=step.origins[:-1] or step.origins)  # a stored operand is those ops' work
             left, right = settler.left(inlined), settler.right(inlined, device.capabilities.packs_operands, frozen)

@@ -11,7 +11,7 @@ A matrix product that the library would do faster alone is still generated if it
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -22,8 +22,11 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.ops import HALVES
-from refcompiler.lower.contractions import MATMULS, Contraction, contractions_of, matmul_sizes
-from refcompiler.lower.geometry import only_for
+from refcompiler.lower.contractions import MATMULS, Contraction, contraction_of, matmul_sizes
+from refcompiler.lower.convolutions import Convolution, FilterGradient, parts_of, write_gradient_of_bias
+from refcompiler.lower.geometry import FORWARD, geometry_of, only_for
+from refcompiler.schedule.costs import Estimator, Way
+from refcompiler.schedule.depthwise import is_depthwise
 from refcompiler.schedule.inline import Pins
 from refcompiler.schedule.simplify import remove_dead_steps
 from refcompiler.schedule.steering import Steering
@@ -31,8 +34,8 @@ from refcompiler.schedule.wide.chains import keep_rows_together
 
 # In a graph with so many products, whose largest has so few multiplications, the calls between them take longest.
 _SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)
-# With larger images, or a single tap, the library's gradient for the filters is the faster.
-_MOST_PIXELS_PER_FILTER = 8
+# From so many convolutions of images on, a graph is a network, which keeps its images channels-last.
+_NETWORK = 3
 
 
 def select_products(
@@ -40,20 +43,23 @@ def select_products(
 ) -> tuple[pg.Program, Pins]:
     selector = _Selector(program, autotune, boundary, steering)
     for step in program.steps:
-        found = contractions_of(step, program) if isinstance(step, pg.Extern) else []
-        if isinstance(step, pg.Extern) and found and (device := targets(step.writes[0].device)):
+        device = targets(step.writes[0].device) if isinstance(step, pg.Extern) and step.writes else None
+        if isinstance(step, pg.Extern) and device and (found := contraction_of(step, program)):
             selector.add(step, found, device)
+        elif isinstance(step, pg.Extern) and device and not is_depthwise(step, targets) and (parts := parts_of(step)):
+            selector.add_convolution(step, parts, device)
         else:
             selector.steps.append(step)
+    channels_last = frozenset(selector.channels_last) if selector.is_a_network else None
     if len(selector.strides) == len(program.strides):
-        return program, Pins()
+        return selector.result(), Pins(channels_last=channels_last)
     program, pins = (selector.result(), Pins()) if boundary.is_chunk else keep_rows_together(selector.result(), targets)
     # The products that were found in a chain have been replaced. The others that were on trial go back to the library.
     kept, back = set(program.steps), dict[pg.Step, pg.Step | None]()
     for call, (product, *finishing) in selector.on_trial.items():
         back |= {product: call, **dict.fromkeys(finishing)} if product in kept else {}
     steps = tuple(new for step in program.steps if (new := back.get(step, step)) is not None)
-    return remove_dead_steps(replace(program, steps=steps)), pins._replace(stored=pins.stored | selector.images)
+    return remove_dead_steps(replace(program, steps=steps)), pins._replace(stored=pins.stored | selector.images, channels_last=channels_last)
 
 
 class _Selector(Editor):
@@ -66,45 +72,70 @@ class _Selector(Editor):
         self.are_small = boundary.is_step or (len(sizes) >= _SEVERAL and max(sizes) in _SMALL)
         totals = set(program.storage.values()).intersection(program.inputs if boundary.is_chunk else ())
         self.shares = {x for step in self.maps.values() if totals.intersection(step.reads) for x in step.reads}
+        images = [step for step in program.steps if isinstance(step, pg.Extern) and len(geometry_of(step)) == 2]
+        self.is_a_network, self.images_may_move = len(images) >= _NETWORK, len(images) > 1 or bool(boundary.moved_inputs)
+        self.channels_last: set[ex.Value] = set()
         self.on_trial: dict[pg.Extern, list[pg.Step]] = {}
         self.images: set[ex.Value] = set()  # what convolutions read and write, which stays stored until it has a layout
 
-    def add(self, call: pg.Extern, contractions: list[Contraction], device: Device) -> None:
-        mark, generated = len(self.steps), list[ex.Value]()
-        for each in contractions:
-            panel = self._convolution_panel(each, device) if each.geometry else self._matmul_panel(each, device)
-            if panel is not None or not each.geometry:
-                made = self._write(each, panel or 0)
-                generated += each.results
-                self.on_trial |= {call: made} if panel is None else {}
-        products = [step for step in self.steps[mark:] if isinstance(step, pg.Product)]
-        is_open = bool(products) and call not in self.on_trial
-        if is_open and not self.steering.choose("generate", (True, False), products, self.program):
-            self.steps[mark:] = [replace(call, reason="the schedule chose the library's", stays=True)]
-        elif not generated:
-            self.steps.append(call)
-        elif set(generated) != set(call.writes):
-            self.steps.append(only_for(call, [None if x in generated else x for x in call.results]))
-        if generated and contractions[0].geometry:
-            self.images.update(value for step in self.steps[mark:] for value in (*step.reads, *step.writes))
-
-    def _write(self, contraction: Contraction, panel: int) -> list[pg.Step]:
-        mark = len(self.steps)
+    def add(self, call: pg.Extern, contraction: Contraction, device: Device) -> None:
+        mark, panel = len(self.steps), self._matmul_panel(call, contraction, device)
         contraction.write(self)
+        self._settle(mark, panel or 0)
+        if panel is None:
+            self.on_trial[call] = self.steps[mark:]
+        else:
+            self._ask_policy(call, mark)
+
+    def _settle(self, mark: int, panel: int) -> None:
         for k, step in enumerate(self.steps[mark:], mark):
             if isinstance(step, pg.Product):
                 self.steps[k] = replace(step, panel=panel, tf32=step.device.type in self.tf32)
-        return self.steps[mark:]
 
-    def _shape(self, contraction: Contraction) -> ProductShape:
-        batch, rows, columns, depth = map(self.typical, contraction.sizes)
-        return ProductShape(batch, rows, columns, depth)
+    def _ask_policy(self, call: pg.Extern, mark: int) -> None:
+        products = [step for step in self.steps[mark:] if isinstance(step, pg.Product)]
+        if products and not self.steering.choose("generate", (True, False), products, self.program):
+            self.steps[mark:] = [replace(call, reason="the schedule chose the library's", stays=True)]
 
-    def _matmul_panel(self, contraction: Contraction, device: Device) -> int | None:
-        shape, right = self._shape(contraction), contraction.right
-        shape = shape._replace(
-            expanded=self._is_expanded(right.value, shape.columns * shape.depth),
-            is_accumulated=self.shares.issuperset(contraction.results),
+    def add_convolution(self, call: pg.Extern, parts: Sequence[Convolution | FilterGradient], device: Device) -> None:
+        speeds, mark, reasons = device.speeds(call.writes[0].dtype), len(self.steps), []
+        if speeds is None or not all(ix.proves_le(1, size) for x in call.reads for size in x.shape):
+            return self.steps.append(call)
+        estimator, left = Estimator(self.program, device, speeds, self.is_a_network), set(call.writes)
+        for part in parts:
+            ways, theirs = estimator.ways(part), estimator.library(part)
+            if not ways:
+                continue
+            if ways[0].seconds > theirs:
+                reasons.append(f"{1e6 * theirs:.0f} µs, and ours at {1e6 * ways[0].seconds:.0f}")
+                continue
+            self._write_convolution(part, ways[0])
+            left.remove(part.result)
+        self._settle(mark, speeds.lanes * speeds.tile_vectors)
+        if call.op.path != FORWARD and left == {call.results[2]}:
+            write_gradient_of_bias(self, call)
+        elif left:
+            reason = f"the library's kernel is estimated at {'; '.join(reasons)}" if reasons else call.reason
+            rest = call if call.op.path == FORWARD else only_for(call, [x if x in left else None for x in call.results])
+            self.steps.append(replace(rest, reason=reason))
+        return self._ask_policy(call, mark)
+
+    def _write_convolution(self, part: Convolution | FilterGradient, way: Way) -> None:
+        mark = len(self.steps)
+        if isinstance(part, Convolution):
+            part.write(self, way.along_rows, self.images_may_move)
+        else:
+            part.write(self, way.parts, self.is_a_network and part.result.shape[1] > 4)
+        operands = {value for step in self.steps[mark:] if isinstance(step, pg.Product) for value in step.reads}
+        self.images |= {*operands, part.result}
+        images = [part.image] if isinstance(part, Convolution) else [part.small, part.large]
+        self.channels_last.update(() if way.along_rows else (x.value for x in images if x.is_whole))
+
+    def _matmul_panel(self, call: pg.Extern, contraction: Contraction, device: Device) -> int | None:
+        (batch, rows, columns, depth), right = map(self.typical, contraction.sizes), contraction.right
+        shape = ProductShape(batch, rows, columns, depth)._replace(
+            expanded=self._is_expanded(right.value, columns * depth),
+            is_accumulated=self.shares.issuperset(call.writes),
             among_small=self.are_small,
             along_depth=bool(right.strides and right.strides[-2] == 1),
         )
@@ -122,17 +153,3 @@ class _Selector(Editor):
                     return True
                 pending += [load.value for load in large]
         return False
-
-    def _convolution_panel(self, contraction: Contraction, device: Device) -> int | None:
-        """Only a micro-kernel that packs panels can read windows, and it takes K as runs along at most two axes."""
-        shape, geometry = self._shape(contraction), contraction.geometry
-        is_empty = not shape.multiplications or not ix.proves_le(1, contraction.sizes[-1])
-        if len(geometry) > 2 or is_empty or 1 in contraction.sizes[2:]:
-            return None
-        if contraction.sums_pixels:
-            has_taps = len(geometry) == 2 and math.prod(each.size for each in geometry) > 1
-            if not has_taps or shape.depth > _MOST_PIXELS_PER_FILTER * shape.rows:
-                return None
-        elif shape.depth == math.prod(each.taps for each in geometry):
-            return None  # with one channel in a group, there is no run to read: see depthwise.py
-        return device.product_panel(shape, contraction.right.value.dtype, self.autotune) or None

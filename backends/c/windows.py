@@ -1,0 +1,113 @@
+"""The calls around the micro-kernel of windows.h, for a product whose terms do not lie evenly apart.
+
+That is so for a convolution, where K runs over the channels and the taps of a window, and for the gradient of its
+filters, where K runs over pixels. A table takes the divisions out of the innermost loop, and nothing is packed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from refcompiler.backends.c.expressions import Block, ExpressionWriter
+from refcompiler.backends.c.gemm import TILE_ROWS
+from refcompiler.backends.c.nodes import Routine, each_row
+from refcompiler.backends.c.tuning import TUNING
+from refcompiler.ir import expr as ex
+from refcompiler.ir import index as ix
+from refcompiler.ir import kernel as kn
+from refcompiler.ir.index import Index, Symbol
+from refcompiler.ir.tile import nodes as tl
+from refcompiler.ir.tile.builder import Builder
+
+
+def _part_in(address: Index, axis: Symbol) -> Index | None:
+    """The terms that depend on an axis. None if one of them depends on another axis too."""
+    terms = {atom: factor for atom, factor in ix.linear(address)[0].items() if axis in ix.symbols(atom)}
+    if any(leaf != axis and ix.varies(leaf) for atom in terms for leaf in ix.leaves(atom)):
+        return None
+    return ix.add(*(ix.mul(atom, factor) for atom, factor in terms.items()))
+
+
+def has_windows(kernel: kn.Kernel, panel: int) -> bool:
+    """Whether a single product needs the tables, and its right operand has whole vectors of columns."""
+    (dot,), inner = kernel.dots, kernel.phases[0].inner
+    left, right, depth, column = dot.left, dot.right, ix.axis(len(kernel.outer)), ix.axis(len(kernel.outer) - 1)
+    if not panel or len(inner) != 1 or not isinstance(left, ex.Load) or not isinstance(right, ex.Load):
+        return False
+    if any(x.dtype != torch.float32 or x.children or _part_in(x.at[0], depth) is None for x in (left, right)):
+        return False
+    within, whole = (divide(column, panel, kernel.outer) for divide in (ix.mod, ix.floordiv))
+    along = ix.linear(_part_in(right.at[0], column) or 0)[0]
+    has_vectors = along == {column: 1} or (along.get(within) == 1 and along.keys() <= {within, whole})
+    return has_vectors and None in (ix.stride_of(x.at[0], depth) for x in (left, right))
+
+
+@dataclass(frozen=True)
+class MultiplyWindows(Routine):
+    """Finds the sums of the current block of rows and of columns, a slice of K at a time."""
+
+    dot: tl.Dot
+    panel: int
+    sums: ex.Value
+    terms: ex.Value
+    slice: int
+    is_whole: bool  # whether the table has all of K, so that a thread fills it only for its first task
+
+    @classmethod
+    def of(cls, b: Builder, dot: tl.Dot, panel: int) -> MultiplyWindows:
+        depth = dot.axis.extent
+        is_whole = ix.proves_le(depth, TUNING.longest_table)
+        typical = max(ix.estimate(depth, b.kernel.hints), 1)
+        length = -(-typical // -(-typical // TUNING.window_slice)) if is_whole else TUNING.window_slice
+        sums = b.local("sums", (dot.rows.block + TILE_ROWS) * dot.columns.block)
+        return cls(dot, panel, sums, b.local("terms", ix.mul(depth if is_whole else length, 2), torch.int64), length, is_whole)
+
+    @property
+    def exprs(self) -> tuple[ex.Expr, ...]:
+        return self.dot.left, self.dot.right
+
+    @cached_property
+    def writes(self) -> frozenset[tl.Name]:
+        return frozenset({self.sums, self.terms})
+
+    def _split(self, load: ex.Expr, depth: tl.Axis) -> tuple[ex.Value, Index, Index]:
+        """The buffer, the address of term 0 or what stands for it, and each term's distance from there."""
+        assert isinstance(load, ex.Load)
+        distance = _part_in(load.at[0], depth.symbol)
+        return load.value, ix.sub(load.at[0], distance), distance
+
+    def write(self, w: ExpressionWriter, parent: Block) -> None:
+        dot, block = self.dot, parent.child(conditional=True)
+        rows, columns, depth = dot.rows, dot.columns, w.size(dot.axis.extent)
+        (left, row, to_left), (right, column, to_right) = self._split(dot.left, dot.axis), self._split(dot.right, dot.twin)
+        count = f"{rows.end} - {rows.first}"
+        block.lines.append(f"const f32 *rows[{rows.block + TILE_ROWS}], *panels[{-(-columns.block // self.panel)}];")
+        each_row(w, block, rows, lambda each: each.lines.append(f"rows[r] = {w.address(left, row, each)};"))
+        block.lines.append(f"for (i64 r = {count}; r < {count} + {TILE_ROWS}; r++) rows[r] = rows[0];")
+        panel = block.child([columns.symbol], conditional=True)
+        panel.lines.append(f"panels[({columns.symbol} - {columns.first}) / {self.panel}] = {w.address(right, column, panel)};")
+        panel.close(f"for (i64 {columns.symbol} = {columns.first}; {columns.symbol} < {columns.end}; {columns.symbol} += {self.panel})")
+        block.lines.append(f"struct term *table = (struct term *){self.terms.name};")
+        distances = to_left, ix.substitute(to_right, {dot.twin.symbol: dot.axis.symbol})
+        if self.is_whole:
+            self._fill(w, block, distances, "0", f"(task == begin ? {depth} : 0)")
+        part = block.child(conditional=True)
+        part.lines.append(f"i64 length = min_index({self.slice}, {depth} - from);")
+        if not self.is_whole:
+            self._fill(w, part, distances, "from", "from + length")
+        sums, terms = f"{self.sums.name}, {columns.block}, from > 0", "table + from" if self.is_whole else "table"
+        part.lines.append(
+            f"multiply_windows({sums}, rows, {count}, panels, {columns.end} - {columns.first}, {terms}, length);"
+        )
+        part.close(f"for (i64 from = 0; !from || from < {depth}; from += {self.slice})")
+        block.close("")
+
+    def _fill(self, w: ExpressionWriter, parent: Block, distances: tuple[Index, Index], first: str, end: str) -> None:
+        k = self.dot.axis.symbol
+        loop = parent.child([k], conditional=True)
+        left, right = (w.index(distance, loop) for distance in distances)
+        loop.lines.append(f"table[{k} - {first}] = (struct term){{{left}, {right}}};")
+        loop.close(f"for (i64 {k} = {first}; {k} < {end}; {k}++)")

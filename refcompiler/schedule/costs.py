@@ -1,0 +1,94 @@
+"""Estimates how long the ways to compute a convolution take, from their operations, their bytes and their tiles.
+
+The estimates only have to rank the ways. `python -m benchmarks.costs` checks that against measurements.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from refcompiler.backends.device import Device, Layer, Speeds
+from refcompiler.ir import program as pg
+from refcompiler.ir.editor import Editor
+from refcompiler.lower.convolutions import Convolution, FilterGradient, Sizes, is_pointwise
+from refcompiler.lower.images import has_channels_last
+
+_TRANSPOSING = 1.5  # times as long as a plain copy
+
+
+class Way(NamedTuple):
+    seconds: float
+    along_rows: bool = False
+    parts: int = 1  # of the batch, for the gradient of the filters
+
+
+class Estimator:
+    """`in_a_network` says that images stay channels-last from one convolution to the next."""
+
+    def __init__(self, program: pg.Program, device: Device, speeds: Speeds, in_a_network: bool) -> None:
+        self.program, self.device, self.speeds, self.in_a_network = program, device, speeds, in_a_network
+
+    def _copy(self, *sizes: object) -> float:
+        return self.speeds.launch + 8 * self.program.typical(*sizes) / self.speeds.bytes
+
+    def _product(self, sizes: Sizes) -> float:
+        batch, rows, columns, depth = map(self.program.typical, sizes)
+        speeds = self.speeds
+        whole, rest = divmod(math.ceil(columns / speeds.lanes), speeds.tile_vectors)
+        # A tile with few sums waits for their latency, and so takes as long as one with more.
+        height = max(rows + rows % 2, speeds.fewest_sums // speeds.tile_vectors)
+        sums = whole * height * speeds.tile_vectors + bool(rest) * max(rest * height, speeds.fewest_sums * height / 6)
+        return speeds.launch + batch * sums * speeds.lanes * (depth + speeds.steps_to_start) / speeds.multiplications
+
+    def _is_channels_last(self, x: pg.Ref) -> bool:
+        return (self.in_a_network and len(x.shape) == 4 and x.shape[1] > 4) or has_channels_last(Editor(self.program), x)
+
+    def ways(self, part: Convolution | FilterGradient) -> list[Way]:
+        """The fastest first."""
+        return sorted(self._of_convolution(part) if isinstance(part, Convolution) else self._of_gradient(part))
+
+    def _padding(self, part: Convolution | FilterGradient, along_rows: bool) -> float:
+        image = part.padded_image(Editor(self.program), along_rows)
+        return image.is_copy * self._copy(*image.array.shape) * max(image.gap / 2, 1)
+
+    def _of_convolution(self, convolution: Convolution) -> Iterator[Way]:
+        image, result = convolution.image, pg.Ref.whole(convolution.result, None)
+        has_phases = any(each.period > 1 for each in convolution.geometry)
+        for along_rows in (False, True):
+            if any(sizes.columns == 1 for sizes in convolution.sizes(along_rows)):
+                continue
+            seconds = sum(map(self._product, convolution.sizes(along_rows))) + self._padding(convolution, along_rows)
+            is_turned = self._is_channels_last(result) == along_rows
+            seconds += self._copy(*result.shape) * (0.5 + is_turned * _TRANSPOSING + has_phases * (1 + along_rows))
+            if along_rows:
+                seconds += self._is_channels_last(image) * 2 * _TRANSPOSING * self._copy(*image.shape)
+            elif not is_pointwise(convolution.geometry):
+                seconds += _TRANSPOSING * self._copy(*convolution.filters.shape)
+            yield Way(seconds, along_rows)
+
+    def _of_gradient(self, gradient: FilterGradient) -> Iterator[Way]:
+        """Threads share out the images if the result is small. Otherwise each takes some rows of it."""
+        images, threads = gradient.small.shape[0], self.device.capabilities.parallel_rows
+        _, rows, columns, depth = map(self.program.typical, gradient.sizes())
+        if 1 in (rows, columns):
+            return
+        counts = range(threads, 4 * threads + 1) if type(images) is int and rows * columns * 16 <= depth * threads else ()
+        parts = next((count for count in counts if images % count == 0), 1)
+        seconds = self._product(gradient.sizes(parts)) + self._padding(gradient, False)
+        seconds += _TRANSPOSING * (self._copy(*gradient.small.shape) + self._copy(*gradient.result.shape))
+        yield Way(seconds, parts=parts)
+
+    def library(self, part: Convolution | FilterGradient) -> float:
+        if isinstance(part, Convolution):
+            image, result, (width, made) = part.image, pg.Ref.whole(part.result, None), part.channels
+            kind = "transposed" if part.geometry[0].transposed else "plain"
+        else:
+            image, result, kind = part.large, part.small, "filters"
+            made, width = part.result.shape[0] // part.groups, part.result.shape[1]
+        pixels = self.program.typical(result.shape[0], *(image if kind == "transposed" else result).shape[2:])
+        taps, stride = math.prod(x.size for x in part.geometry), max(x.stride for x in part.geometry)
+        elements = self.program.typical(*image.shape) + self.program.typical(*result.shape)
+        layer = Layer(kind, len(part.geometry), part.groups, width, made, taps, stride, pixels, elements)
+        return self.device.library_seconds(layer, part.result.dtype, self._is_channels_last(image))
