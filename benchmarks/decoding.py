@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks import language_models, machine
+from benchmarks import language_models, llama_cpp_peer, machine
 from benchmarks.accuracy import relative_error
 from benchmarks.contenders import CONTENDERS
 from benchmarks.generation import CACHE_LENGTH, NEW_TOKENS, PROMPT_LENGTH
@@ -28,8 +28,8 @@ from benchmarks.workload import Function
 
 LONG_PROMPT = 256
 MOST_ERROR = 2.0  # the distance of our logits from float64, as a multiple of eager's
-FLOOR = "reading the weights"
-PEERS, OURS = ("eager", "inductor"), ("refcompiler", "refcompiler-freeze")
+FLOOR, LLAMA_CPP = "reading the weights", "llama.cpp"
+PEERS, OURS = ("eager", "inductor"), ("refcompiler", "refcompiler-fast", "refcompiler-freeze")
 HOST = torch.device("cpu")
 
 
@@ -155,8 +155,10 @@ def measure(case: Case, contenders: Sequence[str], layers: int | None, budget: f
     torch.compiler.reset()  # or a second batch size would turn symbolic
     network, row = language_models.build(case.model, case.weights, layers), Row()
     task = TASKS[case.task](network, case.batch)
-    forwards = {name: CONTENDERS[name].compile(network.forward) for name in contenders}
+    forwards = {name: CONTENDERS[name].compile(network.forward) for name in contenders if name != LLAMA_CPP}
     steps = {name: lambda forward=forward: task.run(forward) for name, forward in forwards.items()}
+    if LLAMA_CPP in contenders and case.task == "decode" and not hasattr(network.config, "num_local_experts"):
+        steps[LLAMA_CPP] = llama_cpp_peer.Decoder(network.config, case.weights, case.batch)
     size = language_models.bytes_read(network, case.batch * task.rows_each)
     steps[FLOOR] = torch.ones(size // 4).sum
     samples, errors = interleave(steps, HOST, budget * len(steps))
@@ -189,7 +191,7 @@ def verdicts(task: Any, forwards: dict[str, Function], exact_tokens: bool) -> It
 
 
 def report(rows: dict[Case, Row], contenders: Sequence[str]) -> str:
-    ours, compilers = [x for x in contenders if x in OURS], [x for x in contenders if x != "eager"]
+    ours, compilers = [x for x in contenders if x in OURS], [x for x in contenders if x not in ("eager", LLAMA_CPP)]
     heads = [*contenders, FLOOR, *(f"{x} against the better peer" for x in ours), *(f"{x}'s logits" for x in compilers)]
     lines = [["", *heads]]
     for case, row in rows.items():
@@ -208,13 +210,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--weights", nargs="+", choices=FORMATS, help="default: bf16; autocast always takes float32")
     add("--task", nargs="+", choices=TASKS, help="default: decode")
     add("--batch", nargs="+", type=int, metavar="N", help="default: 1")
-    add("--contenders", nargs="+", choices=(*PEERS, *OURS), default=[*PEERS, OURS[0]])
+    add("--contenders", nargs="+", choices=(*PEERS, *OURS, LLAMA_CPP), default=[*PEERS, OURS[0]])
     add("--layers", type=int, metavar="N", help="keep only the first N, for a quick figure")
     add("--budget", type=float, default=1.0, metavar="SECONDS", help="timing per case and contender (default: 1)")
     add("--no-check", dest="check", action="store_false", help="do not compare logits")
     args = parser.parse_args(argv)
     if min([*(args.batch or ()), 1 if args.layers is None else args.layers]) < 1:
         parser.error("--batch and --layers need positive numbers")
+    if LLAMA_CPP in args.contenders and not llama_cpp_peer.is_installed():
+        parser.error("llama.cpp needs the packages llama-cpp-python and gguf")
 
     asked = {key: values for key in ("model", "weights", "task", "batch") if (values := vars(args)[key])}
     combinations = [dict(zip(asked, values, strict=True)) for values in itertools.product(*asked.values())]
