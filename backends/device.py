@@ -14,7 +14,7 @@ import torch
 from refcompiler.ir import index as ix
 from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.expr import Expr
-from refcompiler.ir.index import Index, Symbol
+from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES
@@ -152,6 +152,13 @@ class ProductShape(NamedTuple):
         return self.batch * self.rows * self.columns * self.depth
 
 
+class Rounding(NamedTuple):
+    """Activations as integers of that dtype, with one unit for each `run` of them along K."""
+
+    dtype: torch.dtype
+    run: int
+
+
 class Occupancy(NamedTuple):
     """How a launch is spread over a device."""
 
@@ -219,6 +226,15 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]: ...
+
+    def activation_rounding(
+        self, right: Expr, extents: Shape, column: Symbol, hints: Mapping[Symbol, int]
+    ) -> Rounding | None:
+        """How to round a product's left operand, if that lets integer instructions multiply it sooner.
+
+        `right` has flat addresses. K is the last of the `extents`. It is asked only under fast numerics.
+        """
+        return None
 
     def configure(self, kernel: Kernel, choose: Choose = take_defaults) -> TileConfig | None:
         """How to cut a kernel into blocks. `emit` finds the answer in `kernel.config`, if a policy had a say in it."""

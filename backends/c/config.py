@@ -28,7 +28,7 @@ class CpuConfig(TileConfig):
     for_long_rows: CpuConfig | None = None
 
     # For a kernel with some.
-    microkernel: Literal["gemm", "gemv", "pairs", "amx"] | None = None
+    microkernel: Literal["gemm", "gemv", "integers", "pairs", "amx"] | None = None
     panel: int = 0  # the columns in a panel of the GEMM's right operand
     is_packed: bool = False  # whether that operand lies in panels already
     packs_rows: bool = False  # whether the left one is packed too

@@ -18,6 +18,8 @@ def emit(name: str, kernel: Kernel, machine: Machine) -> KernelSource:
     settings = {"lanes": config.lanes, "tensors": len(kernel.buffers), "scalars": scalar_codes(kernel.scalars)}
     if config.microkernel in ("pairs", "amx"):
         settings["has_tiles"] = int(config.microkernel == "amx")
+    elif config.microkernel == "integers":
+        settings["integer_lanes"] = config.lanes
     elif config.microkernel == "gemm":
         settings["product_lanes"] = config.panel // gemm.TILE_VECTORS[config.panel]
     if kernel.dots:

@@ -14,7 +14,7 @@ import torch
 
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
 from refcompiler.backends.c.nodes import Routine, each_row
-from refcompiler.backends.c.operands import Matrix, Operand, Part
+from refcompiler.backends.c.operands import Matrix, Operand, Part, load_halves_together
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -22,7 +22,7 @@ from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.ir.tile import nodes as tl
 from refcompiler.ir.tile.builder import Builder
 
-STRETCH = 64  # a stretch of its columns starts at a multiple of this, or of 16 if its lanes run along the depth
+STRETCH = 64  # a stretch of its columns is a multiple of this, and so of any tile, unless threads need shorter ones
 
 
 def routines(b: Builder, dot: tl.Dot, sums: ex.Value, pitch: Index) -> tuple[CopyLeft, Multiply]:
@@ -237,6 +237,7 @@ class Gemv:
                 places = (f"{right.group_length} * {right.group} + {k}" for k in range(0, right.group_length, w.width))
                 total = " + ".join(f"load_{vector}(&{self._left_at(place)}, ALL_x{w.width})" for place in places)
                 group.lines.append(f"{self._each_row} lefts[r] = sum_each_{vector}(({vector}[]){{{total}}}, 1);")
+                load_halves_together(w, group, [x for xs in terms for x in xs[1:]] * (not masked))
                 for k in range(len(parts)):
                     self._add(group, str(k), f"in_group[r][{k}]", value(k, 1, group))
                     self._add(group, str(k), "lefts[r]", value(k, 2, group))

@@ -54,6 +54,8 @@ def translation_unit(sources: Sequence[KernelSource], is_whole: bool = True) -> 
     widths = sorted(products.union((source.settings["lanes"] for source in sources), [16] * len(pairs)))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
     headers += [_for_width("product.h", lanes) for lanes in products]
+    integers = sorted({source.settings["integer_lanes"] for source in sources if "integer_lanes" in source.settings})
+    headers += [_for_width("integers.h", lanes) for lanes in integers]
     for name in () if is_whole else (name for lanes in products for name in _routines(lanes)):
         headers.append(f"__typeof__({name}) *refcompiler_{name};\n#define {name} refcompiler_{name}")
     headers += [f"#define HAS_TILES {has_tiles}\n{header('pairs.h')}" for has_tiles in pairs]

@@ -2,6 +2,7 @@
 
 gemm      many rows, over packed panels of float32               gemm.py
 gemv      few rows, with the right operand widened in registers  gemv.py
+integers  few rows of rounded activations, by small integers     integers.py
 pairs     bf16 numbers, with `vdpbf16ps` or with AMX             pairs.py
 """
 
@@ -9,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from refcompiler.backends.c import gemm, gemv, pairs
+from refcompiler.backends.c import gemm, gemv, integers, pairs
 from refcompiler.backends.c.config import ALIGNMENT, CpuConfig
 from refcompiler.backends.c.expressions import ExpressionWriter
 from refcompiler.backends.c.gemm import TILE_ROWS
@@ -17,6 +18,7 @@ from refcompiler.backends.c.lanes import has_wide_lanes
 from refcompiler.backends.c.operands import Matrix, Operand
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.c.vectors import work_of
+from refcompiler.backends.c.words import Packing
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
@@ -35,6 +37,8 @@ def tile(
     has_panels = _uses_panels(kernel, tiler.panel)
     if not kernel.is_product:
         config = tiler.chain() if has_panels else tiler.skinny_chain()
+    elif packing := tiler.packing():
+        config = tiler.integer_product(packing)
     elif pairs.uses_pairs(kernel, instruction_sets):
         config = replace(tiler.paired(), microkernel="amx" if "amx_bf16" in instruction_sets else "pairs")
     else:
@@ -104,12 +108,28 @@ class _Tiler:
         rows = min(self.rows, TUNING.most_skinny_rows)
         return gemv.Gemv(self.w, phase.dot.left, Matrix.in_kernel(self.kernel, phase), rows)
 
+    def _stretch(self, longest: int, multiple: int) -> int:
+        """The columns in a task, such that each thread gets as many tasks."""
+        count = self.typical(self.kernel.outer[-1])
+        return -(-count // (-(-count // (self.threads * longest)) * self.threads * multiple)) * multiple
+
+    def packing(self) -> Packing | None:
+        (dot,), matrix = self.kernel.dots, Matrix.in_kernel(self.kernel, self.first)
+        has_one_depth = len(self.first.inner) == 1 and self.w.width >= 4
+        return integers.packing_for(dot.left, matrix, self.w.width, self.kernel.hints) if has_one_depth else None
+
+    def integer_product(self, packing: Packing) -> CpuConfig:
+        rows, columns = min(self.rows, TUNING.most_skinny_rows), self._stretch(TUNING.gemv_stretch, packing.tile)
+        together = integers.rows_together(rows)
+        return replace(self._whole_depth(-(-rows // together) * together, columns, 8), microkernel="integers")
+
     def skinny_product(self) -> CpuConfig:
         kernel, columns = self._gemv(self.first), gemv.STRETCH
         if kernel.right.along_depth or kernel.slab:  # long stretches, and as many for each thread
             multiple, longest = (gemv.STRETCH, TUNING.gemv_run) if kernel.slab else (16, TUNING.gemv_stretch)
-            count = self.typical(self.kernel.outer[-1])
-            columns = -(-count // (-(-count // (self.threads * longest)) * self.threads * multiple)) * multiple
+            columns = self._stretch(longest, multiple)
+        elif -(-self.typical(self.kernel.outer[-1]) // columns) % self.threads:  # one thread would have a task more
+            columns = max(kernel.right.span, columns // 2)
         # It waits for memory, and so gains from a second thread sooner.
         return replace(self._whole_depth(kernel.block, columns, 8), microkernel="gemv")
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from refcompiler.backends.c import gemm, gemv, pairs
+from refcompiler.backends.c import gemm, gemv, integers, pairs
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.nodes import Lanes, Rows
 from refcompiler.backends.c.tuning import TUNING
@@ -56,7 +56,8 @@ class _Product:
         (self.result,) = summing.writes
 
     def rewritten(self) -> tl.Body:
-        ways = {"gemm": self._gemm, "gemv": self._gemv, "pairs": self._pairs, "amx": self._pairs}
+        ways = {"gemm": self._gemm, "gemv": self._gemv, "integers": self._integers}
+        ways |= {"pairs": self._pairs, "amx": self._pairs}
         for_rows, task = ways[self.config.microkernel or ""]()
 
         def in_body(body: tl.Body) -> Iterator[tl.Statement]:
@@ -83,6 +84,11 @@ class _Product:
         sums = self.b.local("sums", dot.rows.block * dot.columns.block, dot.var.dtype)
         copy, multiply = gemv.routines(self.b, dot, sums, dot.columns.block)
         return [copy], [multiply, self._epilogue(dot.rows, sums, 0)]
+
+    def _integers(self) -> tuple[Statements, Statements]:
+        sums = self.b.local("sums", self.dot.rows.block * self.dot.columns.block)
+        copy, multiply = integers.routines(self.b, self.dot, sums, self.config.lanes)
+        return [copy], [multiply, self._epilogue(self.dot.rows, sums, 0)]
 
     def _pairs(self) -> tuple[Statements, Statements]:
         squares, tile = pairs.Squares.of(self.b, self.dot), self._tile(pairs.SIDE)

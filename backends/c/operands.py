@@ -10,8 +10,10 @@ need no code of their own.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+import torch
 
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
 from refcompiler.ir import expr as ex
@@ -20,7 +22,7 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.ir.tile import nodes as tl
 
-_LONGEST_PERIOD, _MOST_VECTORS, _CACHE_LINE = 8, 8, 64
+_LONGEST_PERIOD, _MOST_VECTORS, CACHE_LINE = 8, 8, 64
 
 
 class Part(NamedTuple):
@@ -49,6 +51,28 @@ class Matrix(NamedTuple):
         return cls(dot.right, extents, dot.columns.symbol, dot.twin.symbol)
 
 
+def prefetch_lines(w: ExpressionWriter, block: Block, places: Iterable[tuple[ex.Value, Index]]) -> None:
+    """Once for each cache line that some addresses lie in."""
+    lines: dict[tuple[ex.Value, Index, int], Index] = {}
+    for value, address in places:
+        offset = ix.linear(address)[1]
+        lines.setdefault((value, ix.sub(address, offset), offset * value.dtype.itemsize // CACHE_LINE), address)
+    for (value, *_), address in lines.items():
+        w.prefetch(block, w.address(value, address, block), cache=2)
+
+
+def load_halves_together(w: ExpressionWriter, block: Block, exprs: list[ex.Expr]) -> None:
+    """Where two bf16 loads take turns in memory, as a scale and its zero may, one load of 32-bit lanes serves both."""
+    loads = [load for load in ex.loads(exprs) if load.dtype == torch.bfloat16 and not load.children]
+    for first in (load for load in loads if load not in ex.lazy(exprs) and w.lane_stride(load.at[0], block) == 2):
+        second = ex.Load(first.value, (ix.add(first.at[0], 1),))
+        if second in loads and second not in ex.lazy(exprs) and first not in block.known:
+            address, floats = w.address(first.value, first.at[0], block), w.vector.type(torch.float32)
+            both = w.declare(block, torch.int32, True, f"IN_MEMORY_x{w.width}(i32x{w.width}, {address})").text
+            block.known[first] = w.declare(block, first.dtype, True, f"({floats})({both} << 16)")
+            block.known[second] = w.declare(block, first.dtype, True, f"({floats})({both} & -65536)")
+
+
 class Operand:
     def __init__(self, w: ExpressionWriter, matrix: Matrix, panel: int, least_span: int = 1) -> None:
         self.w, (self.expr, self.extents, column, self.depth), self.column = w, matrix, matrix.column
@@ -61,7 +85,7 @@ class Operand:
         self.period, self.group_length = 1, 1
         if self.along_depth:
             self.period = max((d for d in divisors if d <= _LONGEST_PERIOD and width % d == 0), default=1)
-            least, line = max(width * self.period, least_span), _CACHE_LINE // loads[0].dtype.itemsize * self.period
+            least, line = max(width * self.period, least_span), CACHE_LINE // loads[0].dtype.itemsize * self.period
             spans = [n for n in (least, line // 2, line, *divisors) if n % least == 0 and n <= width * _MOST_VECTORS]
             self.span = max(spans, key=lambda n: (ix.exact_div(self.length, n) is not None, n))
         else:
@@ -149,7 +173,8 @@ class Operand:
         body(lanes, f"({length} * {self.group} + {self.depth})" if length > 1 else str(self.depth))
         lanes.close("")
         first, end, count = (first, end, None) if length == 1 else ("0", str(length), (first, end))
-        inside.close(f"for (i64 {self.depth} = {first}; {self.depth} < {end}; {self.depth}++)")
+        unroll = '_Pragma("GCC unroll 4") ' * (length > 1)
+        inside.close(f"{unroll}for (i64 {self.depth} = {first}; {self.depth} < {end}; {self.depth}++)")
         if count:
             after_group(group)
             g = self.group
@@ -170,16 +195,12 @@ class Operand:
 
     def prefetch(self, block: Block, parts: list[Part], axis: Symbol, distance: int, is_main: bool = True) -> None:
         """The cache lines of a step that much further along an axis, in the largest tensor or in the others."""
-        lines: dict[tuple[ex.Value, Index, int], Index] = {}
+        places = []
         for load in ex.loads(part.expr for part in parts):
             is_wanted = self.main and (load.value is self.main.value) == is_main
             if is_wanted and not self._is_gathered(load) and (is_main or self.depth not in load.symbols):
-                address = ix.substitute(load.at[0], {self.lane: 0, axis: ix.add(axis, distance)})
-                offset = ix.linear(address)[1]
-                line = offset * load.dtype.itemsize // _CACHE_LINE
-                lines.setdefault((load.value, ix.sub(address, offset), line), address)
-        for (value, *_), address in lines.items():
-            self.w.prefetch(block, self.w.address(value, address, block), cache=2)
+                places.append((load.value, ix.substitute(load.at[0], {self.lane: 0, axis: ix.add(axis, distance)})))
+        prefetch_lines(self.w, block, places)
 
     def _is_gathered(self, load: ex.Load) -> bool:
         """Then its address would itself take a load, further on, where there may be nothing."""

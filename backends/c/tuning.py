@@ -119,6 +119,13 @@ class Tuning:
     gemv_stretch: int = 384
     gemv_run: int = 1024
 
+    # Integer products
+
+    # With fewer rows, bytes that have no groups are multiplied as floats as fast as memory serves them.
+    fewest_rounded_rows: int = 2
+    # The weights are fetched so many bytes ahead.
+    integer_ahead: int = 2 * _KB
+
     # bf16 in pairs
 
     # With fewer rows, widening to float32 is as fast.
