@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, toolchain
+from refcompiler.backends.c import emit, gemm, gemv, integers, launch, library, library_wins, pairs, toolchain
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.configure import Machine, config_of, configure
 from refcompiler.backends.c.tuning import TUNING
@@ -20,10 +20,12 @@ from refcompiler.backends.device import (
     KernelSource,
     Launcher,
     ProductShape,
+    Rounding,
 )
 from refcompiler.ir import tile
 from refcompiler.ir.errors import DeviceError
-from refcompiler.ir.index import Symbol
+from refcompiler.ir.expr import Expr
+from refcompiler.ir.index import Shape, Symbol
 from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES, FLOAT8S
@@ -125,6 +127,11 @@ class Cpu(Device):
         filled = shape.columns / (math.ceil(shape.columns / lanes) * lanes)  # a part-filled vector wastes its lanes
         is_brief = saves_a_call and shape.multiplications < filled * TUNING.brief_product
         return panel if is_brief or (shape.depth >= 16 and filled >= 0.75) else None
+
+    def activation_rounding(
+        self, right: Expr, extents: Shape, column: Symbol, hints: Mapping[Symbol, int]
+    ) -> Rounding | None:
+        return integers.rounding_for(right, extents, column, hints, toolchain.find())
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)

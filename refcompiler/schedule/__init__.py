@@ -19,6 +19,7 @@ from refcompiler.ir.plan import Plan
 from refcompiler.ir.program import Boundary, Extern, Program
 from refcompiler.ir.verify import verify_program
 from refcompiler.options import Options
+from refcompiler.schedule.activations import round_activations
 from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.dropout import draw_masks_first
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
@@ -97,6 +98,7 @@ def _schedule_steps(
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)
     frozen = frozen_values(program, boundary.weights)
     program = settle_windows(settle_operands(program, targets, frozen), frozen, options.inlining)
+    program = round_activations(program, targets) if options.numerics == "fast" else program
     program = take_depthwise(program, targets)
     program = lengthen_short_runs(program, targets)
     program = hoist_frozen(program, boundary.weights)
