@@ -1,6 +1,6 @@
 """Times products of a few rows with quantized weights in each packing, under both numerics, beside reading the weights.
 
-Each flag takes several values, and every combination runs. Weights come from memory, as in decoding, and not from cache.
+Each flag takes several values, and every combination runs. The weights come from memory, as in decoding.
 """
 
 import argparse

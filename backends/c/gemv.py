@@ -7,11 +7,13 @@ right one's vectors take the depth.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
+from refcompiler.backends.c import tables
 from refcompiler.backends.c.expressions import Block, ExpressionWriter
 from refcompiler.backends.c.nodes import Routine, each_row
 from refcompiler.backends.c.operands import Matrix, Operand, Part, load_halves_together
@@ -28,7 +30,8 @@ STRETCH = 64  # a stretch of its columns is a multiple of this, and so of any ti
 def routines(b: Builder, dot: tl.Dot, sums: ex.Value, pitch: Index) -> tuple[CopyLeft, Multiply]:
     """What is done once for a block of rows, and what for each block of columns. `pitch` is that of `sums`."""
     kernel = Gemv.of(ExpressionWriter(b.kernel, b.config.lanes), dot, b.extents)  # type: ignore[attr-defined]
-    left = b.local("left", ix.mul(kernel.block, kernel.pitch), torch.int16 if kernel.pairs else kernel.dtype)
+    size = ix.mul(kernel.block, ix.add(kernel.pitch, kernel.groups))
+    left = b.local("left", size, torch.int16 if kernel.pairs else kernel.dtype)
     return CopyLeft(dot, b.extents, left), Multiply(dot, b.extents, left, sums, pitch)
 
 
@@ -73,6 +76,15 @@ class Multiply(Routine):
         kernel.multiply(block, self.sums.name, w.size(self.pitch), count, str(columns.first), str(columns.end))
 
 
+def _is_affine(right: Operand) -> bool:
+    """Whether each element is q * scale + zero. A group's scale and zero then apply once, to its sums."""
+    if right.along_depth or right.group_length % right.w.width:
+        return False
+    sums = [part.expr for part in right.parts()]
+    are_sums = all(isinstance(x, ex.Op) and x.name == "fma" for x in sums)
+    return are_sums and all(right.depth not in term.symbols for x in sums for term in x.operands[1:])
+
+
 class Gemv:
     """`together` rows and `across` vectors of sums stay in registers. The rows are copied to the array `left`."""
 
@@ -90,6 +102,11 @@ class Gemv:
         self.across = 4 if w.width == 16 or self.together <= 2 else 2  # columns, or vectors of them, at once
         self.across = min(self.across, w.width)
         self.right = right = Operand(w, matrix, self.across * w.width)
+        self.is_affine = _is_affine(right) and (self.together <= 2 or w.width == 8)
+        if self.is_affine and w.width == 8:  # a tile keeps both halves of its bytes, however many rows there are
+            self.across = 4
+            self.right = right = Operand(w, matrix, self.across * w.width)
+        self.groups = ix.floordiv(right.length, right.group_length) if self.is_affine else 0
         if right.along_depth and w.width >= 8 and self.together <= w.width // 8:
             self.across = 8
         # Where each step of the depth has its own long run of memory, a few steps at a time cross the whole stretch.
@@ -127,6 +144,8 @@ class Gemv:
         x = w.as_vector(w.write(self.rows_of, loop), self.dtype)
         loop.lines.append(f"store_{w.vector.in_memory(self.left.dtype)}({into} + {right.depth}, {x}, {on});")
         loop.close(f"for (i64 {right.depth} = 0; {right.depth} < {length}; {right.depth} += {w.width})")
+        if self.is_affine:
+            self._sum_groups(scope, number, into)
         scope.close("")
 
     def multiply(self, parent: Block, sums: str, pitch: str, rows: str, start: str, stop: str) -> None:
@@ -189,6 +208,8 @@ class Gemv:
             if not masked and (ahead := self._ahead(right.column, TUNING.gemv_ahead_in_a_stream)):
                 right.prefetch(column, parts, right.column, ahead)
             lanes = right.lanes(column)
+            if not masked:
+                tables.look_up(w, lanes, [part.expr for part in parts])
             for k, part in list(enumerate(parts))[:: 1 + self.pairs]:
                 left = f"&{self._left_at(f'{right.span} * {right.step} + {k * w.width}')}"
                 if self.pairs:
@@ -207,47 +228,63 @@ class Gemv:
         right.depth_steps(tile, steps)
 
     def _along_columns(self, tile: Block, parts: list[Part], first: str, end: str) -> None:
-        w, right = self.w, self.right
+        right = self.right
         tile.lines.append(f"i64 {right.step} = at / {right.span};")
 
-        # Where each element is q * scale + zero, a group's scale and zero apply once, to its sums.
-        terms = [part.expr.args for part in parts if isinstance(part.expr, ex.Op) and part.expr.name == "fma"]
-        is_affine = len(terms) == len(parts) and all(right.depth not in x.symbols for xs in terms for x in xs[1:])
-        is_affine = is_affine and right.group_length % w.width == 0 and self.together <= 2
-        vector = w.vector.type(self.dtype)
-
         def through_depth(masked: bool, test: str) -> None:
-            def value(k: int, term: int, block: Block) -> str:
-                part = parts[k]._replace(expr=terms[k][term]) if is_affine else parts[k]
-                return w.declare(block, self.dtype, True, right.vector(part, block, masked)).text
-
-            def row(block: Block, depth: str) -> None:
-                if ahead := self._ahead(right.depth, TUNING.gemv_ahead):
-                    right.prefetch(block, parts, right.depth, max(ahead, TUNING.gemv_streams))
-                left = w.vector.splat(self.dtype, self._left_at(depth))
-                for k in range(len(parts)):
-                    self._add(block, str(k), left, value(k, 0, block), "in_group" if is_affine else "acc")
-
-            def scale(group: Block) -> None:
-                if not is_affine:
-                    return
-                group.lines.insert(
-                    0, f"{vector} in_group[{self.together}][{self.across}] = {{0}}, lefts[{self.together}];"
-                )
-                places = (f"{right.group_length} * {right.group} + {k}" for k in range(0, right.group_length, w.width))
-                total = " + ".join(f"load_{vector}(&{self._left_at(place)}, ALL_x{w.width})" for place in places)
-                group.lines.append(f"{self._each_row} lefts[r] = sum_each_{vector}(({vector}[]){{{total}}}, 1);")
-                load_halves_together(w, group, [x for xs in terms for x in xs[1:]] * (not masked))
-                for k in range(len(parts)):
-                    self._add(group, str(k), f"in_group[r][{k}]", value(k, 1, group))
-                    self._add(group, str(k), "lefts[r]", value(k, 2, group))
-
             branch = tile.child(conditional=True)
-            lanes = right.lanes(branch)
-            right.depth_loops(lanes, first, end, row, scale)
-            lanes.close("")
+            for numbers in self._passes(parts):
+                lanes = right.lanes(branch)
+                some = {k: parts[k] for k in numbers}
+                row, scale = (partial(write, parts=some, masked=masked) for write in (self._add_row, self._scale_group))
+                right.depth_loops(lanes, first, end, row, scale)
+                lanes.close("")
             branch.close(test)
 
         through_depth(False, f"if (at + {right.span} <= {self.w.size(right.columns)})" * right.is_ragged)
         if right.is_ragged:
             through_depth(True, "else")
+
+    def _passes(self, parts: list[Part]) -> list[Sequence[int]]:
+        """The parts of each pass through the depth. If their sums would not fit the registers, it takes two.
+
+        Parts that read the same bytes stay together.
+        """
+        if self.w.width == 16 or self.together * self.across <= 8:
+            return [range(len(parts))]
+        return [range(0, len(parts), 2), range(1, len(parts), 2)]
+
+    def _term(self, block: Block, part: Part, number: int, masked: bool) -> str:
+        """One operand of an affine part, or else the whole of it."""
+        part = part._replace(expr=part.expr.operands[number]) if self.is_affine else part
+        return self.w.declare(block, self.dtype, True, self.right.vector(part, block, masked)).text
+
+    def _add_row(self, block: Block, depth: str, parts: dict[int, Part], masked: bool) -> None:
+        right = self.right
+        if 0 in parts and (ahead := self._ahead(right.depth, TUNING.gemv_ahead)):
+            right.prefetch(block, right.parts(), right.depth, max(ahead, TUNING.gemv_streams))
+        left = self.w.vector.splat(self.dtype, self._left_at(depth))
+        for k, part in parts.items():
+            self._add(block, str(k), left, self._term(block, part, 0, masked), "in_group" if self.is_affine else "acc")
+
+    def _scale_group(self, group: Block, parts: dict[int, Part], masked: bool) -> None:
+        if not self.is_affine:
+            return
+        group.lines.insert(0, f"{self.w.vector.type(self.dtype)} in_group[{self.together}][{self.across}] = {{0}};")
+        total = self.w.vector.splat(self.dtype, self._group_total("(few + r)", str(self.right.group)))
+        if not masked:
+            load_halves_together(self.w, group, [x for part in parts.values() for x in part.expr.operands[1:]])
+        for k, part in parts.items():
+            self._add(group, str(k), f"in_group[r][{k}]", self._term(group, part, 1, masked))
+            self._add(group, str(k), total, self._term(group, part, 2, masked))
+
+    def _group_total(self, row: str, group: str) -> str:
+        """The sum of a row's activations over a group. These lie after all the rows."""
+        assert self.left is not None
+        return f"{self.left.name}[{self.block} * {self.w.size(self.pitch)} + {self.block} * {group} + {row}]"
+
+    def _sum_groups(self, scope: Block, row: str, copy: str) -> None:
+        w, length, vector = self.w, self.right.group_length, self.w.vector.type(self.dtype)
+        loads = (f"load_{vector}({copy} + {length} * g + {k}, {w.all_lanes})" for k in range(0, length, w.width))
+        total = f"sum_each_{vector}(({vector}[]){{{' + '.join(loads)}}}, 1)[0]"
+        scope.lines.append(f"for (i64 g = 0; g < {w.size(self.groups)}; g++) {self._group_total(row, 'g')} = {total};")

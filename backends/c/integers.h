@@ -3,7 +3,6 @@
    A lane holds a *word*: four bytes of one column. A *chunk* is 16 bytes of a vector. */
 
 #define CHUNKS_xW (W / 4)
-#define INSTRUCTION_xW(name, a, b) ({ i32xW r_; __asm__(name " %2, %1, %0" : "=v"(r_) : "v"(a), "vm"(b)); r_; })
 #define KEEP_ORDER(x) __asm__ volatile("" : "+v"(x)) /* or the compiler would finish one row before the next */
 typedef u16 unsigned_pairsxW __attribute__((vector_size(4 * W)));
 

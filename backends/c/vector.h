@@ -11,6 +11,7 @@ typedef u32 u32xW __attribute__((vector_size(4 * W)));
 
 /* A vector in memory, at any address. */
 #define IN_MEMORY_xW(V, p) (((struct __attribute__((packed, may_alias)) { V v; } *)(p))->v)
+#define INSTRUCTION_xW(name, a, b) ({ i32xW r_; __asm__(name " %2, %1, %0" : "=v"(r_) : "v"(a), "vm"(b)); r_; })
 #define ALL_xW ((lanes)((1ull << W) - 1))
 
 INLINE lanes first_xW(i64 count) { return count >= W ? ALL_xW : (1u << count) - 1; }
@@ -260,6 +261,29 @@ INLINE f32xW nibbles_xW(i32xW x) {
     f32xW r;
     __asm__("vpermps %1, %2, %0" : "=v"(r) : "v"(__builtin_convertvector(lane_xW(), f32xW)), "v"(x));
     return r;
+}
+#endif
+
+#if W == 8
+/* Looks up both halves of 16 bytes in a table of bf16 numbers, whose entries 2 * l and 2 * l + 1 are in lane l of `even`
+   and `odd`. `to` gets the low halves of the first 8 bytes, their high halves, and then the same for the next 8. */
+INLINE void look_up_nibbles_xW(f32xW *to, const void *p, f32xW even, f32xW odd) {
+    i32xW entries = (i32xW)((u32xW)even >> 16 | (u32xW)odd & 0xffff0000), low_bytes, high_bytes, bytes;
+    i32xW sorting = {0x06040200, 0x0e0c0a08, 0x07050301, 0x0f0d0b09, 0x06040200, 0x0e0c0a08, 0x07050301, 0x0f0d0b09};
+    entries = INSTRUCTION_xW("vpshufb", entries, sorting);
+    __asm__("vpermq $0x88, %1, %0" : "=v"(low_bytes) : "v"(entries));
+    __asm__("vpermq $0xdd, %1, %0" : "=v"(high_bytes) : "v"(entries));
+
+    /* Each byte gets 16 bits, in the order that the interleaving below undoes. A pick of 0x80 gives a zero. */
+    u32xW spreading = {0x80018000, 0x80038002, 0x80098008, 0x800b800a, 0x80058004, 0x80078006, 0x800d800c, 0x800f800e};
+    __asm__("vbroadcasti128 %1, %0" : "=x"(bytes) : "m"(*(const char(*)[16])p));
+    bytes = INSTRUCTION_xW("vpshufb", bytes, spreading);
+    i32xW nibbles = (bytes | bytes << 4) & 0x0f0f0f0f;
+
+    i32xW low = INSTRUCTION_xW("vpshufb", low_bytes, nibbles), high = INSTRUCTION_xW("vpshufb", high_bytes, nibbles);
+    i32xW first = INSTRUCTION_xW("vpunpcklbw", low, high), next = INSTRUCTION_xW("vpunpckhbw", low, high);
+    to[0] = (f32xW)(first << 16), to[1] = (f32xW)(first & -65536);
+    to[2] = (f32xW)(next << 16), to[3] = (f32xW)(next & -65536);
 }
 #endif
 

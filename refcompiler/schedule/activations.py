@@ -1,4 +1,4 @@
-"""For fast numerics: rounds the activations that meet quantized weights to integers, so that the device multiplies those.
+"""For fast numerics: rounds the activations that meet quantized weights to integers, which multiply faster.
 
 For example, with runs of 32:
 
