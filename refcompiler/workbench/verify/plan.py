@@ -28,6 +28,7 @@ from refcompiler.ir.tile.verify import verify_function
 from refcompiler.pipeline import CompiledGraph
 from refcompiler.runtime import host, printer
 from refcompiler.runtime.rng_state import RngState
+from refcompiler.schedule.activations import has_rounded_activations
 from refcompiler.workbench.verify.closeness import Judge, coarsest
 from refcompiler.workbench.verify.findings import Finding
 from refcompiler.workbench.verify.lowering import is_unset
@@ -182,6 +183,8 @@ class _Interception:
             return args
 
         judge = Judge(evaluate, before, coarsest(kernel.nodes))
+        # The lowered program does not round activations to 8 bits, which is about as coarse as bf16.
+        of_schedule = Judge(evaluate, before, torch.bfloat16) if has_rounded_activations(kernel) else judge
 
         def check(stage: str, run: Callable[[], Sequence[Any]], want: dict[int, Any], problem: str) -> Sequence[Any]:
             try:
@@ -189,7 +192,7 @@ class _Interception:
             except Exception as error:
                 raise Finding.of_crash(stage, error, launch.origins, launch.kernel) from error
             for k in want:
-                if difference := judge.difference(k, got[k], want[k]):
+                if difference := (of_schedule if stage == "schedule" else judge).difference(k, got[k], want[k]):
                     where = f"{problem}: in {launch.tensors[k]}, {difference}"
                     raise Finding(stage, where, launch.origins, kernel=launch.kernel)
             return got
