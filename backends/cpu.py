@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, gemm, gemv, integers, launch, library, library_wins, pairs, toolchain
+from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, rounding, toolchain
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.configure import Machine, config_of, configure
 from refcompiler.backends.c.tuning import TUNING
@@ -131,7 +131,7 @@ class Cpu(Device):
     def activation_rounding(
         self, right: Expr, extents: Shape, column: Symbol, hints: Mapping[Symbol, int]
     ) -> Rounding | None:
-        return integers.rounding_for(right, extents, column, hints, toolchain.find())
+        return rounding.rounding_for(right, extents, column, hints, toolchain.find())
 
     def build(self, sources: Sequence[KernelSource], options: BuildOptions) -> list[Launcher]:
         return library.load(sources, toolchain.find(), options.cache)

@@ -157,7 +157,8 @@ def measure(case: Case, contenders: Sequence[str], layers: int | None, budget: f
     task = TASKS[case.task](network, case.batch)
     forwards = {name: CONTENDERS[name].compile(network.forward) for name in contenders if name != LLAMA_CPP}
     steps = {name: lambda forward=forward: task.run(forward) for name, forward in forwards.items()}
-    if LLAMA_CPP in contenders and case.task == "decode" and not hasattr(network.config, "num_local_experts"):
+    is_dense = not hasattr(network.config, "num_local_experts")
+    if LLAMA_CPP in contenders and case.task == "decode" and is_dense:
         steps[LLAMA_CPP] = llama_cpp_peer.Decoder(network.config, case.weights, case.batch)
     size = language_models.bytes_read(network, case.batch * task.rows_each)
     steps[FLOOR] = torch.ones(size // 4).sum

@@ -10,7 +10,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("torchao")
 
-from benchmarks import decoding, language_models  # noqa: E402
+from benchmarks import decoding, language_models, llama_cpp_peer, weight_formats  # noqa: E402
 from benchmarks.accuracy import relative_error  # noqa: E402
 
 
@@ -85,3 +85,18 @@ def test_the_chat_gives_eagers_answers(tmp_path, monkeypatch, capsys):
     assert chats[0][::2] == chats[1][::2]
     assert [line.endswith("tokens per second]") for line in chats[0][1::2]] == [True] * 3
     assert "do not fit" in chats[0][-1]
+
+
+def test_the_formats_are_timed_under_both_numerics(monkeypatch, capsys):
+    monkeypatch.setattr(weight_formats, "WEIGHTS", 1)
+    monkeypatch.setattr(weight_formats, "WEIGHTS_IN_A_CALL", 1)
+    flags = "--format int4 --columns 256 --depth 256 --rows 2 --budget 0"
+    assert weight_formats.main(flags.split()) == 0
+    assert "int4" in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.skipif(not llama_cpp_peer.is_installed(), reason="needs llama-cpp-python and gguf")
+def test_llama_cpp_decodes_the_same_positions_again():
+    decoder = llama_cpp_peer.Decoder(language_models.MODELS["tiny"], "int4", batch=2)
+    decoder()
+    decoder()

@@ -8,6 +8,7 @@ For example:
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir.ops import INTEGERS
 
 ONE, ZERO = ex.const(1, torch.float32), ex.const(0, torch.float32)
-_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_, "min": min, "max": max}
+_FOLDS: dict[str, Callable[..., int]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_FOLDS |= {"and": operator.and_, "min": min, "max": max}
 
 
 class Field(NamedTuple):
@@ -84,6 +86,8 @@ def _values(x: ex.Expr) -> range:
             return range(value, value + 1)
         case ex.Op("and", (_, ex.Const(int(mask)))) if mask >= 0:
             return range(mask + 1)
+        case ex.Op("xor", (operand, ex.Const(int(mask)))) if mask >= 0 and (given := _values(operand))[0] >= 0:
+            return range(1 << max(mask, given[-1]).bit_length())
     if field := field_of(x):
         return field.values
     values = _unwrapped_values(x)

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -23,11 +22,9 @@ from refcompiler.backends.c.expressions import Block, ExpressionWriter
 from refcompiler.backends.c.fields import ONE, ZERO
 from refcompiler.backends.c.nodes import Routine, each_row
 from refcompiler.backends.c.operands import CACHE_LINE, Matrix, load_halves_together, prefetch_lines
-from refcompiler.backends.c.pairs import has_pairs
-from refcompiler.backends.c.toolchain import Toolchain
+from refcompiler.backends.c.rounding import packing_for
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.c.words import Packing
-from refcompiler.backends.device import Rounding
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir.index import Index, Shape, Symbol
@@ -35,55 +32,6 @@ from refcompiler.ir.tile import nodes as tl
 from refcompiler.ir.tile.builder import Builder
 
 _MOST_ROWS_TOGETHER = 4  # beside eight vectors of weights, in 16 registers
-
-
-def packing_of(matrix: Matrix, width: int, hints: Mapping[Symbol, int]) -> Packing | None:
-    """The integers are taken to be in the largest tensor that the operand reads."""
-    tensors = (load.value for load in ex.loads([matrix.expr]))
-    largest = max(tensors, key=lambda value: ix.estimate(value.numel, hints) * value.dtype.itemsize, default=None)
-    if largest is None or largest.dtype.is_floating_point or matrix.expr.dtype != torch.float32:
-        return None
-    return words.packing_of(matrix, largest, width)
-
-
-def rounding_for(
-    right: ex.Expr, extents: Shape, column: Symbol, hints: Mapping[Symbol, int], tools: Toolchain
-) -> Rounding | None:
-    """See `Device.activation_rounding`."""
-    *others, depth = ix.axes(len(extents))
-    row_sizes = (size for axis, size in zip(others, extents, strict=False) if axis not in right.symbols | {column})
-    rows = ix.estimate(ix.mul(*row_sizes), hints)
-    if tools.vector_bytes < 32 or rows > TUNING.most_skinny_rows:
-        return None
-    if (packing := packing_of(Matrix(right, extents, column, depth), tools.vector_bytes // 4, hints)) is None:
-        return None
-    if packing.bits > words.NARROW:
-        step = ix.axis(len(extents))
-        has_groups = any(step in run.scale.symbols | run.offset.symbols for run in packing.runs)
-        has_better = rows >= TUNING.fewest_paired_rows and has_pairs(tools.instruction_sets)
-        if has_better or (rows < TUNING.fewest_rounded_rows and not has_groups):
-            return None
-    return Rounding(packing.activation_dtype, packing.run)
-
-
-def _codes_and_unit(left: ex.Expr) -> tuple[ex.Load, ex.Load] | None:
-    match left:
-        case ex.Op("mul", (ex.Cast(ex.Load() as codes), ex.Load() as unit)):
-            return codes, unit
-    return None
-
-
-def packing_for(left: ex.Expr, matrix: Matrix, width: int, hints: Mapping[Symbol, int]) -> Packing | None:
-    """None, unless the left operand is integers of the size and in the runs that the right one calls for."""
-    if not (parts := _codes_and_unit(left)) or not (packing := packing_of(matrix, width, hints)):
-        return None
-    (codes, unit), step = parts, words.new_axes(matrix)[0]
-    extents = tuple(packing.run if ix.axis(k) == matrix.depth else size for k, size in enumerate(matrix.extents))
-    within_run = {matrix.depth: ix.add(ix.mul(step, packing.run), matrix.depth)}
-    steps = ix.floordiv(words.extent_of(matrix, matrix.depth), packing.run)
-    is_constant = matrix.depth not in ex.Rewriter(within_run, (*extents, steps))(unit).symbols
-    is_dense = codes.dtype == packing.activation_dtype and ix.stride_of(codes.at[0], matrix.depth) == 1
-    return packing if is_constant and is_dense else None
 
 
 def rows_together(rows: int) -> int:
@@ -139,9 +87,7 @@ class CopyRows(Routine):
         step, steps = ix.axis(len(self.extents)), ix.floordiv(self.dot.axis.extent, packing.span)
         w.extents, loop = (*self.extents, steps), row.child([step], conditional=True)
         element, vector = spelling.memory_type(dtype), f"i32x{w.width}"
-        loop.lines.append(
-            f"typedef {element} run __attribute__((vector_size({packing.run * dtype.itemsize}), packed));"
-        )
+        loop.lines.append(f"typedef {element} run __attribute__((vector_size({packing.run * dtype.itemsize})));")
         for run in (run for run in packing.runs if run.vector == 0):
             first = ix.add(ix.mul(step, packing.span), run.number * packing.run)
             codes, unit = ex.loads([ex.Rewriter({self.dot.axis.symbol: first}, w.extents)(self.dot.left)])
@@ -149,13 +95,14 @@ class CopyRows(Routine):
             picks = ", ".join(f"given[{k}]" for k in _order(packing, run))
             starts = range(0, packing.run, w.width)
             parts = " + ".join(f"load_{w.vector.in_memory(dtype)}(from + {k}, {w.all_lanes})" for k in starts)
+            size = w.write(unit, scope).text
             scope.lines += [
                 f"const {element} *from = {w.address(codes.value, codes.at[0], scope)};",
                 "run given;",
                 "__builtin_memcpy(&given, from, sizeof(run));",
                 f"run ordered = {{{picks}}};",
                 f"__builtin_memcpy({arrays.codes.name} + {packing.run} * {place}, &ordered, sizeof(run));",
-                f"{arrays.units.name}[{place}] = {(size := w.write(unit, scope).text)};",
+                f"{arrays.units.name}[{place}] = {size};",
                 f"{arrays.totals.name}[{place}] = sum_each_{vector}(({vector}[]){{{parts}}}, 1)[0] * {size};",
             ]
             scope.close("")

@@ -16,6 +16,7 @@ from refcompiler.backends.c.expressions import ExpressionWriter
 from refcompiler.backends.c.gemm import TILE_ROWS
 from refcompiler.backends.c.lanes import has_wide_lanes
 from refcompiler.backends.c.operands import Matrix, Operand
+from refcompiler.backends.c.rounding import packing_for
 from refcompiler.backends.c.tuning import TUNING
 from refcompiler.backends.c.vectors import work_of
 from refcompiler.backends.c.words import Packing
@@ -116,7 +117,7 @@ class _Tiler:
     def packing(self) -> Packing | None:
         (dot,), matrix = self.kernel.dots, Matrix.in_kernel(self.kernel, self.first)
         has_one_depth = len(self.first.inner) == 1 and self.w.width >= 4
-        return integers.packing_for(dot.left, matrix, self.w.width, self.kernel.hints) if has_one_depth else None
+        return packing_for(dot.left, matrix, self.w.width, self.kernel.hints) if has_one_depth else None
 
     def integer_product(self, packing: Packing) -> CpuConfig:
         rows, columns = min(self.rows, TUNING.most_skinny_rows), self._stretch(TUNING.gemv_stretch, packing.tile)

@@ -11,7 +11,7 @@ typedef u32 u32xW __attribute__((vector_size(4 * W)));
 
 /* A vector in memory, at any address. */
 #define IN_MEMORY_xW(V, p) (((struct __attribute__((packed, may_alias)) { V v; } *)(p))->v)
-#define INSTRUCTION_xW(name, a, b) ({ i32xW r_; __asm__(name " %2, %1, %0" : "=v"(r_) : "v"(a), "vm"(b)); r_; })
+#define INSTRUCTION_xW(name, a, b) ({ i32xW r_; __asm__(name " %2, %1, %0" : "=v"(r_) : "v"(a), "v"(b)); r_; })
 #define ALL_xW ((lanes)((1ull << W) - 1))
 
 INLINE lanes first_xW(i64 count) { return count >= W ? ALL_xW : (1u << count) - 1; }

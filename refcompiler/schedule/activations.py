@@ -25,6 +25,7 @@ from refcompiler.ir.array import Array, apply, where
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Shape
+from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.ops import HALVES
 from refcompiler.schedule.nest import column_of
 
@@ -38,6 +39,11 @@ def round_activations(program: pg.Program, targets: Targets) -> pg.Program:
             rounder.rounded.clear()
         rounder.steps.append(step)
     return rounder.result()
+
+
+def has_rounded_activations(kernel: Kernel) -> bool:
+    """No other product's left operand is more than a load, once its operands are settled."""
+    return kernel.is_product and any(isinstance(dot.left, ex.Op) and dot.left.name == "mul" for dot in kernel.dots)
 
 
 class _Unrounded(ex.Rewriter):
@@ -61,12 +67,12 @@ class _Rounder(Editor):
         self.rounded: dict[tuple[ex.Expr, Shape, Rounding], ex.Expr] = {}
 
     def product(self, step: pg.Product, targets: Targets) -> pg.Product:
-        device, extents, column = targets(step.device), step.extents, column_of(step, self.strides)
+        device, extents = targets(step.device), step.extents
         tensors = (load.value for load in ex.loads([step.right]))
         weights = max(tensors, key=lambda value: self.typical(value.numel) * value.dtype.itemsize, default=None)
         if not device or not weights or weights.dtype.is_floating_point or step.output.dtype != torch.float32:
             return step
-        right = _Unrounded(weights)(step.right)
+        right, column = _Unrounded(weights)(step.right), column_of(step, self.strides)
         flat = ex.Rewriter({}, extents, lambda value, at: ex.Load(value, (self.address(ex.Load(value, at), extents),)))
         rounding = device.activation_rounding(flat(right), extents, ix.axis(column), self.program.hints)
         if rounding is None:

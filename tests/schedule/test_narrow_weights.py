@@ -150,3 +150,17 @@ def test_few_rows_are_dequantized_in_triton():
     report = check(Target("cuda", emulate=True), chosen, whole(3, 224))
     assert not report.library_calls
     assert max(kernel.bytes_written for kernel in report.kernels) < 320 * 224
+
+
+def test_nibbles_are_rounded_to_eagers_bits():
+    """Each result is one weight, whose scale may be anything."""
+    packed, scale = torch.randint(256, (272, 4, 16), dtype=torch.uint8), torch.randn(272, 4, 1).to(BF16)
+    scale[:4, :, 0] = torch.tensor([torch.nan, torch.inf, 3e38, 1e-30])[:, None]
+
+    def fn(x):
+        signed = packed.view(torch.int8)
+        interleaved = torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(2).to(BF16) * scale
+        in_halves = (torch.cat([packed & 15, packed >> 4], -1).to(BF16) - 7.5) * scale
+        return F.linear(x, interleaved.flatten(1)), F.linear(x, in_halves.flatten(1))
+
+    CPU.check(fn, torch.eye(128, dtype=BF16)[3::9], tolerance=0)
