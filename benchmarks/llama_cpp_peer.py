@@ -67,12 +67,13 @@ def _write_model(path: Path, config: Any, weights: str) -> None:
 
 
 class Decoder:
-    """A call makes NEW_TOKENS passes for each of `batch` sequences, after a prompt. It chooses no tokens."""
+    """A call makes NEW_TOKENS tokens for each of `batch` sequences, greedily, as the other contenders do."""
 
     def __init__(self, config: Any, weights: str, batch: int) -> None:
         import llama_cpp
 
-        self.library, self.sequences = llama_cpp, batch
+        self.library, self.tokens = llama_cpp, list(range(batch))
+        self.logits_type = ctypes.c_float * (batch * config.vocab_size)
         llama_cpp.llama_backend_init()
         with tempfile.TemporaryDirectory() as folder:
             _write_model(path := Path(folder) / "model.gguf", config, weights)
@@ -90,12 +91,14 @@ class Decoder:
 
     def _decode(self, position: int) -> None:
         batch = self.batch
-        batch.n_tokens = self.sequences
-        for row in range(self.sequences):
-            batch.token[row], batch.pos[row], batch.logits[row] = position + row, position, True
+        batch.n_tokens = len(self.tokens)
+        for row, token in enumerate(self.tokens):
+            batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
         if status := self.library.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
+        memory = self.logits_type.from_address(ctypes.addressof(self.library.llama_get_logits(self.context).contents))
+        self.tokens = torch.frombuffer(memory, dtype=torch.float32).view(len(self.tokens), -1).argmax(-1).tolist()
 
     def __call__(self) -> None:
         for position in range(PROMPT_LENGTH - 1, PROMPT_LENGTH - 1 + NEW_TOKENS):
