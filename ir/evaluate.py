@@ -175,6 +175,28 @@ def _contract(grid: _Grid, factors: Sequence[ex.Expr], kept: Sequence[int]) -> T
     return (torch.einsum(*operands, list(kept)) * repeats).expand([grid.shape[k] for k in kept])
 
 
+def _multiply(grid: _Grid, product: pg.Product | kn.Dot, rank: int) -> Tensor:
+    """The sums over all the axes after the first `rank`."""
+
+    def sums(rewrite: Callable[[ex.Expr], ex.Expr]) -> Tensor:
+        factors = [rewrite(product.left), rewrite(product.right)]
+        if product.terms:
+            first, end = (ex.as_index(rewrite(x)) for x in product.terms)
+            counts = ex.in_range(ix.sub(ix.axis(rank), first), ix.sub(end, first))
+            factors = [ex.guarded(counts, x, ex.const(0, x.dtype)) for x in factors]
+        return _contract(grid, factors, range(rank))
+
+    if not product.group:
+        return sums(lambda x: x)
+    # One group at a time, so that no matrix is repeated for each row.
+    number = ex.as_index(pg.RowGroup(*product.group).number)
+    numbers = _Grid(grid.shape[:rank], grid.known, grid.faults).index(number)
+    result = torch.zeros(numbers.shape, dtype=product.left.dtype)
+    for each in numbers.unique().tolist():
+        result = torch.where(numbers == each, sums(ex.Rewriter({number: each})), result)
+    return result
+
+
 def scan(combiner: Combiner, state: Sequence[Tensor], dim: int) -> list[Tensor]:
     state, reach = [x.movedim(dim, -1) for x in state], 1
     while reach < state[0].shape[-1]:
@@ -223,7 +245,7 @@ def _execute(statement: kn.Statement, grid: _Grid, outer: int, splits: int) -> N
             place = ix.substitute(address, dict(zip(map(ix.axis, kept), ix.axes(len(kept)), strict=True)))
             _Grid(sums.shape, grid.known, grid.faults).store(buffer, (place,), sums)
         case kn.Dot(result):
-            grid.known[result] = _contract(grid, statement.exprs, range(outer + isinstance(result, ex.Value)))
+            grid.known[result] = _multiply(grid, statement, outer + isinstance(result, ex.Value))
         case kn.Fold(variables, combiner, state, running):
             grid.known.update(
                 zip(variables, (scan if running else reduce)(combiner, list(map(grid, state)), outer), strict=True)
@@ -365,7 +387,7 @@ class Machine:
             chosen.store(step.output, step.at, chosen(step.update), step.combiner)
             results = [known[step.output]]
         elif isinstance(step, pg.Product):
-            results = [_contract(grid, step.exprs, range(len(step.output.shape)))]
+            results = [_multiply(grid, step, len(step.output.shape))]
         else:
             results = list(map(grid, step.exprs))
         if isinstance(step, pg.Reduce):

@@ -234,6 +234,12 @@ def index_value(index: Index, dtype: torch.dtype = torch.int64) -> Expr:
     return const(index, dtype) if type(index) is int else IndexValue(index, dtype)
 
 
+def as_index(x: Expr) -> Index:
+    """Undoes `index_value`."""
+    assert isinstance(x, Const | IndexValue)
+    return x.value if isinstance(x, Const) else x.index
+
+
 def non_negative(index: Index, extents: Shape = ()) -> Expr:
     if ix.proves_le(0, index, extents):
         return TRUE

@@ -26,8 +26,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Checked, Expr, Load, Rewriter, Value, Var, indirect_exprs, walk
-from refcompiler.ir.index import Index, Shape, Symbol, axes, mul, symbols
+from refcompiler.ir.expr import Checked, Expr, Load, Rewriter, Value, Var, as_index, indirect_exprs, walk
+from refcompiler.ir.index import Index, Shape, Symbol, axes, axis, ceildiv, estimate, mul, stride_of, symbols
+from refcompiler.ir.program import RowGroup
 
 if TYPE_CHECKING:
     from refcompiler.ir.tile.config import TileConfig
@@ -122,6 +123,8 @@ class Dot:
 
     With an `address`, it is the rows of a batch that are summed, and neither inner axis: result[address] is in a
     buffer, and complete once the kernel ends. Only devices with `cross_row_products` get that.
+
+    `terms` and `group` are those of a ragged `Product`. Only devices that give such a product a panel get them.
     """
 
     result: Var | Value
@@ -129,10 +132,21 @@ class Dot:
     right: Expr
     address: Index | None = None
     tf32: bool = False  # whether float32 operands may be rounded to TF32
+    terms: tuple[Expr, ...] = ()
+    group: tuple[Expr, ...] = ()
+
+    @property
+    def operands(self) -> tuple[Expr, Expr]:
+        return self.left, self.right
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.left, self.right
+        return self.left, self.right, *self.terms, *self.group
+
+    @property
+    def starts_anywhere(self) -> bool:
+        """Whether its first term is read from data, so that its blocks of K are not aligned."""
+        return bool(self.terms) and as_index(self.terms[0]) != 0
 
     @property
     def crosses_rows(self) -> bool:
@@ -237,13 +251,39 @@ class Kernel:
 
     @cached_property
     def batch_axes(self) -> tuple[int, ...]:
-        """The outer axes, columns aside, on which the right operand or the address of some Dot depends."""
+        """The outer axes, columns aside, on which the right operand, the terms or the address of some Dot depend."""
+        if self.row_group:
+            return ()
         used = {x for dot in self.dots for x in (symbols(dot.address) if dot.crosses_rows else dot.right.symbols)}
-        return tuple(k for k, axis in enumerate(axes(len(self.outer) - self.is_product)) if axis in used)
+        used.update(x for dot in self.dots for end in dot.terms for x in end.symbols)
+        return tuple(k for k, each in enumerate(axes(len(self.outer) - self.is_product)) if each in used)
 
     @property
     def row_axes(self) -> tuple[int, ...]:
-        return tuple(k for k in range(len(self.outer) - self.is_product) if k not in self.batch_axes)
+        """From slowest to fastest. Groups of rows count them in the product's own order, whatever fusion made of it."""
+        found = [k for k in range(len(self.outer) - self.is_product) if k not in self.batch_axes]
+        if group := self.row_group:
+            found.sort(key=lambda k: -estimate(stride_of(as_index(group.row), axis(k)), self.hints))
+        return tuple(found)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(dot.terms for dot in self.dots)
+
+    @cached_property
+    def row_group(self) -> RowGroup | None:
+        return next((RowGroup(*dot.group) for dot in self.dots if dot.group), None)
+
+    @property
+    def mean_rows(self) -> Index:
+        """How many rows share a matrix, on average."""
+        return ceildiv(self.rows, self.row_group.matrices) if self.row_group else self.rows
+
+    def mean_inner(self, phase: Phase) -> Shape:
+        """A phase's inner extents, on average. The batches of a ragged product share out its terms."""
+        if not self.is_ragged or self.row_group or not phase.dot:
+            return phase.inner
+        return (ceildiv(phase.inner[0], mul(*(self.outer[k] for k in self.batch_axes))),)
 
     @property
     def rows(self) -> Index:

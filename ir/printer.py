@@ -97,6 +97,16 @@ def _argument(x: Any) -> str:
     return ix.render(x) if ix.is_symbolic(x) else repr(x)
 
 
+def _factors(product: pg.Product | kn.Dot, w: ExprWriter) -> str:
+    text = w.exprs((product.left, product.right))
+    if product.terms:
+        text += ", for terms from {} to {}".format(*map(w.expr, product.terms))
+    if product.group:
+        group = pg.RowGroup(*product.group)
+        text += f", in groups of rows from {w.expr(group.first)} to {w.expr(group.end)}"
+    return text
+
+
 def format_step(step: pg.Step) -> str:
     targets = ", ".join([*map(declaration, step.writes), *map(str, step.binds)]) or "_"
     w = ExprWriter(step.exprs if isinstance(step, pg.Loop) else [])
@@ -109,7 +119,7 @@ def format_step(step: pg.Step) -> str:
             return f"{targets} = {how} over {loops} of {w.exprs(step.body)}"
         case pg.Product():
             loops = _loops(step.reduced, len(step.output.shape))
-            return f"{targets} = dot{' by rows' * step.by_rows} over {loops} of {w.exprs(step.exprs)}"
+            return f"{targets} = dot{' by rows' * step.by_rows} over {loops} of {_factors(step, w)}"
         case pg.Scan():
             return f"{targets} = running {step.combiner.name} along i{step.dim} of {w.exprs(step.body)}"
         case pg.Scatter():
@@ -152,7 +162,7 @@ def _statement(statement: kn.Statement) -> str:
         case kn.Dot(ex.Value() as buffer, address=address) if statement.crosses_rows:
             return f"{w.element(buffer, (address,))} = across rows dot({w.exprs(statement.exprs)})"
         case kn.Dot(result):
-            return f"{result.name}{'[:]' * isinstance(result, ex.Value)} = dot({w.exprs(statement.exprs)})"
+            return f"{result.name}{'[:]' * isinstance(result, ex.Value)} = dot({_factors(statement, w)})"
         case kn.Accumulate(buffers, address, combiner, state):
             targets = ", ".join(w.element(buffer, (address,)) for buffer in buffers)
             return f"{targets} = across rows {combiner.name}({w.exprs(state)})"

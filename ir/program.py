@@ -20,7 +20,7 @@ import torch
 
 from refcompiler.ir import index as ix
 from refcompiler.ir.combiner import Combiner
-from refcompiler.ir.expr import Expr, Load, Rewriter, Value, indirect_exprs, loads
+from refcompiler.ir.expr import Expr, Load, Rewriter, Value, as_index, indirect_exprs, loads
 from refcompiler.ir.index import Index, Shape, Symbol
 
 
@@ -226,12 +226,29 @@ class SplitReduce(Reduce):
         return self.outputs[0].shape[1:] + self.reduced
 
 
+class RowGroup(NamedTuple):
+    """The consecutive rows of a product that share a matrix. Each field is an index, as an expression of the row."""
+
+    row: Expr  # the row's own position
+    number: Expr  # an Indirect, and the only way in which the other fields, the terms and the matrix depend on the row
+    first: Expr
+    end: Expr
+
+    @property
+    def matrices(self) -> Index:
+        """There is one more group, for the rows that have none."""
+        return ix.sub(as_index(self.number).bound, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Product(Loop):
     """A contraction: the sum of left * right over the `reduced` extents, whose axes follow those of the output.
 
     Its columns are the output's fastest dimension in memory, and `left` does not depend on them. Results are finished
     a tile at a time or, `by_rows`, a block of whole rows at a time, so that they can be reduced and multiplied again.
+
+    A *ragged* product has extents that are read from data. It sums only the `terms` from one position up to another,
+    and its rows may come in groups, each with a matrix of its own.
     """
 
     output: Value
@@ -243,7 +260,9 @@ class Product(Loop):
     across_rows: bool = False  # whether, by rows, it is the axis that it sums that makes the rows
     tf32: bool = False  # whether float32 operands may be rounded to TF32
     has_windows: bool = False  # whether an operand is a window that moves over an image, as in a convolution
-    computes = "left", "right"
+    terms: tuple[Expr, ...] = ()  # if it is ragged, the first term and the end, as indices
+    group: tuple[Expr, ...] = ()  # if its rows come in groups too, the fields of a RowGroup
+    computes = "left", "right", "terms", "group"
 
     @property
     def extents(self) -> Shape:

@@ -2,7 +2,7 @@
 
 nodes.py, config.py                  the IR, and the value that says how to cut one kernel into blocks
 text.py, verify.py, evaluate.py      its text form, its verifier and its evaluator
-strip_mine.py                        Kernel -> Function
+strip_mine.py, ragged.py             Kernel -> Function
 trim.py, masks.py, prologue.py       block skipping
 stream.py, exponentials.py           loop merging and online softmax
 carry.py, hoist.py                   explicit state, and loop-invariant code motion

@@ -59,6 +59,8 @@ class TileConfig:
     run: int = 0
     # If not 0, each part of a split reduction is cut into strips of so many columns, which run in parallel.
     strip: int = 0
+    # Where a product's rows come in groups, so many parallel parts share out the blocks of each group.
+    group_parts: Index = 1
     # Whether a Dot reads its operands from memory by itself, and a thread can prepare them once for a whole batch.
     packs_operands: bool = False
     # Whether the device can also skip blocks in the middle of a window, so that `trim` should say which count.

@@ -14,25 +14,31 @@ from dataclasses import replace
 
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
+from refcompiler.ir.kernel import Kernel
 from refcompiler.ir.tile import nodes as tl
 from refcompiler.ir.tile.builder import Builder
 
 
 def hoist(function: tl.Function) -> tl.Function:
-    if not any(map(_repeats, tl.walk(function.body))):
+    if not any(_repeats(s, function.kernel) for s in tl.walk(function.body)):
         return function
     b = Builder(function)
 
     def in_body(body: tl.Body) -> Iterator[tl.Statement]:
         for s in body:
-            yield from _Hoister(b, s).run() if isinstance(s, tl.Loop) and _repeats(s) else [s]
+            yield from _Hoister(b, s).run() if isinstance(s, tl.Loop) and _repeats(s, b.kernel) else [s]
 
     return b.finish(tl.each_body(function.body, in_body))
 
 
-def _repeats(s: tl.Statement) -> bool:
-    """A loop that can end early usually does so at once, and values that wait before it would only take registers."""
-    return isinstance(s, tl.Loop) and not s.parallel and s.until is None
+def _repeats(s: tl.Statement, kernel: Kernel) -> bool:
+    """A loop that can end early usually does so at once, and values that wait before it would only take registers.
+
+    So does one over the rows of a product, which takes a few blocks of one group.
+    """
+    if not isinstance(s, tl.Loop) or s.parallel or s.until is not None:
+        return False
+    return not (kernel.row_group and any(isinstance(x, tl.Dot) and x.rows == s.axis for x in tl.walk(s.body)))
 
 
 def stays_in_bounds(load: ex.Load, extents: ix.Shape) -> bool:

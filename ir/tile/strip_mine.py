@@ -23,6 +23,7 @@ from refcompiler.ir import kernel as kn
 from refcompiler.ir.combiner import Combiner
 from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.ir.tile import nodes as tl
+from refcompiler.ir.tile import ragged
 from refcompiler.ir.tile.builder import Builder
 from refcompiler.ir.tile.config import TileConfig
 
@@ -87,6 +88,7 @@ class _Miner:
         self.in_memory = arrays_in_memory(kernel)
         self.links = _linked_places(kernel, self.in_memory)
         self.inner: dict[Hashable, tl.Axis] = {}
+        self.spans: dict[tl.Axis, tl.Span] = {}  # of the axes that a ragged product takes only a part of
         self.twins: dict[tl.Axis, tl.Axis] = {}
         self.held: list[tl.Axis] = []
         self.locals: dict[ex.Value, ex.Value] = {}
@@ -111,13 +113,18 @@ class _Miner:
             self.grid_axes.append(axis := self.b.axis(part.name, ix.mul(*size), part.block))
             for symbol, digit in _digits(axis.symbol, own, size, self.b.extents).items():
                 self.positions[symbol] = ix.add(ix.mul(self.positions.get(symbol, 0), config.run), digit)
+        groups = kernel.row_group and ragged.Groups(self.b, kernel.row_group, self._rewriter(self.positions))
+        self.positions |= groups.positions if groups else {}
         body = self._phases(kernel.phases)
         loops = list(self.grid_axes)
         if self.after_rows:
             # A sum over the rows of a batch stays with one thread, which takes them a block at a time.
             rows = loops.pop()
             body = [*self.before_rows, tl.Loop(rows, rows.whole, tuple(body)), *self.after_rows]
-        body = [*(tl.Block(axis, axis.whole) for axis in self.held), *body]
+        body = [*(tl.Block(axis, self._span(axis)) for axis in self.held), *body]
+        if groups:
+            rows, columns = loops
+            loops, body = [groups.group, groups.part, columns], groups.over_rows(rows, body)
         for axis in reversed(loops):
             body = [tl.Loop(axis, axis.whole, tuple(body), parallel=True)]
         return tuple(body)
@@ -154,6 +161,9 @@ class _Miner:
 
     # Inner axes
 
+    def _span(self, axis: tl.Axis) -> tl.Span:
+        return self.spans.get(axis, axis.whole)
+
     def _inner_axis(self, place: _Place, shape: Shape) -> tl.Axis:
         blocking, key = self.config.inner[shape], self.links.get(place, shape)
         if key not in self.inner:
@@ -180,7 +190,7 @@ class _Miner:
             self.repeatable[axis] += [s for s in body if s not in self.repeatable[axis] and _is_repeatable(s, axis)]
             # A loop that only computes arrays is not needed: their readers compute them.
             has_effects = not all(_is_repeatable(s, axis) for s in body) or not self.kernel.dots
-            body = [tl.Loop(axis, axis.whole, (*needed, *body))] if has_effects else []
+            body = [tl.Loop(axis, self._span(axis), (*needed, *body))] if has_effects else []
         return body
 
     # Phases
@@ -299,6 +309,8 @@ class _Miner:
         axis, loops, own = self._inner_loops((number, 1), phase.inner[is_chained:], self.rank + is_chained)
         # A product's blocks are read where they lie, so its plain loop can go outside, which follows memory.
         loops.reverse()
+        if dot.terms:
+            self.spans[axis] = ragged.span_of_terms(axis, *map(self._rewriter(positions), dot.terms))
         source = self.kernel.dots.index(dot)
         left = self._rewriter(positions | own)(dot.left)
         if dot.crosses_rows:

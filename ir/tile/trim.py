@@ -93,7 +93,7 @@ class _Trimmer:
 
     def _index(self, count: ex.Expr) -> Index:
         if isinstance(count, ex.Const | ex.IndexValue):
-            return count.value if isinstance(count, ex.Const) else count.index
+            return ex.as_index(count)
         return ix.Indirect(count, ix.add(self.steps, 1))
 
     def _span(self, first: Index, end: Index) -> tl.Span:
