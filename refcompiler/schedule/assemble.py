@@ -147,7 +147,7 @@ class _Assembler:
             return statements.append(kn.Dot(self._buffer(step.output), exprs[0], exprs[1], addresses[0], step.tf32))
         if isinstance(step, pg.Product):
             sums = self.scratch[step.output] if step.by_rows else self._var(step.output, "sum")
-            statements.append(kn.Dot(sums, exprs[0], exprs[1], tf32=step.tf32))
+            statements.append(kn.Dot(sums, exprs[0], exprs[1], tf32=step.tf32, terms=exprs[2:4], group=exprs[4:]))
             if step.output in self.stored:
                 later = self._phase_with(self.inner[phase][: step.by_rows], phase + 1)
                 total = sums if isinstance(sums, ex.Var) else ex.Load(sums, (self._inner_position(later),))
