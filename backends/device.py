@@ -146,6 +146,7 @@ class ProductShape(NamedTuple):
     is_accumulated: bool = False  # whether its result is only added to a float32 total, as a chunk's share is
     among_small: bool = False  # whether its graph has only small ones, so that its time goes to the calls between them
     along_depth: bool = False  # whether the terms of a column are neighbours in memory, as in a linear layer's weights
+    ragged: bool = False  # whether the rows or the depth of each batch are read from data, and given here as a mean
 
     @property
     def multiplications(self) -> int:

@@ -52,6 +52,16 @@ class Sliced:
     sums: ex.Value
     panel: ex.Value | None  # None if the right operand is packed already
     packed_rows: ex.Value | None
+    terms: tl.Span  # the part of each run that is summed
+
+    @property
+    def length(self) -> Index:
+        return ix.sub(self.terms.stop, self.terms.start)
+
+    @property
+    def done(self) -> Index:
+        """How many terms of this run lie before the current slice."""
+        return ix.sub(self.dot.axis.first, self.terms.start)
 
     @property
     def left(self) -> ex.Load:
@@ -66,7 +76,7 @@ class Sliced:
     def depth(self) -> Index:
         """Of the current slice."""
         axis = self.dot.axis
-        return axis.extent if self.is_one_slice else ix.minimum(axis.block, ix.sub(axis.extent, axis.first))
+        return self.length if self.is_one_slice else ix.minimum(axis.block, ix.sub(self.terms.stop, axis.first))
 
     def at_slice(self, load: ex.Load) -> Index:
         """A load's address at the start of the current slice, and of the current panel."""
@@ -86,7 +96,7 @@ class Sliced:
             return ex.TRUE
         axis = self.dot.axis
         is_last_run = ex.NonNegative(ix.sub(ix.add(self.runs.symbol, 1), self.runs.extent)) if self.runs else ex.TRUE
-        return ex.op("and", is_last_run, ex.NonNegative(ix.sub(ix.add(axis.first, axis.block), axis.extent)))
+        return ex.op("and", is_last_run, ex.NonNegative(ix.sub(ix.add(axis.first, axis.block), self.terms.stop)))
 
     @property
     def fetches_rows(self) -> bool:
@@ -100,8 +110,8 @@ class PackRows(Routine):
     def write(self, w: ExpressionWriter, block: Block) -> None:
         product, dot, left = self.product, self.product.dot, self.product.left
         assert product.packed_rows is not None
-        start = ix.substitute(left.at[0], {dot.rows.symbol: dot.rows.first, dot.axis.symbol: 0})
-        sizes = ix.sub(dot.rows.end, dot.rows.first), dot.axis.extent, ix.stride_of(left.at[0], dot.axis.symbol)
+        start = ix.substitute(left.at[0], {dot.rows.symbol: dot.rows.first, dot.axis.symbol: product.terms.start})
+        sizes = ix.sub(dot.rows.end, dot.rows.first), product.length, ix.stride_of(left.at[0], dot.axis.symbol)
         source = w.address(left.value, start, block)
         block.lines.append(f"pack_tiles({product.packed_rows.name}, {source}, {', '.join(map(w.size, sizes))});")
 
@@ -114,7 +124,8 @@ class PackSlice(Routine):
 
     def write(self, w: ExpressionWriter, block: Block) -> None:
         product, dot = self.product, self.product.dot
-        right = Operand(w, Matrix.of(dot, product.extents), product.config.panel)
+        matrix = Matrix.of(dot, product.extents)._replace(starts_anywhere=product.terms.start != 0)
+        right = Operand(w, matrix, product.config.panel)
         block.lines += [f"i64 depth = {w.size(product.depth)};", "struct lookahead ahead = {0};"]
         if product.fetches_rows:
             block.lines.append(f"i32 fetches_rows = {int(product.panel is None)};")
@@ -147,14 +158,15 @@ class PackSlice(Routine):
         extents, stride = ("next_depth, next_width", down) if along == "1" else ("next_width, next_depth", along)
         last, length, width = (
             w.write(product.is_last, block).text,
-            w.size(axis.extent),
+            w.size(product.length),
             f"({columns.end} - {columns.first})",
         )
-        onward = f"({last} ? {width} * {along} - {axis.first} * {down} : depth * {down})"
+        done = w.size(product.done)
+        onward = f"({last} ? {width} * {along} - {done} * {down} : depth * {down})"
         here = w.address(main.value, product.at_slice(main), block)
         next_width = f"min_index({columns.block}, {w.size(columns.extent)} - {columns.end})"
         block.lines += [
-            f"i64 next_depth = min_index({axis.block}, {last} ? {length} : {length} - {axis.first} - depth);",
+            f"i64 next_depth = min_index({axis.block}, {last} ? {length} : {length} - {done} - depth);",
             f"i64 next_width = {last} ? {next_width} : {width};",
             f"ahead = look_at({here} + {onward}, {extents}, {stride}, {main.dtype.itemsize});",
         ]
@@ -175,8 +187,8 @@ class MultiplyTile(Routine):
             ix.stride_of(address, product.runs.symbol) if product.runs else 0,
         )
         if product.packed_rows is not None:
-            tiles = ix.mul(ix.sub(self.tile.first, dot.rows.first), ix.add(dot.axis.extent, SPARE_STEPS))
-            start, step = w.size(ix.add(tiles, ix.mul(TILE_ROWS, dot.axis.first))), TILE_ROWS
+            tiles = ix.mul(ix.sub(self.tile.first, dot.rows.first), ix.add(product.length, SPARE_STEPS))
+            start, step = w.size(ix.add(tiles, ix.mul(TILE_ROWS, product.done))), TILE_ROWS
             block.lines.append(f"const f32 *rows[{TILE_ROWS}];")
             block.lines.append(
                 f"for (i64 r = 0; r < {TILE_ROWS}; r++) rows[r] = {product.packed_rows.name} + {start} + r;"
@@ -188,8 +200,8 @@ class MultiplyTile(Routine):
             apart = "(rows[1] - rows[0])"
             next_rows = f"look_at(rows[{TILE_ROWS - 1}] + {apart}, {TILE_ROWS}, max_index(depth - 16, 0), {apart}, 4)"
             block.lines.append(f"if (!{dot.columns.first} && (fetches_rows |= !ahead.lines)) ahead = {next_rows};")
-        earlier = [dot.axis.first, *([product.runs.symbol] if product.runs else [])]
-        resumes = 0 if product.is_one_slice else " || ".join(map(str, earlier))
+        earlier = [product.done, *([product.runs.symbol] if product.runs else [])]
+        resumes = 0 if product.is_one_slice else " || ".join(map(w.size, earlier))
         steps = f"{w.size(product.runs_at_once)}, {w.size(gap)}, depth, {w.size(step)}"
         sums = w.address(product.sums, self.place, block)
         block.lines.append(f"{self._routine()}({sums}, {resumes}, rows, {steps}, columns, &ahead);")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from refcompiler.backends.c import gemm, gemv, pairs
+from refcompiler.backends.c import gemm, gemv, pairs, ragged
 from refcompiler.backends.c.config import ALIGNMENT, CpuConfig
 from refcompiler.backends.c.expressions import ExpressionWriter
 from refcompiler.backends.c.gemm import TILE_ROWS
@@ -35,10 +35,14 @@ def tile(
     has_panels = _uses_panels(kernel, tiler.panel)
     if not kernel.is_product:
         config = tiler.chain() if has_panels else tiler.skinny_chain()
+    elif kernel.is_ragged:
+        config = tiler.ragged_product()
     elif pairs.uses_pairs(kernel, instruction_sets):
         config = replace(tiler.paired(), microkernel="amx" if "amx_bf16" in instruction_sets else "pairs")
     else:
         config = tiler.product() if has_panels else tiler.skinny_product()
+    if kernel.row_group:
+        return config, ragged.tasks(kernel, config)
     grid = config.grid[:-1] if any(dot.crosses_rows for dot in kernel.dots) else config.grid
     return config, ix.mul(*(ix.ceildiv(ix.mul(*(kernel.outer[k] for k in x.axes)), x.block or 1) for x in grid))
 
@@ -138,6 +142,25 @@ class _Tiler:
         return replace(
             config, grid=grid, microkernel="gemm", panel=self.panel, is_packed=is_packed, packs_rows=packs_rows
         )
+
+    def ragged_product(self) -> CpuConfig:
+        """Its blocks must suit groups of any length, so they follow the mean only where that costs the others little."""
+        kernel, (extent,), (dot,) = self.kernel, self.first.inner, self.kernel.dots
+        assert isinstance(dot.left, ex.Load)
+        right = Operand(self.w, Matrix.in_kernel(kernel, self.first), self.panel)
+        step, mean_depth = ix.stride_of(dot.left.at[0], right.depth), kernel.mean_inner(self.first)[0]
+        is_transposed = [ix.stride_of(dot.left.at[0], ix.axis(k)) for k in kernel.row_axes] == [1]
+        packs_rows = is_transposed and not kernel.row_group
+        deepest = TUNING.deepest_slice if step == 1 or packs_rows else TUNING.strided_slice
+        slices = [_even_blocks(self.typical(extent), most, right.grain) for most in (deepest, 128, 256, 512)]
+        depth = self.choose("slice", slices[0], slices)
+        most = ragged.most_rows(kernel, self.typical(mean_depth), self.threads)
+        sizes = [_even_blocks(self.rows, rows, TILE_ROWS) for rows in (most, max(most // 2, TILE_ROWS), 2 * most)]
+        rows = self.choose("tile", sizes[0], sizes)
+        blocking = Blocking(depth, held=ix.proves_le(extent, depth))
+        config = self._config(rows, self.panel, {(extent,): blocking}, ix.mul(*kernel.outer, mean_depth))
+        parts = ix.ceildiv(kernel.mean_rows, rows) if kernel.row_group else 1
+        return replace(config, microkernel="gemm", panel=self.panel, packs_rows=packs_rows, group_parts=parts)
 
     def _is_wide(self) -> bool:
         """Whether its time would go to writing its results, if each task wrote just one panel's part of each row."""

@@ -48,7 +48,9 @@ class _Product:
         assert isinstance(b.config, CpuConfig)
         self.b, self.config, statements = b, b.config, list(tl.walk(b.function.body))
         (self.dot,) = (s for s in statements if isinstance(s, tl.Dot))
-        (self.task,) = (s for s in statements if isinstance(s, tl.Loop) and s.axis == self.dot.columns)
+        *_, self.task = (
+            s for s in statements if isinstance(s, tl.Loop) and s.axis in (self.dot.rows, self.dot.columns)
+        )
         # A task is the block of K if that is held, then the Dot or the loops around it, and then the epilogue.
         place = next(k for k, s in enumerate(self.task.body) if self.dot in tl.walk([s]))
         self.before, summing, self.after = self.task.body[:place], self.task.body[place], self.task.body[place + 1 :]
@@ -58,11 +60,14 @@ class _Product:
     def rewritten(self) -> tl.Body:
         ways = {"gemm": self._gemm, "gemv": self._gemv, "pairs": self._pairs, "amx": self._pairs}
         for_rows, task = ways[self.config.microkernel or ""]()
+        # Where batches differ in length, threads must be able to take over any task. So one packs its own rows.
+        is_serial = self.b.kernel.is_ragged and self.config.packs_rows
+        loop = replace(self.task, parallel=False) if is_serial else self.task
 
         def in_body(body: tl.Body) -> Iterator[tl.Statement]:
             for s in body:
                 is_task = isinstance(s, tl.Loop) and s.axis == self.task.axis
-                yield from [*for_rows, self.task.with_body([*self.before, *task])] if is_task else [s]
+                yield from [*for_rows, loop.with_body([*self.before, *task])] if is_task else [s]
 
         return tl.each_body(self.b.function.body, in_body)
 
@@ -116,7 +121,8 @@ class _Product:
         panel = None if config.is_packed else b.local("panel", dot.axis.block * config.panel)
         length = ix.add(dot.axis.extent, gemm.SPARE_STEPS)
         packed_rows = b.local("left", ix.mul(dot.rows.block, length)) if config.packs_rows else None
-        product = gemm.Sliced(dot, b.extents, config, runs, is_one_slice, sums, panel, packed_rows)
+        for_rows, terms = self._terms()
+        product = gemm.Sliced(dot, b.extents, config, runs, is_one_slice, sums, panel, packed_rows, terms)
         epilogue = self._epilogue(tile, sums, place)
         finish = epilogue if is_one_slice else tl.If(product.is_last, (epilogue,))
         task: Statements = [
@@ -125,9 +131,18 @@ class _Product:
         ]
         for loop in [] if is_one_slice else self.loops[::-1]:
             # The epilogue runs in the last slice, so there must be one, even of nothing.
-            stop = ix.maximum(loop.axis.extent, 1) if loop.axis == dot.axis else loop.axis.extent
-            task = [tl.Loop(loop.axis, tl.Span(0, stop), tuple(task))]
-        return [gemm.PackRows(product)] * config.packs_rows, task
+            slices = tl.Span(terms.start, ix.maximum(terms.stop, ix.add(terms.start, 1)))
+            task = [tl.Loop(loop.axis, slices if loop.axis == dot.axis else loop.axis.whole, tuple(task))]
+        return [*for_rows, *[gemm.PackRows(product)] * config.packs_rows], task
+
+    def _terms(self) -> tuple[Statements, tl.Span]:
+        """The part of K that is summed. Ends that are read from data get names, as those of a block."""
+        axis = self.dot.axis
+        (span,) = (s.span for s in (*self.before, *self.loops) if isinstance(s, tl.Block | tl.Loop) and s.axis == axis)
+        if not self.b.kernel.is_ragged:
+            return [], span
+        terms = self.b.axis("terms", axis.extent, axis.extent)
+        return [tl.Block(terms, span)], tl.Span(0 if span.start == 0 else terms.first, terms.end)
 
 
 class _Chain:

@@ -37,6 +37,7 @@ class Matrix(NamedTuple):
     extents: Shape
     column: Symbol
     depth: Symbol
+    starts_anywhere: bool = False  # whether its slices do, and so cannot be taken in whole steps along the depth
 
     @classmethod
     def in_kernel(cls, kernel: kn.Kernel, phase: kn.Phase) -> Matrix:
@@ -51,13 +52,15 @@ class Matrix(NamedTuple):
 
 class Operand:
     def __init__(self, w: ExpressionWriter, matrix: Matrix, panel: int, least_span: int = 1) -> None:
-        self.w, (self.expr, self.extents, column, self.depth), self.column = w, matrix, matrix.column
+        self.w, (self.expr, self.extents, column, self.depth, _), self.column = w, matrix, matrix.column
         self.columns, self.length = self.extent(column), self.extent(self.depth)
         self.step, self.lane, self.group = ix.axes(3, len(self.extents))
         loads = sorted(ex.loads([self.expr]), key=lambda load: -ix.estimate(load.value.numel, w.kernel.hints))
         self.main = loads[0] if loads else None
         self.along_depth = bool(loads) and self._pace(loads[0], self.depth) < self._pace(loads[0], column)
         divisors, width = self._divisors(self.depth), w.width
+        if matrix.starts_anywhere:
+            self.along_depth, divisors = False, []
         self.period, self.group_length = 1, 1
         if self.along_depth:
             self.period = max((d for d in divisors if d <= _LONGEST_PERIOD and width % d == 0), default=1)

@@ -106,6 +106,11 @@ class Tuning:
     # It takes so many rows at a time, whose sums stay in the first cache.
     wide_product_rows: int = 12
 
+    # A sum over each group's rows wants so many tasks for a thread, since groups differ in length.
+    ragged_tasks: int = 8
+    # But a task keeps so many rows, to pay for packing each panel.
+    fewest_ragged_rows: int = 96
+
     # GEMV
 
     # Up to so many rows, reading the right operand takes longer than multiplying, so packing it cannot pay.

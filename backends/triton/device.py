@@ -112,6 +112,10 @@ class _TritonDevice(Device):
         return f"{self.name}{' emulated' if self.emulated else ''}, triton {_triton_version()}, {target}"
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
+        if shape.ragged:
+            # The library has one kernel for bf16 at best. Otherwise it waits for the offsets, and loops on the host.
+            has_kernel = dtype == torch.bfloat16 and min(shape.rows, shape.depth) > TUNING.most_skinny_rows
+            return None if has_kernel and not autotune else 0
         if shape.is_reduced:  # a program goes along whole rows, so those alone must fill the device
             has_rows = shape.batch * shape.rows >= TUNING.smallest_product_side * self.target.processors
             return 0 if has_rows and min(shape.rows, shape.columns) >= 2 * TUNING.smallest_product_side else None

@@ -28,7 +28,7 @@ def operand_dtype(kernel: kn.Kernel, dot: kn.Dot) -> torch.dtype:
         source = values.get(x.value if isinstance(x, ex.Load) else x)
         return x.dtype if source is None else narrowest(source)
 
-    kinds = set(map(narrowest, dot.exprs)) - {torch.int8, torch.uint8, torch.bool, *FLOAT8S}
+    kinds = set(map(narrowest, dot.operands)) - {torch.int8, torch.uint8, torch.bool, *FLOAT8S}
     return kinds.pop() if len(kinds) == 1 and kinds <= HALVES else torch.float32
 
 
@@ -109,7 +109,8 @@ def load_runs_once(function: tl.Function, shortest_block: int) -> tl.Function:
     sums = dot of .., q[..] * scale[k // 32]     ->     each = repeat scale[k32], 32 times
                                                         sums = dot of .., q[..] * each
     """
-    if not function.kernel.is_product:
+    kernel = function.kernel
+    if not kernel.is_product or kernel.dots[0].starts_anywhere:
         return function
     b = Builder(function)
 

@@ -38,11 +38,18 @@ def _config(
 def tile_product(kernel: Kernel, target: Target) -> GpuConfig:
     names = "YBLOCK", "XBLOCK", "RBLOCK", "num_warps", "num_stages"
     candidates = [dict(zip(names, tile, strict=True)) for tile in _product_tiles(kernel, target)]
-    return _config(kernel, target, candidates, {kernel.phases[0].inner: Blocking(tuned("RBLOCK"))})
+    config = _config(kernel, target, candidates, {kernel.phases[0].inner: Blocking(tuned("RBLOCK"))})
+    if not kernel.row_group:
+        return config
+    # A group that is up to twice as long as the mean has a program for each block.
+    return replace(config, group_parts=ix.ceildiv(ix.mul(kernel.mean_rows, 2), candidates[0]["YBLOCK"]))
 
 
 def _product_tiles(kernel: Kernel, target: Target) -> list[tuple[int, ...]]:
-    rows, batch = (ix.mul(*(kernel.outer[k] for k in axes)) for axes in (kernel.row_axes, kernel.batch_axes))
+    rows = kernel.mean_rows
+    batch = ix.mul(
+        ix.floordiv(kernel.rows, rows) if kernel.row_group else 1, *(kernel.outer[k] for k in kernel.batch_axes)
+    )
     rows, columns = (ix.estimate(count, kernel.hints) for count in (rows, ix.mul(batch, kernel.outer[-1])))
     if rows > TUNING.most_skinny_rows:
         return list(TUNING.product_tiles)
