@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, toolchain
+from refcompiler.backends.c import emit, gemm, gemv, launch, library, library_wins, pairs, ragged, toolchain
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.configure import Machine, config_of, configure
 from refcompiler.backends.c.tuning import TUNING
@@ -98,6 +98,8 @@ class Cpu(Device):
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         tools = toolchain.find()
         panel = gemm.panel_width(tools.vector_bytes)
+        if shape.ragged:
+            return panel if panel and ragged.pays(shape, dtype, tools.instruction_sets) else None
         saves_a_call = dtype == torch.float32 and shape.among_small
         if shape.by_rows and shape.batch == 1 and shape.columns * shape.depth > TUNING.largest_chained_operand:
             return None
