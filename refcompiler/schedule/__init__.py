@@ -23,6 +23,7 @@ from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.dropout import draw_masks_first
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
+from refcompiler.schedule.grouped import select_grouped_products
 from refcompiler.schedule.horizontal import fuse_horizontally
 from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
@@ -90,6 +91,7 @@ def _schedule_steps(
     names: dict[tuple[str, Kernel], str],
 ) -> Schedule:
     program, pins = select_products(program, targets, options.autotune, boundary, steering)
+    program = select_grouped_products(program, targets, options.autotune, boundary, steering)
     program = draw_masks_first(pad_library_products(program, targets, boundary.tf32))
     program = update_in_place(accumulate_in_place(program))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one

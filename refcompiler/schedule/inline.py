@@ -125,6 +125,8 @@ def _evaluations(load: ex.Load, step: pg.Loop, stacked: list[int], program: pg.P
     if isinstance(step, pg.Product):  # each element of an operand is computed once, for many multiplications
         used = (step.left if load in ex.loads([step.left]) else step.right).symbols
         extents = [extent if ix.axis(k) in used else 1 for k, extent in enumerate(step.extents)]
+        if step.group and load in ex.loads([step.right]):  # and of a group's matrix, once for all its rows
+            extents[0] = pg.RowGroup(*step.group).matrices
     iterations = ix.estimate(ix.mul(*extents), program.hints)
     alone = {next(iter(terms)) for index in load.at if len(terms := ix.linear(index)[0]) == 1}
     is_injective = all(extent == 1 or ix.axis(k) in alone for k, extent in enumerate(extents))

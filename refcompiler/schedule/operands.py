@@ -81,9 +81,13 @@ class _Settler(Editor):
         steps = self._largest_steps(step, x)
         if isinstance(x, ex.Load) and not x.children and steps[depth] is not None and 1 in (steps[row], steps[depth]):
             return step.left
+        if isinstance(x, ex.Load) and step.group and steps[depth] == 1:  # each row is read where a gather finds it
+            return step.left
         return self._stored(step, "left", x, column, row if steps[row] == 1 and not step.by_rows else depth)
 
     def right(self, step: pg.Product, is_packed: bool, frozen: frozenset[ex.Value]) -> ex.Expr:
+        if step.group:  # it would be stored for each row
+            return step.right
         (row, column, depth), x = self._dims(step), ex.unwidened(step.right)
         steps, extents = self._largest_steps(step, x), step.extents
         is_frozen = frozen.issuperset(load.value for load in ex.loads([x]))

@@ -139,7 +139,7 @@ def _choices(own: Iterable[Decision], earlier: Iterable[Decision]) -> tuple[Take
 
 def _arithmetic_dtype(kernel: Kernel) -> torch.dtype:
     """Only a matrix product computes in halves."""
-    operands = {unwidened(x).dtype for dot in kernel.dots for x in dot.exprs} & (FLOATS | HALVES)
+    operands = {unwidened(x).dtype for dot in kernel.dots for x in dot.operands} & (FLOATS | HALVES)
     dtypes = operands or {buffer.dtype for buffer in kernel.buffers} & FLOATS
     return (max if operands else min)(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
