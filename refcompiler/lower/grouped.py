@@ -76,6 +76,7 @@ _CALLS: dict[str, tuple[int, Callable[..., list[Grouped]]]] = {
     "transformers.grouped_mm_fallback.default": (3, _product),
     "transformers.grouped_mm_fallback_backward.default": (4, _gradients),
 }
+GROUPED_OPS = frozenset(_CALLS)
 
 
 def grouped_products_of(call: pg.Extern, program: pg.Program) -> list[Grouped]:

@@ -19,7 +19,8 @@ from refcompiler import torch_internals as internals
 from refcompiler.backends.device import Targets
 from refcompiler.functionalize import Traced
 from refcompiler.ir.program import flat
-from refcompiler.partition.recompute import recompute_wide_matrices
+from refcompiler.partition.recompute import recompute, recompute_wide_matrices
+from refcompiler.partition.routing import moved_rows
 from refcompiler.partition.unread import Unread, find_unread
 from refcompiler.torch_internals import Boxed
 
@@ -51,6 +52,7 @@ def partition(traced: Traced, fusible: Collection[Any], views: Collection[Any], 
     joint, convention = traced
     first = convention.first_saved
     early = recompute_wide_matrices(joint.graph, first, fusible, views, targets)
+    recompute(moved_rows(joint.graph))
     # Unused draws move the generator, and the cut would drop them.
     unused = [node for node in _draws(joint) if not node.users and not internals.is_backward(node)]
     live, idle = _live_inputs(joint), _keep_in_forward(joint, first, [*(value for value, _ in early), *unused])

@@ -52,12 +52,12 @@ def recompute_wide_matrices(
     chained = _recompute_chains(joint, results, cheap, targets)
     for matrix in list(wide_matrices(joint, results, cheap, targets)):
         if chained.isdisjoint(matrix.nodes):
-            _recompute([*matrix.nodes, *_compared_extremes(matrix.nodes)])
+            recompute([*matrix.nodes, *_compared_extremes(matrix.nodes)])
             early += take_gradients_early(joint, matrix, views) if matrix.is_product else []
     return early
 
 
-def _recompute(nodes: Iterable[fx.Node]) -> None:
+def recompute(nodes: Iterable[fx.Node]) -> None:
     for node in nodes:
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 
@@ -96,5 +96,5 @@ def _recompute_chains(joint: fx.Graph, results: list[Any], cheap: Collection[Any
         )
         if is_summed and not is_stored_anyway:
             marked |= forward.intersection([*chain, *(node for mask in masks for node in mask or ())])
-    _recompute(marked)
+    recompute(marked)
     return marked

@@ -33,6 +33,7 @@ from refcompiler.schedule.loop_calls import boundary_of_body
 from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.operands import settle_operands
 from refcompiler.schedule.padding import pad_library_products
+from refcompiler.schedule.permutations import gather_permuted_rows
 from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
 from refcompiler.schedule.select import select_products
 from refcompiler.schedule.short_runs import lengthen_short_runs
@@ -93,7 +94,7 @@ def _schedule_steps(
     program, pins = select_products(program, targets, options.autotune, boundary, steering)
     program = select_grouped_products(program, targets, options.autotune, boundary, steering)
     program = draw_masks_first(pad_library_products(program, targets, boundary.tf32))
-    program = update_in_place(accumulate_in_place(program))
+    program = update_in_place(accumulate_in_place(gather_permuted_rows(program)))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
     program, moved_outputs = choose_layouts(program, targets, boundary.first_saved, boundary.moved_inputs)

@@ -55,17 +55,21 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
 class _Settler(Editor):
     def __init__(self, program: pg.Program) -> None:
         super().__init__(program)
-        self.stored: dict[tuple[ex.Expr, Shape, int], Array] = {}
+        self.stored: dict[tuple[ex.Expr, Shape], Array] = {}
 
     def _stored(self, step: pg.Product, role: str, x: ex.Expr, own: int, fastest: int) -> ex.Expr:
         """`own` is the dimension that only the other operand has."""
         shape = tuple(1 if dim == own else size for dim, size in enumerate(step.extents))
         if role == "right" or not step.by_rows:
             shape = tuple(size if ix.axis(dim) in x.symbols else 1 for dim, size in enumerate(shape))
-        if (x, shape, fastest) not in self.stored:
-            order = [*(dim for dim in range(len(shape)) if dim != fastest), fastest]
-            self.stored[x, shape, fastest] = self.store(step, role, Array(shape, x), order)
-        return self.stored[x, shape, fastest].to(step.output.dtype).expr
+        # Products that read one matrix in different roles share a copy, if they want it laid out alike.
+        order = [*(dim for dim in range(len(shape)) if dim != fastest), fastest]
+        dims = [dim for dim in order if shape[dim] != 1]
+        sizes, axes = tuple(shape[dim] for dim in dims), dict(zip(dims, ix.axes(len(dims)), strict=True))
+        matrix = Array(shape, x).reindex(sizes, (axes.get(dim, 0) for dim in range(len(shape))))
+        if (matrix.expr, sizes) not in self.stored:
+            self.stored[matrix.expr, sizes] = self.store(step, role, matrix)
+        return self.stored[matrix.expr, sizes].placed(dims, len(shape)).to(step.output.dtype).expr
 
     def _dims(self, step: pg.Product) -> tuple[int, int, int]:
         """Those of the rows, of the columns and of the sum."""

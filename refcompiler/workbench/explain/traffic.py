@@ -55,7 +55,7 @@ def kernel_flops(kernel: Kernel, tiles: Sequence[Step]) -> int:
     """Each operation on floats counts as one, whatever it costs, and a fused multiply-add as two."""
     total, repeats = 0.0, _repeats(kernel, tiles)
     for phase, kept in _kept(kernel, tiles):
-        extents = kernel.outer + phase.inner
+        extents = kernel.outer + kernel.mean_inner(phase)
         iterations = kept * ix.estimate(ix.mul(*extents), kernel.hints)
         for node in walk(phase.exprs):
             if isinstance(node, Op) and node.args[-1].dtype.is_floating_point and node.name != "where":
@@ -72,7 +72,7 @@ def kernel_flops(kernel: Kernel, tiles: Sequence[Step]) -> int:
 
 def _tiles_read(kernel: Kernel, occupancy: Occupancy, phase: Phase, kept: float, repeats: int) -> Counter[Value]:
     """The elements that all programs load for a Dot: each block of rows its right operand, and of columns its left."""
-    (dot,), extents, counts = phase.statements, kernel.outer + phase.inner, Counter[Value]()
+    (dot,), extents, counts = phase.statements, kernel.outer + kernel.mean_inner(phase), Counter[Value]()
     assert isinstance(dot, Dot) and occupancy.tile
     rows = ix.mul(*(kernel.outer[k] for k in kernel.row_axes))
     sides = zip((rows, kernel.outer[-1] if kernel.is_product else 1), occupancy.tile, strict=True)
@@ -80,7 +80,9 @@ def _tiles_read(kernel: Kernel, occupancy: Occupancy, phase: Phase, kept: float,
     for x, times in (dot.left, across), (dot.right, down * kept * repeats):
         for load in loads([x]):
             once = _evaluations(kernel, extents, load.symbols)
-            if ix.stride_of(load.at[0], ix.axis(len(extents) - 1)) is None:
+            if kernel.row_group and x is dot.right:  # it names the rows, but only to find their group
+                once //= ix.estimate(rows, kernel.hints)
+            elif ix.stride_of(load.at[0], ix.axis(len(extents) - 1)) is None:
                 once = min(once, ix.estimate(load.value.numel, kernel.hints))  # packed, and so loaded once for a run
             counts[load.value] += round(once * times)
     return counts
