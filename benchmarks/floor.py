@@ -54,12 +54,21 @@ def count_flops(workload: Workload) -> int:
         # The counter follows gradients through modules, and cannot follow that of a leaf.
         return workload.function(*(x.clone() if getattr(x, "requires_grad", False) else x for x in inputs))
 
-    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    formulas = {
+        torch.ops.aten.convolution_backward: _convolution_backward,
+        torch.ops.aten._grouped_mm: _grouped_product,
+    }
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
     # The counter has no formula for the CPU's fused attention.
     with workload.grad_mode(), sdpa_kernel(SDPBackend.MATH), counter:
         workload.step(function)()
     return counter.get_total_flops()
+
+
+def _grouped_product(left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
+    """Whichever dimension is cut into groups, each of its positions is in one. Only stacks of matrices make a batch."""
+    batch = left[0] if len(left) == len(right) == 3 else 1
+    return 2 * batch * math.prod(left[-2:]) * right[-1]
 
 
 def _convolution_backward(

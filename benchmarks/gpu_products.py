@@ -1,4 +1,4 @@
-"""Attention, other wide matrices, and products with narrow weights: the programs in which our kernels multiply.
+"""Attention, other wide matrices, experts and narrow weights: the programs in which our kernels multiply.
 
 Each entry of `GPU_PRODUCTS` is called as those of `PROGRAMS` are.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.attention_forms import HEADS, VARIANTS, spelled
+from benchmarks.expert_programs import OLMOE, block
 from benchmarks.programs import Maker, Program
 from benchmarks.wide_programs import WIDE_PROGRAMS, attention_with_sinks
 from benchmarks.workload import Workload
@@ -86,6 +87,7 @@ GPU_PRODUCTS: dict[str, Callable[..., Workload]] = {
     **{f"wide_{name}": program for name, program in WIDE_PROGRAMS.items()},
     "wide_language_model_loss_bf16": replace(WIDE_PROGRAMS["language_model_loss"], dtype=torch.bfloat16),
     "wide_attention_with_sinks_train": Program(attention_with_sinks, torch.bfloat16, backward=True),
+    "experts_fp16_train": Program(partial(block, OLMOE), torch.float16, backward=True),
     "linear_bf16_weights": Program(partial(narrow_weights, "bf16", 4)),
     **{
         f"linear_{kind}_{rows}_rows": Program(partial(narrow_weights, kind, rows), torch.bfloat16)

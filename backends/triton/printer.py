@@ -101,7 +101,7 @@ class Printer:
             if (block := f"{axis.name.upper()}BLOCK") in self.config.sizes and axis.name != "r":
                 grid[block] = size_of(axis.extent)
             else:
-                copies *= ix.ceildiv(axis.extent, axis.block)
+                copies = ix.mul(copies, ix.ceildiv(axis.extent, axis.block))
         loops: dict[str, Size] = {}
         serial = [s.axis for s in tl.walk(self.function.body) if isinstance(s, tl.Loop) and not s.parallel]
         for block in (block for block in self.config.sizes if block not in grid):
@@ -109,7 +109,9 @@ class Printer:
             longest = max(extents, key=lambda extent: ix.estimate(extent, kernel.hints), default=0)
             loops[block] = size_of(ix.ceildiv(longest, kernel.splits) if block == "XBLOCK" else longest)
         held = max((x.block for x in self.config.inner.values() if x.held and x.block and not kernel.dots), default=1)
-        entry = Entry(name, grid, loops, held, self.config.candidates, copies, float8=self.body.converts_float8)
+        entry = Entry(
+            name, grid, loops, held, self.config.candidates, size_of(copies), float8=self.body.converts_float8
+        )
         # What a chain computes from a block's first position holds for the whole block only up to the largest size.
         named = set().union(*(s.reads for s in tl.walk(self.function.body) if not isinstance(s, tl.Compound)))
         blocks = (str(axis.block) for axis in self.function.axes if axis.first in named and not kernel.is_product)

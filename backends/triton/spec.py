@@ -33,7 +33,7 @@ class Entry:
     loops: Mapping[str, Size]  # the extent that each block parameter steps through
     held: int  # the length of the longest row that it holds whole
     configs: Sequence[Config]  # the first is the default, and autotuning tries them all
-    copies: int = 1  # the grid is repeated this many times
+    copies: Size = 1  # the grid is repeated this many times
     parts: Sequence[Size] = ()  # under horizontal fusion, each member's extent, which has programs of its own
     float8: bool = False  # whether a last argument tells it if the GPU has instructions that convert float8
     largest: Mapping[str, int] = field(default_factory=dict)  # for some blocks, the most that the source allows
@@ -136,4 +136,4 @@ def program_count(entry: Entry, config: Config, sizes: Mapping[str, int]) -> int
 
     if entry.parts:
         return sum(blocks(part, "XBLOCK") for part in entry.parts)
-    return entry.copies * math.prod(blocks(extent, block) for block, extent in entry.grid.items())
+    return evaluate(entry.copies, sizes) * math.prod(blocks(extent, block) for block, extent in entry.grid.items())

@@ -123,8 +123,8 @@ class _Miner:
             body = [*self.before_rows, tl.Loop(rows, rows.whole, tuple(body)), *self.after_rows]
         body = [*(tl.Block(axis, self._span(axis)) for axis in self.held), *body]
         if groups:
-            rows, columns = loops
-            loops, body = [groups.group, groups.part, columns], groups.over_rows(rows, body)
+            *batch, rows, columns = loops
+            loops, body = [*batch, groups.group, groups.part, columns], groups.over_rows(rows, body)
         for axis in reversed(loops):
             body = [tl.Loop(axis, axis.whole, tuple(body), parallel=True)]
         return tuple(body)

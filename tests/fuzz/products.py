@@ -1,5 +1,5 @@
-"""Random programs around matrix products, large enough to be generated: layers, attention in any spelling, and
-the other wide matrices of wide.py.
+"""Random programs around matrix products, large enough to be generated: layers, attention in any spelling, the
+other wide matrices of wide.py, and the mixtures of experts.py.
 
 Their values are inexact, so float64 judges: a result may be a few times as far from it as eager's is. It must also be
 NaN or infinite just where eager's is.
@@ -14,6 +14,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 import refcompiler
+from tests.fuzz.experts import ExpertForms, grouped_mm
 from tests.fuzz.generator import AGREES, SCOPE, layout_of
 from tests.fuzz.wide import WideForms
 from tests.small_matrices import counted_as_wide
@@ -28,7 +29,7 @@ _MOST_EMULATED = 30_000  # elements of the largest input or result
 Input = namedtuple("Input", "sizes dtype span scale order padding")
 
 
-class ProductProgram(WideForms):
+class ProductProgram(WideForms, ExpertForms):
     is_wide = False
 
     def __init__(self, seed):
@@ -37,7 +38,7 @@ class ProductProgram(WideForms):
         self.dtype = self.pick(*[torch.float32] * 5, torch.bfloat16, torch.bfloat16, torch.float16)
         self.trains, self.dynamic, self.takes_extremes = self.chance(0.4), self.chance(0.15), True
         form = self.pick(self.layers, self.layers, self.written_out, self.written_out, self.written_out, self.fused)
-        (self.wide if seed % 3 == 2 else form)()
+        (self.wide if seed % 3 == 2 else self.experts if seed % 9 == 7 else form)()
         body = "".join(f"    {line}\n" for line in self.lines)
         self.source = f"def program({', '.join(self.inputs)}):\n{body}    return [{', '.join(self.outputs)}]\n"
         self.extreme = self.pick(math.nan, math.inf, -math.inf, 1e4) if self.chance(0.2 * self.takes_extremes) else None
@@ -50,7 +51,7 @@ class ProductProgram(WideForms):
 
     def function(self, exact=False):
         dtypes = {"dtype": torch.float64 if exact else self.dtype, "wide": torch.float64 if exact else torch.float32}
-        scope = SCOPE | dtypes | {"inf": math.inf, "flex_attention": flex_attention}
+        scope = SCOPE | dtypes | {"inf": math.inf, "flex_attention": flex_attention, "grouped_mm": grouped_mm}
         exec(self.source, scope)
         return scope["program"]
 
