@@ -17,11 +17,12 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.ir.layout import Layout
 from refcompiler.ir.plan import Call, Plan
+from refcompiler.lower.grouped import GROUPED_OPS, grouped_products_of
 from refcompiler.options import NONE, Options
 from refcompiler.runtime.executable import Executable
 from refcompiler.schedule import schedule
 
-_PRODUCTS = ("aten.mm.out", "aten.addmm.out", "aten.bmm.out")
+_PRODUCTS = ("aten.mm.out", "aten.addmm.out", "aten.bmm.out", *GROUPED_OPS)
 
 
 def keep_faster_library_calls(program: pg.Program, options: Options, emit: Callable[..., Any]) -> pg.Program:
@@ -81,6 +82,7 @@ def _verdict(trial: pg.Program, timer: Timer, ours: Executable, theirs: Executab
     if any(ix.is_symbol(x) and x.is_integer and x not in trial.hints for x in trial.inputs):
         return "its sizes are not known in time to try a generated kernel against it"
     inputs = [_sample(x, trial) if isinstance(x, Value) else trial.hints.get(x, 1.0) for x in trial.inputs]
+    _even_out_groups(trial, dict(zip(trial.inputs, inputs, strict=True)))
     runs = ours.entry_point(), theirs.entry_point()
     generated, library = (timer(lambda run=run: run(list(inputs))) for run in runs)  # type: ignore[misc]
     return (
@@ -88,6 +90,17 @@ def _verdict(trial: pg.Program, timer: Timer, ours: Executable, theirs: Executab
         if library <= generated
         else None
     )
+
+
+def _even_out_groups(trial: pg.Program, samples: dict[Any, Any]) -> None:
+    """Gives each group of a grouped product as many rows. Random offsets would leave all of them empty."""
+    call = trial.steps[0]
+    assert isinstance(call, pg.Extern)
+    for product in grouped_products_of(call, trial)[:1]:
+        offsets, groups = product.offsets.load, trial.typical(product.offsets.numel)
+        for group in range(groups):
+            at = tuple(ix.estimate(ix.substitute(x, {ix.axis(0): group}), trial.hints) for x in offsets.at)
+            samples[offsets.value][at] = trial.typical(product.length) * (group + 1) // groups
 
 
 def _sample(value: Value, trial: pg.Program) -> torch.Tensor:

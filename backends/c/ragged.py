@@ -27,7 +27,7 @@ def most_rows(kernel: Kernel, mean_depth: int, threads: int) -> int:
         return TUNING.most_rows
     all_rows = ix.estimate(ix.mul(*kernel.outer[:-1]), kernel.hints)
     most = min(all_rows // (TUNING.ragged_tasks * threads), TUNING.packed_row_bytes // (4 * mean_depth))
-    return min(max(most, TUNING.fewest_ragged_rows), TUNING.most_rows)
+    return min(max(most, TUNING.fewest_ragged_rows), TUNING.most_ragged_rows)
 
 
 def tasks(kernel: Kernel, config: CpuConfig) -> Index:

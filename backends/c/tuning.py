@@ -110,6 +110,8 @@ class Tuning:
     ragged_tasks: int = 8
     # But a task keeps so many rows, to pay for packing each panel.
     fewest_ragged_rows: int = 96
+    # And at most so many, since its sums are short: the lines that it writes for each panel should stay in cache.
+    most_ragged_rows: int = 264
 
     # GEMV
 

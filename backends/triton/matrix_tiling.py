@@ -46,11 +46,10 @@ def tile_product(kernel: Kernel, target: Target) -> GpuConfig:
 
 
 def _product_tiles(kernel: Kernel, target: Target) -> list[tuple[int, ...]]:
-    rows = kernel.mean_rows
-    batch = ix.mul(
-        ix.floordiv(kernel.rows, rows) if kernel.row_group else 1, *(kernel.outer[k] for k in kernel.batch_axes)
-    )
-    rows, columns = (ix.estimate(count, kernel.hints) for count in (rows, ix.mul(batch, kernel.outer[-1])))
+    batch = kernel.row_group.matrices if kernel.row_group else ix.mul(*(kernel.outer[k] for k in kernel.batch_axes))
+    rows, columns = (ix.estimate(count, kernel.hints) for count in (kernel.mean_rows, ix.mul(batch, kernel.outer[-1])))
+    if kernel.row_group:
+        rows += rows // 2  # many groups are longer than the mean, and a second block would read their matrix again
     if rows > TUNING.most_skinny_rows:
         return list(TUNING.product_tiles)
     height, is_half = max(power_of_two(rows), SMALLEST_BLOCK), operand_dtype(kernel, kernel.dots[0]) in HALVES

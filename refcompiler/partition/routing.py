@@ -12,8 +12,6 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from refcompiler.lower.grouped import GROUPED_OPS
-
 aten = torch.ops.aten
 _GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 _BLANKS = (aten.empty_like.default, aten.zeros_like.default, aten.new_zeros.default, aten.new_empty.default)
@@ -21,8 +19,8 @@ _BLANKS = (aten.empty_like.default, aten.zeros_like.default, aten.new_zeros.defa
 
 def moved_rows(joint: fx.Graph) -> Iterator[fx.Node]:
     for node in joint.nodes:
-        if node.op == "call_function" and str(node.target) in GROUPED_OPS:
-            yield from (x for x in node.all_input_nodes if x is node.args[0] and x.target in _GATHERS)
+        if node.op == "call_function" and "grouped_mm" in str(node.target):  # PyTorch's, or one that stands in
+            yield from (rows for rows in node.all_input_nodes[:1] if rows.target in _GATHERS)
             for user in node.users:
                 if user.target is aten.index_copy.default and (base := user.all_input_nodes[0]).target in _BLANKS:
                     yield from (base, user)

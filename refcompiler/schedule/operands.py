@@ -1,7 +1,8 @@
 """Stores those operands of products that their kernels cannot take as inlining left them.
 
 The right operand is computed once for a block of rows, so it may be any expression. The left one is read again for
-each panel of columns, so it must be a load, and a float32 one where the kernel multiplies straight from memory.
+each panel of columns, so it must be a load, and a float32 one where the kernel multiplies straight from memory. Only
+where rows come in groups may it gather them.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ def settle_operands(program: pg.Program, targets: Targets, frozen: frozenset[ex.
             is_bare = all(isinstance(ex.unwidened(x), ex.Load) for x in (left, right)) and right is step.right
             origins = step.origins[-1:] if is_bare and left is not step.left else step.origins
             step = replace(step, left=left, right=right, origins=origins)
+            step = settler.with_positions_checked(step) if step.terms else step
         elif isinstance(step, pg.Extern) and step.mutates:
             settler.stored.clear()
         settler.steps.append(step)
@@ -62,14 +64,30 @@ class _Settler(Editor):
         shape = tuple(1 if dim == own else size for dim, size in enumerate(step.extents))
         if role == "right" or not step.by_rows:
             shape = tuple(size if ix.axis(dim) in x.symbols else 1 for dim, size in enumerate(shape))
+        return ex.cast(self._copy(step, role, Array(shape, x), fastest).expr, step.output.dtype)
+
+    def _copy(self, step: pg.Product, role: str, x: Array, fastest: int) -> Array:
+        shape = x.shape
         # Products that read one matrix in different roles share a copy, if they want it laid out alike.
         order = [*(dim for dim in range(len(shape)) if dim != fastest), fastest]
         dims = [dim for dim in order if shape[dim] != 1]
         sizes, axes = tuple(shape[dim] for dim in dims), dict(zip(dims, ix.axes(len(dims)), strict=True))
-        matrix = Array(shape, x).reindex(sizes, (axes.get(dim, 0) for dim in range(len(shape))))
+        matrix = x.reindex(sizes, (axes.get(dim, 0) for dim in range(len(shape))))
         if (matrix.expr, sizes) not in self.stored:
             self.stored[matrix.expr, sizes] = self.store(step, role, matrix)
-        return self.stored[matrix.expr, sizes].placed(dims, len(shape)).to(step.output.dtype).expr
+        return self.stored[matrix.expr, sizes].placed(dims, len(shape))
+
+    def with_positions_checked(self, step: pg.Product) -> pg.Product:
+        """Checks the gathered rows of a ragged product beforehand: once each, and those that are in no group too."""
+        along = 0 if step.group else len(step.output.shape)
+        shape = tuple(size if dim == along else 1 for dim, size in enumerate(step.extents))
+        positions = dict.fromkeys(x for load in ex.loads([step.left, step.right]) for x in load.children)
+        checked: dict[ex.Expr, ex.Expr] = {}
+        for x in positions:
+            is_vector = x.symbols.intersection(ix.axes(len(shape))) == {ix.axis(along)}
+            if is_vector and any(isinstance(node, ex.Checked) for node in ex.walk([x])):
+                checked[x] = self._copy(step, f"positions{len(checked)}", Array(shape, x), along).expr
+        return step.rewritten(ex.Rewriter(known=checked))
 
     def _dims(self, step: pg.Product) -> tuple[int, int, int]:
         """Those of the rows, of the columns and of the sum."""

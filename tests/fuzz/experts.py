@@ -1,6 +1,10 @@
 """The form of products.py in which rows come in groups, as in a mixture of experts."""
 
+import importlib.util
+
 import torch
+
+HAS_EXPERTS = importlib.util.find_spec("transformers") is not None
 
 
 def grouped_mm(x, matrices, ends):

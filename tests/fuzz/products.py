@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 import refcompiler
-from tests.fuzz.experts import ExpertForms, grouped_mm
+from tests.fuzz.experts import HAS_EXPERTS, ExpertForms, grouped_mm
 from tests.fuzz.generator import AGREES, SCOPE, layout_of
 from tests.fuzz.wide import WideForms
 from tests.small_matrices import counted_as_wide
@@ -38,7 +38,7 @@ class ProductProgram(WideForms, ExpertForms):
         self.dtype = self.pick(*[torch.float32] * 5, torch.bfloat16, torch.bfloat16, torch.float16)
         self.trains, self.dynamic, self.takes_extremes = self.chance(0.4), self.chance(0.15), True
         form = self.pick(self.layers, self.layers, self.written_out, self.written_out, self.written_out, self.fused)
-        (self.wide if seed % 3 == 2 else self.experts if seed % 9 == 7 else form)()
+        (self.wide if seed % 3 == 2 else self.experts if seed % 9 == 7 and HAS_EXPERTS else form)()
         body = "".join(f"    {line}\n" for line in self.lines)
         self.source = f"def program({', '.join(self.inputs)}):\n{body}    return [{', '.join(self.outputs)}]\n"
         self.extreme = self.pick(math.nan, math.inf, -math.inf, 1e4) if self.chance(0.2 * self.takes_extremes) else None

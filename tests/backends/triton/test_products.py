@@ -57,6 +57,17 @@ def test_the_library_is_timed_with_the_epilogue_and_keeps_what_it_wins(dynamic):
     assert sum(kernel.launches for kernel in report.kernels if "dot(" in kernel.loops) == 2
 
 
+@pytest.mark.parametrize(("ours", "calls"), [(3e-6, 1), (1e-6, 0)])
+def test_a_grouped_product_is_timed_beside_the_library(ours, calls):
+    refcompiler.register_device(device := Timed(ours, 2e-6))
+    x, matrices = (torch.randint(-2, 3, shape).bfloat16() for shape in [(160, 72), (2, 72, 16)])
+    offsets = torch.tensor([9, 160], dtype=torch.int32)
+    report = Target(device.name, True).check(
+        lambda *xs: torch._grouped_mm(*xs), x, matrices, offsets, tolerance=0, mode=MODE
+    )
+    assert len(device.shapes) == 2 and len(report.library_calls) == calls
+
+
 def test_other_modes_call_the_library():
     assert len(Target("cuda", True).explain(layer)(*operands(torch.bfloat16)).library_calls) == 2
 
