@@ -144,7 +144,7 @@ class _Tiler:
         )
 
     def ragged_product(self) -> CpuConfig:
-        """Its blocks must suit groups of any length, so they follow the mean only where that costs the others little."""
+        """Its slices suit the longest sum that it may have, and its blocks of rows the mean one."""
         kernel, (extent,), (dot,) = self.kernel, self.first.inner, self.kernel.dots
         assert isinstance(dot.left, ex.Load)
         right = Operand(self.w, Matrix.in_kernel(kernel, self.first), self.panel)

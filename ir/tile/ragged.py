@@ -25,7 +25,7 @@ def span_of_terms(axis: tl.Axis, first: ex.Expr, end: ex.Expr) -> tl.Span:
 
 
 class Groups:
-    """The parallel axes that take the place of a kernel's rows. `to_tiles` takes the kernel's axes to the function's."""
+    """The parallel axes that take the place of a kernel's rows. `to_tiles` renames the kernel's axes."""
 
     def __init__(self, b: Builder, rows: RowGroup, to_tiles: ex.Rewriter) -> None:
         number = ex.as_index(rows.number)

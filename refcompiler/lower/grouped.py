@@ -69,14 +69,14 @@ def _gradients(results: list[ex.Value], x: Array, matrices: Array, offsets: Arra
     return [Grouped(of_x, gradient, _swapped(matrices), offsets), Grouped(of_matrices, _swapped(x), gradient, offsets)]
 
 
-# By the op's path: how many tensors it takes, and its products. When it is compiled, transformers calls PyTorch's op only
-# in bf16. For other dtypes it has two of its own, which loop over the groups.
+# By the op's path: how many tensors it takes, and its products. When it is compiled, transformers calls PyTorch's op
+# only in bf16. For other dtypes it has two of its own, which loop over the groups.
 _CALLS: dict[str, tuple[int, Callable[..., list[Grouped]]]] = {
     "aten._grouped_mm.default": (3, _product),
     "transformers.grouped_mm_fallback.default": (3, _product),
     "transformers.grouped_mm_fallback_backward.default": (4, _gradients),
 }
-GROUPED_OPS = frozenset(_CALLS)
+GROUPED_OPS = tuple(_CALLS)
 
 
 def grouped_products_of(call: pg.Extern, program: pg.Program) -> list[Grouped]:

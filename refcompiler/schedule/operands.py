@@ -118,6 +118,7 @@ class _Settler(Editor):
             matrix = Array((extents[depth], extents[column]), ex.Rewriter(ex.at_indices([0, *ix.axes(2)[::-1]]))(x))
             return in_panels(self, step, matrix, step.panel).placed([depth, column], 3).expr
         is_repeated = not is_packed and self.typical(extents[row]) > _MOST_UNPACKED_ROWS
+        is_repeated |= bool(step.terms)  # its blocks of rows are small, so that threads can even out
         streams = not {1, None}.isdisjoint((steps[column], steps[depth]))
         if streams and (isinstance(x, ex.Load) or not is_repeated):
             return step.right
