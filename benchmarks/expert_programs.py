@@ -71,7 +71,7 @@ def _configured(family: Family, make: Maker) -> tuple[Any, Any, int]:
         vocab_size=_WORDS,
         use_cache=False,
         eos_token_id=None,
-        experts_implementation="grouped_mm",  # which a whole model chooses by default
+        experts_implementation="grouped_mm",  # what the default, "auto", chooses here
     )
     config.num_experts = config.num_local_experts = experts
     config.moe_intermediate_size = inner
