@@ -63,7 +63,9 @@ class MultiplyWindows(Routine):
         typical = max(ix.estimate(depth, b.kernel.hints), 1)
         length = -(-typical // -(-typical // TUNING.window_slice)) if is_whole else TUNING.window_slice
         sums = b.local("sums", (dot.rows.block + TILE_ROWS) * dot.columns.block)
-        return cls(dot, panel, sums, b.local("terms", ix.mul(depth if is_whole else length, 2), torch.int64), length, is_whole)
+        return cls(
+            dot, panel, sums, b.local("terms", ix.mul(depth if is_whole else length, 2), torch.int64), length, is_whole
+        )
 
     @property
     def exprs(self) -> tuple[ex.Expr, ...]:
@@ -82,14 +84,21 @@ class MultiplyWindows(Routine):
     def write(self, w: ExpressionWriter, parent: Block) -> None:
         dot, block = self.dot, parent.child(conditional=True)
         rows, columns, depth = dot.rows, dot.columns, w.size(dot.axis.extent)
-        (left, row, to_left), (right, column, to_right) = self._split(dot.left, dot.axis), self._split(dot.right, dot.twin)
+        (left, row, to_left), (right, column, to_right) = (
+            self._split(dot.left, dot.axis),
+            self._split(dot.right, dot.twin),
+        )
         count = f"{rows.end} - {rows.first}"
         block.lines.append(f"const f32 *rows[{rows.block + TILE_ROWS}], *panels[{-(-columns.block // self.panel)}];")
         each_row(w, block, rows, lambda each: each.lines.append(f"rows[r] = {w.address(left, row, each)};"))
         block.lines.append(f"for (i64 r = {count}; r < {count} + {TILE_ROWS}; r++) rows[r] = rows[0];")
         panel = block.child([columns.symbol], conditional=True)
-        panel.lines.append(f"panels[({columns.symbol} - {columns.first}) / {self.panel}] = {w.address(right, column, panel)};")
-        panel.close(f"for (i64 {columns.symbol} = {columns.first}; {columns.symbol} < {columns.end}; {columns.symbol} += {self.panel})")
+        panel.lines.append(
+            f"panels[({columns.symbol} - {columns.first}) / {self.panel}] = {w.address(right, column, panel)};"
+        )
+        panel.close(
+            f"for (i64 {columns.symbol} = {columns.first}; {columns.symbol} < {columns.end}; {columns.symbol} += {self.panel})"
+        )
         block.lines.append(f"struct term *table = (struct term *){self.terms.name};")
         distances = to_left, ix.substitute(to_right, {dot.twin.symbol: dot.axis.symbol})
         if self.is_whole:

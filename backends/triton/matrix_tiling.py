@@ -38,12 +38,18 @@ def _config(
 def tile_product(kernel: Kernel, target: Target) -> GpuConfig:
     names = "YBLOCK", "XBLOCK", "RBLOCK", "num_warps", "num_stages"
     candidates = [dict(zip(names, tile, strict=True)) for tile in _product_tiles(kernel, target)]
-    return _config(kernel, target, candidates, {kernel.phases[0].inner: Blocking(tuned("RBLOCK"))})
+    config = _config(kernel, target, candidates, {kernel.phases[0].inner: Blocking(tuned("RBLOCK"))})
+    if not kernel.row_group:
+        return config
+    # A group that is up to twice as long as the mean has a program for each block.
+    return replace(config, group_parts=ix.ceildiv(ix.mul(kernel.mean_rows, 2), candidates[0]["YBLOCK"]))
 
 
 def _product_tiles(kernel: Kernel, target: Target) -> list[tuple[int, ...]]:
-    rows, batch = (ix.mul(*(kernel.outer[k] for k in axes)) for axes in (kernel.row_axes, kernel.batch_axes))
-    rows, columns = (ix.estimate(count, kernel.hints) for count in (rows, ix.mul(batch, kernel.outer[-1])))
+    batch = kernel.row_group.matrices if kernel.row_group else ix.mul(*(kernel.outer[k] for k in kernel.batch_axes))
+    rows, columns = (ix.estimate(count, kernel.hints) for count in (kernel.mean_rows, ix.mul(batch, kernel.outer[-1])))
+    if kernel.row_group:
+        rows += rows // 2  # many groups are longer than the mean, and a second block would read their matrix again
     if rows > TUNING.most_skinny_rows:
         return list(TUNING.product_tiles)
     height, is_half = max(power_of_two(rows), SMALLEST_BLOCK), operand_dtype(kernel, kernel.dots[0]) in HALVES

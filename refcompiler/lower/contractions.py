@@ -15,15 +15,12 @@ from typing import NamedTuple
 
 import torch
 
-from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index
 from refcompiler.ir.ops import HALVES, compute_dtype
-from refcompiler.lower import convolutions
-from refcompiler.lower.geometry import FORWARD, Geometry, geometry_of
 
 OUT_MATMULS = ("aten.mm.out", "aten.bmm.out", "aten.addmm.out", "aten.baddbmm.out")  # they fill a buffer of ours
 MATMULS = (*OUT_MATMULS, "aten._int_mm.default")

@@ -41,7 +41,10 @@ def fits(small: Shape, large: Shape, filters: Shape, groups: int, geometry: Sequ
     """Whether `small` has a pixel for no more than the windows of `large`. Tracing takes a gradient of any shape."""
     if len(small) != len(large) or (*small[:2], large[1]) != (large[0], filters[0], filters[1] * groups):
         return False
-    ends = ((each.walks[0].span(count)[1], size, each) for each, count, size in zip(geometry, small[2:], large[2:], strict=True))
+    ends = (
+        (each.walks[0].span(count)[1], size, each)
+        for each, count, size in zip(geometry, small[2:], large[2:], strict=True)
+    )
     return not any(ix.proves_le(ix.add(size, each.pad), last) for last, size, each in ends)
 
 
@@ -81,7 +84,11 @@ class Convolution:
         for walks in self.walks:
             batch, depth = self.groups * math.prod(x.phases for x in walks), width * math.prod(x.taps for x in walks)
             lines = ix.mul(self.result.shape[0], *slow)
-            found.append(Sizes(ix.mul(batch, lines), made, row, depth) if along_rows else Sizes(batch, ix.mul(lines, row), made, depth))
+            found.append(
+                Sizes(ix.mul(batch, lines), made, row, depth)
+                if along_rows
+                else Sizes(batch, ix.mul(lines, row), made, depth)
+            )
         return found
 
     def padded_image(self, editor: Editor, along_rows: bool, is_shared: bool = True) -> Image:
@@ -90,10 +97,19 @@ class Convolution:
     def write(self, editor: Editor, along_rows: bool, image_may_move: bool) -> None:
         """An image that may yet be made channels-last cannot be read along its rows where it lies."""
         must_copy = along_rows and image_may_move and len(self.geometry) == 2
-        image = Image(editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, True, must_copy)
+        image = Image(
+            editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, True, must_copy
+        )
         self.finish(editor, [self._product(editor, image, x, k, along_rows) for k, x in enumerate(self.walks)])
 
-    def operands(self, image: Image | GuardedImage, walks: Sequence[Walk], domain: Shape, at: Sequence[Index], term: Sequence[Index]) -> tuple[Array, Array]:
+    def operands(
+        self,
+        image: Image | GuardedImage,
+        walks: Sequence[Walk],
+        domain: Shape,
+        at: Sequence[Index],
+        term: Sequence[Index],
+    ) -> tuple[Array, Array]:
         """The pixel and the weight. `at` is the image, the group and the channel of a result, and then its window and
         its phase along each dimension. `term` is the channel that is read, and the tap along each."""
         (n, group, made, *rest), (channel, *taps), (width, _) = at, term, self.channels
@@ -102,7 +118,9 @@ class Convolution:
         pixel = image.at(domain, n, ix.add(ix.mul(group, width), channel), places)
         first, second = (channel, made) if self.geometry[0].transposed else (made, channel)
         number = ix.add(ix.mul(group, self.filters.shape[0] // self.groups), first)
-        return pixel, Array.viewing(self.filters).reindex(domain, [number, second, *map(Walk.weight, walks, phases, taps)])
+        return pixel, Array.viewing(self.filters).reindex(
+            domain, [number, second, *map(Walk.weight, walks, phases, taps)]
+        )
 
     def sums_of(self, walks: Sequence[Walk]) -> Shape:
         by_phase = zip(self.windows, (walk.phases for walk in walks), strict=True)
@@ -123,7 +141,9 @@ class Convolution:
         else:  # the channels of a pixel are neighbours in memory, whatever their group
             order, left, right = [0, *range(3, rank), 1, 2], pixel, weight.widen()
         sums = editor.temporary(self.result, f"sums{number or ''}", kept, order, torch.float32)
-        editor.steps.append(pg.Product(sums, left.expr, right.expr, domain[-1:], has_windows=True, origins=self.call.origins))
+        editor.steps.append(
+            pg.Product(sums, left.expr, right.expr, domain[-1:], has_windows=True, origins=self.call.origins)
+        )
         return Array.of(sums).reshape(shape)
 
     def _is_dense(self, editor: Editor) -> bool:
@@ -169,13 +189,21 @@ class FilterGradient:
         return Sizes(parts * self.groups, math.prod(terms), made // self.groups, pixels)
 
     def padded_image(self, editor: Editor, along_rows: bool, is_shared: bool = True) -> Image:
-        return Image(editor, self.call, self.result, self.large, self.geometry, self.small.shape[2:], along_rows, is_shared)
+        return Image(
+            editor, self.call, self.result, self.large, self.geometry, self.small.shape[2:], along_rows, is_shared
+        )
 
-    def operands(self, image: Image | GuardedImage, domain: Shape, at: Sequence[Index], pixel: Sequence[Index]) -> tuple[Array, Array]:
+    def operands(
+        self, image: Image | GuardedImage, domain: Shape, at: Sequence[Index], pixel: Sequence[Index]
+    ) -> tuple[Array, Array]:
         """The elements of the large image and of the small one. `at` is a weight's group, and its index in that."""
         (group, made, channel, *taps), (n, *windows), (count, width) = at, pixel, self.result.shape[:2]
-        places = [each.walks[0].place(window, 0, tap) for each, window, tap in zip(self.geometry, windows, taps, strict=True)]
-        small = Array.viewing(self.small).reindex(domain, [n, ix.add(ix.mul(group, count // self.groups), made), *windows])
+        places = [
+            each.walks[0].place(window, 0, tap) for each, window, tap in zip(self.geometry, windows, taps, strict=True)
+        ]
+        small = Array.viewing(self.small).reindex(
+            domain, [n, ix.add(ix.mul(group, count // self.groups), made), *windows]
+        )
         return image.at(domain, n, ix.add(ix.mul(group, width), channel), places), small.widen()
 
     def write(self, editor: Editor, parts: int, by_channels: bool) -> None:
@@ -193,10 +221,14 @@ class FilterGradient:
         term = ix.unflatten(row, terms, domain)
         n, *windows = ix.unflatten(k, (images, *self.small.shape[2:]), domain)
         at = [group, made, *((term[-1], *term[:-1]) if by_channels else term)]
-        operands = self.operands(self.padded_image(editor, False), domain, at, [ix.add(ix.mul(part, images), n), *windows])
+        operands = self.operands(
+            self.padded_image(editor, False), domain, at, [ix.add(ix.mul(part, images), n), *windows]
+        )
         left, right = operands[::-1] if is_direct else operands
         sums = editor.temporary(self.result, "sums", domain[:-1], dtype=torch.float32)
-        editor.steps.append(pg.Product(sums, left.expr, right.expr, (depth,), has_windows=True, origins=self.call.origins))
+        editor.steps.append(
+            pg.Product(sums, left.expr, right.expr, (depth,), has_windows=True, origins=self.call.origins)
+        )
         total = Array.of(sums)[0] if parts == 1 else summed(editor, self.call, self.result, Array.of(sums), [0])
         by_filter = (total if is_direct else total.permute([0, 2, 1])).reshape((self.result.shape[0], *terms))
         by_filter = by_filter.permute([0, len(terms), *range(1, len(terms))]) if by_channels else by_filter
@@ -221,7 +253,9 @@ def parts_of(call: pg.Extern) -> list[Convolution | FilterGradient]:
     return parts + ([FilterGradient(call, small, large, groups, plain)] if of_filters else [])
 
 
-def summed(editor: Editor, call: pg.Extern, owner: ex.Value, x: Array, dims: Sequence[int], order: Sequence[int] | None = None) -> Array:
+def summed(
+    editor: Editor, call: pg.Extern, owner: ex.Value, x: Array, dims: Sequence[int], order: Sequence[int] | None = None
+) -> Array:
     """Over some dimensions, which the result lacks."""
     kept = [dim for dim in range(x.rank) if dim not in dims]
     terms = x.permute([*kept, *dims]).widen()

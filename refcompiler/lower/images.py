@@ -74,7 +74,9 @@ class Image:
         is_spread = is_single or ref.shape[1] <= _FEW_PLANES or editor.typical(strides[1]) % _CACHE_WAY != 0
         return is_spread and (not self.along_rows or strides[-1] == 1)
 
-    def _padded(self, editor: Editor, call: pg.Extern, owner: ex.Value, channels_last: bool, lengths: list[Index]) -> Array:
+    def _padded(
+        self, editor: Editor, call: pg.Extern, owner: ex.Value, channels_last: bool, lengths: list[Index]
+    ) -> Array:
         image = self.array
         rows = (1, *lengths[:-1], self.gap, ix.ceildiv(lengths[-1], self.gap)) if self.along_rows else lengths
         shape = (*image.shape[:2], *rows)

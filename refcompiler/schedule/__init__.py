@@ -24,6 +24,7 @@ from refcompiler.schedule.depthwise import take_depthwise
 from refcompiler.schedule.dropout import draw_masks_first
 from refcompiler.schedule.freeze import frozen_values, hoist_frozen
 from refcompiler.schedule.fuse import Refusal, fuse
+from refcompiler.schedule.grouped import select_grouped_products
 from refcompiler.schedule.horizontal import fuse_horizontally
 from refcompiler.schedule.host_plan import make_plan
 from refcompiler.schedule.in_place import accumulate_in_place, update_in_place
@@ -33,6 +34,7 @@ from refcompiler.schedule.loop_calls import boundary_of_body
 from refcompiler.schedule.one_pass import fold_in_one_pass
 from refcompiler.schedule.operands import settle_operands
 from refcompiler.schedule.padding import pad_library_products
+from refcompiler.schedule.permutations import gather_permuted_rows
 from refcompiler.schedule.reductions import collapse_one_hot_sums, unroll_windows
 from refcompiler.schedule.select import select_products
 from refcompiler.schedule.short_runs import lengthen_short_runs
@@ -91,11 +93,14 @@ def _schedule_steps(
     names: dict[tuple[str, Kernel], str],
 ) -> Schedule:
     program, pins = select_products(program, targets, options.autotune, boundary, steering)
+    program = select_grouped_products(program, targets, options.autotune, boundary, steering)
     program = draw_masks_first(pad_library_products(program, targets, boundary.tf32))
-    program = update_in_place(accumulate_in_place(program))
+    program = update_in_place(accumulate_in_place(gather_permuted_rows(program)))
     for _ in range(2 if options.inlining else 0):  # a value's several readers may turn out to be parts of one
         program = collapse_one_hot_sums(inline(program, options.numerics == "fast", pins, steering))
-    program, moved_outputs = choose_layouts(program, targets, pins.channels_last, boundary.first_saved, boundary.moved_inputs)
+    program, moved_outputs = choose_layouts(
+        program, targets, pins.channels_last, boundary.first_saved, boundary.moved_inputs
+    )
     frozen = frozen_values(program, boundary.weights)
     program = settle_windows(settle_operands(program, targets, frozen), frozen)
     program = round_activations(program, targets) if options.numerics == "fast" else program

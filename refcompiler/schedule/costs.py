@@ -43,7 +43,9 @@ class Estimator:
         return speeds.launch + batch * sums * speeds.lanes * (depth + speeds.steps_to_start) / speeds.multiplications
 
     def _is_channels_last(self, x: pg.Ref) -> bool:
-        return (self.in_a_network and len(x.shape) == 4 and x.shape[1] > 4) or has_channels_last(Editor(self.program), x)
+        return (self.in_a_network and len(x.shape) == 4 and x.shape[1] > 4) or has_channels_last(
+            Editor(self.program), x
+        )
 
     def ways(self, part: Convolution | FilterGradient) -> list[Way]:
         """The fastest first."""
@@ -74,7 +76,9 @@ class Estimator:
         _, rows, columns, depth = map(self.program.typical, gradient.sizes())
         if 1 in (rows, columns):
             return
-        counts = range(threads, 4 * threads + 1) if type(images) is int and rows * columns * 16 <= depth * threads else ()
+        counts = (
+            range(threads, 4 * threads + 1) if type(images) is int and rows * columns * 16 <= depth * threads else ()
+        )
         parts = next((count for count in counts if images % count == 0), 1)
         seconds = self._product(gradient.sizes(parts)) + self._padding(gradient, False)
         seconds += _TRANSPOSING * (self._copy(*gradient.small.shape) + self._copy(*gradient.result.shape))

@@ -107,7 +107,9 @@ class _Writer(Editor):
         image = self._image(convolution, convolution.image, by_channels)
         convolution.finish(self, [self._sums(convolution, image, walks, by_channels) for walks in convolution.walks])
 
-    def _sums(self, convolution: Convolution, image: Image | GuardedImage, walks: Sequence[Walk], by_channels: bool) -> Array:
+    def _sums(
+        self, convolution: Convolution, image: Image | GuardedImage, walks: Sequence[Walk], by_channels: bool
+    ) -> Array:
         shape = convolution.sums_of(walks)
         looped, points = _looped_and_unrolled((convolution.channels[0], *(walk.taps for walk in walks)))
         domain, rank = (*shape, *looped), len(shape)

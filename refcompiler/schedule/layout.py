@@ -41,7 +41,11 @@ def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
 
 
 def choose_layouts(
-    program: pg.Program, targets: Targets, wanted: Collection[Value] | None, first_saved: int | None, moved_inputs: Collection[int]
+    program: pg.Program,
+    targets: Targets,
+    wanted: Collection[Value] | None,
+    first_saved: int | None,
+    moved_inputs: Collection[int],
 ) -> tuple[pg.Program, list[int]]:
     """Also returns which outputs are now channels-last.
 
@@ -52,7 +56,9 @@ def choose_layouts(
     calls = (step for step in program.steps if wanted is not None or not is_depthwise(step, targets))
     images = {step: refs for step in calls if (refs := _images(step, targets))}
     products = (step for step in program.steps if isinstance(step, pg.Product) and step.has_windows)
-    by_pixels = {step.output for step in products if len(step.output.shape) == 7 and column_of(step, program.strides) == 2}
+    by_pixels = {
+        step.output for step in products if len(step.output.shape) == 7 and column_of(step, program.strides) == 2
+    }
     if not (images or moved_inputs or by_pixels or wanted):
         return program, []
     saved = range(len(program.outputs) if first_saved is None else first_saved, len(program.outputs))

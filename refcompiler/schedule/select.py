@@ -59,7 +59,9 @@ def select_products(
     for call, (product, *finishing) in selector.on_trial.items():
         back |= {product: call, **dict.fromkeys(finishing)} if product in kept else {}
     steps = tuple(new for step in program.steps if (new := back.get(step, step)) is not None)
-    return remove_dead_steps(replace(program, steps=steps)), pins._replace(stored=pins.stored | selector.images, channels_last=channels_last)
+    return remove_dead_steps(replace(program, steps=steps)), pins._replace(
+        stored=pins.stored | selector.images, channels_last=channels_last
+    )
 
 
 class _Selector(Editor):
@@ -73,7 +75,10 @@ class _Selector(Editor):
         totals = set(program.storage.values()).intersection(program.inputs if boundary.is_chunk else ())
         self.shares = {x for step in self.maps.values() if totals.intersection(step.reads) for x in step.reads}
         images = [step for step in program.steps if isinstance(step, pg.Extern) and len(geometry_of(step)) == 2]
-        self.is_a_network, self.images_may_move = len(images) >= _NETWORK, len(images) > 1 or bool(boundary.moved_inputs)
+        self.is_a_network, self.images_may_move = (
+            len(images) >= _NETWORK,
+            len(images) > 1 or bool(boundary.moved_inputs),
+        )
         self.channels_last: set[ex.Value] = set()
         self.on_trial: dict[pg.Extern, list[pg.Step]] = {}
         self.images: set[ex.Value] = set()  # what convolutions read and write, which stays stored until it has a layout
