@@ -62,7 +62,13 @@ class Accumulator:
         return [Code(f"{name}[{copy}]", self.is_vector, None) for name in self.names]
 
     def _assign(self, copy: str | int, codes: Sequence[Code], block: Block) -> None:
-        block.lines += [f"{old.text} = {new.text};" for old, new in zip(self.state(copy), codes, strict=True)]
+        w, state, texts = self.w, self.state(copy), []
+        for old, new, dtype in zip(state, codes, self.combiner.dtypes, strict=True):
+            # A recurrence may hand one part of its state to another, which must get it as it was.
+            if new.text != old.text and any(new.text == other.text for other in state):
+                new = w.declare(block, dtype, self.is_vector, new.text)
+            texts.append(f"{old.text} = {w.as_vector(new, dtype) if self.is_vector else new.text};")
+        block.lines += texts
 
     def add(
         self, codes: Sequence[Code], block: Block, copy: str = "0", idle_lanes: bool = False, in_order: bool = False

@@ -52,7 +52,7 @@ def recompute_wide_matrices(
     results, cheap, early = list(outputs[:first_saved]), {*fusible, *views}, list[tuple[fx.Node, fx.Node]]()
     chained = _recompute_chains(joint, results, cheap, targets)
     for nodes in list(expanded_states(joint, results, cheap, targets)):
-        _recompute(nodes)
+        recompute(nodes)
         chained |= nodes
     for matrix in list(wide_matrices(joint, results, cheap, targets)):
         if chained.isdisjoint(matrix.nodes):
