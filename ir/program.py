@@ -84,6 +84,7 @@ LOPSIDED = 8  # without a batch, the rows and columns of the first must be this 
 WIDE = 4  # a product with more columns than this many times its depth is no layer of a network, but a wide matrix
 THIN = 64  # beside a wide matrix, a thin tensor has at most one element for so many
 EXPANDED = 4  # the states of a loop are expanded if they are at least so many times as large as all around them
+NETWORK = 3  # from so many convolutions on, a graph is a network, which keeps its images channels-last
 ROOM_TO_GROW = 64  # a matrix of symbolic size counts as this many times larger, since later calls may make it so
 ONCE = Operator("refcompiler.once")  # calls a body only when its operands have changed
 

@@ -240,7 +240,9 @@ class ExpressionWriter:
             self._prefetch(node.value, node.at[0], block, False)
             return True, f"load_{self.vector.in_memory(dtype)}(&{name}[{first}], {block.on})"
         by_lanes = self.by_lanes(dtype, block, spelling.from_memory(dtype, f"{name}[{each}]"))
-        if stride == 2 and dtype in (torch.float32, torch.bfloat16):
+        if stride in (2, 3, 4) and dtype == torch.float32:
+            return True, f"load_every_f32x{self.width}(&{name}[{first}], {stride}, {block.on})"
+        if stride == 2 and dtype == torch.bfloat16:
             evens, every = f"load_even_{self.vector.in_memory(dtype)}(&{name}[{first}])", f"ALL_x{self.width}"
             return True, evens if block.on == every else f"({block.on}) == {every} ? {evens} : {by_lanes}"
         if dtype.itemsize >= 4 and node.value in self.kernel.buffers and (offsets := self._offsets(node.at[0], block)):

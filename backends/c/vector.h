@@ -244,12 +244,25 @@ INLINE f32xW load_f16xW(const u16 *p, lanes on) { return load_some_f16xW(p, on);
 INLINE void store_f16xW(u16 *p, f32xW x, lanes on) { store_some_f16xW(p, x, on); }
 #endif
 
-/* Every second element, as in interleaved pairs. It stops at the last element that it needs. */
-INLINE f32xW load_even_f32xW(const f32 *p) {
-    f32xW a = IN_MEMORY_xW(f32xW, p), b = IN_MEMORY_xW(f32xW, p + W - 1);
-    return SHUFFLE_xW(f32xW, a, b, lane_xW() * 2 - (lane_xW() * 2 >= W));
+/* Every so many elements, where `stride` is a small constant. It reads nothing before the first lane that is on, nor
+   after the last. */
+INLINE f32xW load_every_f32xW(const f32 *p, int stride, lanes on) {
+    if (stride == 2 && on == ALL_xW) {
+        f32xW a = IN_MEMORY_xW(f32xW, p), b = IN_MEMORY_xW(f32xW, p + W - 1);
+        return SHUFFLE_xW(f32xW, a, b, lane_xW() * 2 - (lane_xW() * 2 >= W));
+    }
+    f32xW r = {0};
+    if (!on) return r;
+    unsigned long long between = (2ull << (31 - __builtin_clz(on)) * stride) - (1ull << __builtin_ctz(on) * stride);
+    UNROLL for (int k = 0; k < stride; k++) {
+        f32xW part = load_f32xW(p + k * W, between >> k * W & ALL_xW);
+        i32xW at = lane_xW() * stride - k * W;
+        r = SHUFFLE_xW(f32xW, r, part, select_i32xW((at >= 0) & (at < W), at + W, lane_xW()));
+    }
+    return r;
 }
 
+/* Every second element, as in interleaved pairs. It stops at the last element that it needs. */
 INLINE f32xW load_even_bf16xW(const u16 *p) {
     i32xW pairs = load_i32xW((const i32 *)p, first_xW(W - 1));
     return select_f32xW(lane_xW() < W - 1, (f32xW)(pairs << 16), splat_f32xW(get_bf16(p[2 * W - 2])));

@@ -151,7 +151,9 @@ class Convolution:
 
     def finish(self, editor: Editor, sums: Sequence[Array]) -> None:
         """Puts the phases of those sums, one for each of `walks`, in their places, and adds the bias."""
-        shape, made = self.result.shape, self.channels[1]
+        # With whole windows, a loop over the places is one over the windows and one over the phases, and divides nothing.
+        sizes = (ix.mul(x, each.stride if each.transposed else 1) for x, each in zip(self.windows, self.geometry, strict=True))
+        shape, made = (*self.result.shape[:2], *sizes), self.channels[1]
         n, channel, *places = pg.own_indices(shape)
         sources = [each.source_of(place, shape) for each, place in zip(self.geometry, places, strict=True)]
         total = Array(shape, ex.const(0, sums[0].dtype))
@@ -164,6 +166,9 @@ class Convolution:
                 at += [window, 0 if walk.phases == 1 else own]
             element = part.reindex(shape, at)
             total = element if is_covered and not number else guarded(is_here, element, total)
+        if shape != self.result.shape:
+            whole = editor.fill(self.call, editor.temporary(self.result, "whole", shape, dtype=total.dtype), total)
+            total = whole.reindex(self.result.shape, pg.own_indices(self.result.shape))
         if self.bias is not None:
             total += Array.viewing(self.bias).widen().placed([1], total.rank)
         editor.fill(self.call, self.result, total.to(self.result.dtype))

@@ -25,7 +25,7 @@ _IMAGE_ARGUMENTS = {FORWARD: 2, BACKWARD: 3}
 
 
 def channels_last(shape: ix.Shape) -> ix.Shape:
-    return ix.dense_strides(shape, order=(0, 2, 3, 1))
+    return ix.dense_strides(shape, order=(0, *range(2, len(shape)), 1))
 
 
 def _images(step: pg.Step, targets: Targets) -> tuple[pg.Ref, ...]:
@@ -57,7 +57,9 @@ def choose_layouts(
     images = {step: refs for step in calls if (refs := _images(step, targets))}
     products = (step for step in program.steps if isinstance(step, pg.Product) and step.has_windows)
     by_pixels = {
-        step.output for step in products if len(step.output.shape) == 7 and column_of(step, program.strides) == 2
+        step.output: (len(step.output.shape) + 1) // 2  # a window and a phase stand for each dimension of the image
+        for step in products
+        if len(step.output.shape) >= 5 and column_of(step, program.strides) == 2
     }
     if not (images or moved_inputs or by_pixels or wanted):
         return program, []
@@ -89,7 +91,8 @@ class _Chooser(Editor):
     def __init__(self, program: pg.Program, pinned: set[Value]) -> None:
         super().__init__(program)
         self.pinned, self.wanted = pinned, set[Value]()
-        self.by_pixels: set[Value] = set()  # the sums of products over windows, whose channels are neighbours
+        # The sums of products over windows whose channels are neighbours, each with the rank of its image.
+        self.by_pixels: dict[Value, int] = {}
         self.twins: dict[Value, Value] = {}
         self.restores: dict[Value, pg.Map] = {}  # copies back to the traced layout, held until someone needs one
         self.copies: dict[pg.Ref, Value] = {}
@@ -148,7 +151,7 @@ class _Chooser(Editor):
             )
         else:
             step = with_loads_renamed(step, self.twins)
-            if isinstance(step, pg.Map) and len(step.output.shape) == 4 and not self.by_pixels.isdisjoint(step.reads):
+            if isinstance(step, pg.Map) and len(step.output.shape) in map(self.by_pixels.get, step.reads):
                 step = replace(step, output=self.arrives_moved(step.output, step.origins))
             elif isinstance(step, pg.Map | pg.Scatter):
                 self._follow(step)
@@ -159,9 +162,10 @@ class _Chooser(Editor):
     def _follow(self, step: pg.Map | pg.Scatter) -> None:
         """A result goes channels-last if a convolution reads it, or if it is computed channel by channel from such."""
         root = self.program.root(step.output)
-        if len(root.shape) != 4 or root in self.pinned:
+        if len(root.shape) < 3 or root in self.pinned:
             return
-        follows = any(load.value in self.moved and load.at[1] == ix.axis(1) for load in step.loads)
+        alike = (load for load in step.loads if load.value in self.moved and len(load.at) == len(root.shape))
+        follows = any(load.at[1] == ix.axis(1) for load in alike)
         if follows or step.output in self.wanted or root in self.moved:
             for version in (root, *(value for value, first in self.program.storage.items() if first is root)):
                 self._move(version)

@@ -34,8 +34,6 @@ from refcompiler.schedule.wide.chains import keep_rows_together
 
 # In a graph with so many products, whose largest has so few multiplications, the calls between them take longest.
 _SEVERAL, _SMALL = 3, range(1 << 10, 1 << 22)
-# From so many convolutions of images on, a graph is a network, which keeps its images channels-last.
-_NETWORK = 3
 
 
 def select_products(
@@ -76,7 +74,7 @@ class _Selector(Editor):
         self.shares = {x for step in self.maps.values() if totals.intersection(step.reads) for x in step.reads}
         images = [step for step in program.steps if isinstance(step, pg.Extern) and len(geometry_of(step)) == 2]
         self.is_a_network, self.images_may_move = (
-            len(images) >= _NETWORK,
+            len(images) >= pg.NETWORK,
             len(images) > 1 or bool(boundary.moved_inputs),
         )
         self.channels_last: set[ex.Value] = set()
@@ -132,7 +130,8 @@ class _Selector(Editor):
         else:
             part.write(self, way.parts, self.is_a_network and part.result.shape[1] > 4)
         operands = {value for step in self.steps[mark:] if isinstance(step, pg.Product) for value in step.reads}
-        self.images |= {*operands, part.result}
+        sums = {step.output for step in self.steps[mark:] if isinstance(step, pg.Product)}
+        self.images |= operands.union(*(step.writes for step in self.steps[mark:] if not sums.isdisjoint(step.reads)))
         images = [part.image] if isinstance(part, Convolution) else [part.small, part.large]
         self.channels_last.update(() if way.along_rows else (x.value for x in images if x.is_whole))
 

@@ -92,7 +92,7 @@ class Cut:
         if axes is None and isinstance(step, pg.Map) and step.body in reads and step.output not in self.region.values:
             self.picks.add(step)
             return []
-        if axes is None or whole in axes:
+        if axes is None or any(k in whole for k in axes):
             raise _Uncuttable
         self.axes[step], found = axes, []
         for access in (x for x in (*reads, *writes) if x.value in self.region.values and x.value not in self.dims):
@@ -187,7 +187,7 @@ class Cut:
         if accesses is None or not self.program.versioned.isdisjoint(step.writes):
             return False
         found = (self._row_axes(load, accesses.extents) for load in accesses.reads if load.value in self.dims)
-        if (axes := next(filter(None, found), None)) is None or accesses.whole in axes:
+        if (axes := next(filter(None, found), None)) is None or any(k in accesses.whole for k in axes):
             return False
         self.accesses[step], self.axes[step] = accesses, axes
         if not self._name_rows_of_results(step):

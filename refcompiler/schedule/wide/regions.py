@@ -4,7 +4,8 @@
     shifted = logits[i0, i1] - top[i0]               wide values
     total   = sum over i1 of exp(shifted[i0, i1])    a sink
 
-The states of a loop are such a matrix too, if they are expanded from smaller tensors and reduced again.
+The states of a loop are such a matrix too, if they are expanded from smaller tensors and reduced again. So are the
+large images that a lone convolution gives, which then stay in cache until they have been pooled or normalized.
 Nothing outside a region needs one of its wide values, so the scheduler is free to compute those in any pieces.
 """
 
@@ -18,7 +19,7 @@ from refcompiler.backends.device import Targets
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.schedule.wide.accesses import accesses_of, is_matmul
+from refcompiler.schedule.wide.accesses import accesses_of, is_convolution, is_matmul
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,10 @@ class Region:
     @property
     def has_products(self) -> bool:
         return is_matmul(self.seeds[0])
+
+    @property
+    def has_images(self) -> bool:
+        return is_convolution(self.seeds[0])
 
     @property
     def has_states(self) -> bool:
@@ -77,7 +82,7 @@ def wide_regions(program: pg.Program, targets: Targets) -> list[Region]:
     def add(values: list[ex.Value], is_seed: Callable[[pg.Step], bool]) -> None:
         touching = sorted({step for value in values for step in (writer[value], *readers[value])}, key=turn.__getitem__)
         writers = [step for step in touching if step.writes[0] in values]
-        seeds = list(filter(is_matmul, writers)) or list(filter(is_seed, writers))
+        seeds = list(filter(is_convolution, writers)) or list(filter(is_matmul, writers)) or list(filter(is_seed, writers))
         sizes = [program.typical(*value.shape) for value in values]
         region = Region(frozenset(values), tuple(touching), tuple(seeds), max(sizes), min(sizes))
         if seeds and _is_reduced_again(region, program):
@@ -127,6 +132,9 @@ def _is_reduced_again(region: Region, program: pg.Program) -> bool:
     def is_as_large(value: ex.Value) -> bool:
         return value not in region.values and 4 * program.typical(*value.shape) > region.size
 
+    if region.has_images or any(map(is_convolution, region.steps)):
+        # The layers of a network agree on a layout, which does not reach into a loop.
+        return region.has_images and sum(map(is_convolution, program.steps)) < pg.NETWORK
     others = [step for step in region.steps if not is_matmul(step)]
     if any(is_as_large(value) for step in others for value in step.writes):
         return False

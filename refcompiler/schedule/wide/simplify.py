@@ -37,7 +37,7 @@ def simplify_wide_steps(program: pg.Program, targets: Targets) -> pg.Program:
     if not any(is_large(value, program, targets) for step in program.steps for value in step.writes):
         return program
     summed = _with_narrow_products_as_sums(program, targets)
-    if not wide_regions(summed, targets):
+    if not _matrices(summed, targets):
         return program
     program = summed
     rewrites: tuple[Callable[[pg.Program, Region], pg.Program], ...] = (
@@ -51,10 +51,14 @@ def simplify_wide_steps(program: pg.Program, targets: Targets) -> pg.Program:
     )
     for rewrite in rewrites:
         settled: set[ex.Value] = set()
-        while region := next((x for x in wide_regions(program, targets) if settled.isdisjoint(x.values)), None):
+        while region := next((x for x in _matrices(program, targets) if settled.isdisjoint(x.values)), None):
             before, program = set(program.strides), remove_dead_steps(rewrite(program, region))
             settled.update(region.values, program.strides.keys() - before)
     return program
+
+
+def _matrices(program: pg.Program, targets: Targets) -> list[Region]:
+    return [region for region in wide_regions(program, targets) if not region.has_images]
 
 
 def _with_narrow_products_as_sums(program: pg.Program, targets: Targets) -> pg.Program:
