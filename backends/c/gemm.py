@@ -42,17 +42,16 @@ def _point_at_rows(w: ExpressionWriter, block: Block, rows: tl.Axis, left: ex.Lo
 
 @dataclass(frozen=True)
 class Sliced:
-    """A product whose K is `runs` runs of equal length. Each is cut into slices, unless one slice takes them all."""
+    """A product whose K is cut into slices, unless one slice takes it all."""
 
     dot: tl.Dot
     extents: Shape
     config: CpuConfig
-    runs: tl.Axis | None
     is_one_slice: bool
     sums: ex.Value
     panel: ex.Value | None  # None if the right operand is packed already
     packed_rows: ex.Value | None
-    terms: tl.Span  # the part of each run that is summed
+    terms: tl.Span  # the part of K that is summed
 
     @property
     def length(self) -> Index:
@@ -60,17 +59,13 @@ class Sliced:
 
     @property
     def done(self) -> Index:
-        """How many terms of this run lie before the current slice."""
+        """How many terms lie before the current slice."""
         return ix.sub(self.dot.axis.first, self.terms.start)
 
     @property
     def left(self) -> ex.Load:
         assert isinstance(self.dot.left, ex.Load)
         return self.dot.left
-
-    @property
-    def runs_at_once(self) -> Index:
-        return self.runs.extent if self.runs and self.is_one_slice else 1
 
     @property
     def depth(self) -> Index:
@@ -86,8 +81,7 @@ class Sliced:
             dot.twin.symbol: dot.axis.first,
             dot.columns.symbol: dot.columns.first,
         }
-        first_run = {self.runs.symbol: 0} if self.runs and self.is_one_slice else {}
-        return ex.Rewriter(start | first_run).index(load.at[0])
+        return ex.Rewriter(start).index(load.at[0])
 
     @cached_property
     def is_last(self) -> ex.Expr:
@@ -95,12 +89,11 @@ class Sliced:
         if self.is_one_slice:
             return ex.TRUE
         axis = self.dot.axis
-        is_last_run = ex.NonNegative(ix.sub(ix.add(self.runs.symbol, 1), self.runs.extent)) if self.runs else ex.TRUE
-        return ex.op("and", is_last_run, ex.NonNegative(ix.sub(ix.add(axis.first, axis.block), self.terms.stop)))
+        return ex.NonNegative(ix.sub(ix.add(axis.first, axis.block), self.terms.stop))
 
     @property
     def fetches_rows(self) -> bool:
-        return self.runs is None and ix.stride_of(self.left.at[0], self.dot.axis.symbol) == 1
+        return ix.stride_of(self.left.at[0], self.dot.axis.symbol) == 1
 
 
 @dataclass(frozen=True)
@@ -145,7 +138,7 @@ class PackSlice(Routine):
         assert main is not None
         block.lines.append(f"const f32 *columns = {w.address(main.value, product.at_slice(main), block)};")
         if ix.estimate(main.value.numel, w.kernel.hints) * main.dtype.itemsize > TUNING.cached_bytes:
-            size = f"depth * {w.size(ix.mul(product.runs_at_once, product.config.panel))}"
+            size = f"depth * {product.config.panel}"
             block.lines.append(f"ahead = look_at(columns + {size}, 1, {size}, 0, 4);")
 
     def _look_ahead(self, w: ExpressionWriter, block: Block, right: Operand) -> None:
@@ -182,10 +175,7 @@ class MultiplyTile(Routine):
 
     def write(self, w: ExpressionWriter, block: Block) -> None:
         product, dot, (address,) = self.product, self.product.dot, self.product.left.at
-        step, gap = (
-            ix.stride_of(address, dot.axis.symbol),
-            ix.stride_of(address, product.runs.symbol) if product.runs else 0,
-        )
+        step = ix.stride_of(address, dot.axis.symbol)
         if product.packed_rows is not None:
             tiles = ix.mul(ix.sub(self.tile.first, dot.rows.first), ix.add(product.length, SPARE_STEPS))
             start, step = w.size(ix.add(tiles, ix.mul(TILE_ROWS, product.done))), TILE_ROWS
@@ -200,11 +190,9 @@ class MultiplyTile(Routine):
             apart = "(rows[1] - rows[0])"
             next_rows = f"look_at(rows[{TILE_ROWS - 1}] + {apart}, {TILE_ROWS}, max_index(depth - 16, 0), {apart}, 4)"
             block.lines.append(f"if (!{dot.columns.first} && (fetches_rows |= !ahead.lines)) ahead = {next_rows};")
-        earlier = [product.done, *([product.runs.symbol] if product.runs else [])]
-        resumes = 0 if product.is_one_slice else " || ".join(map(w.size, earlier))
-        steps = f"{w.size(product.runs_at_once)}, {w.size(gap)}, depth, {w.size(step)}"
+        resumes = 0 if product.is_one_slice else f"({w.size(product.done)}) > 0"
         sums = w.address(product.sums, self.place, block)
-        block.lines.append(f"{self._routine()}({sums}, {resumes}, rows, {steps}, columns, &ahead);")
+        block.lines.append(f"{self._routine()}({sums}, {resumes}, rows, depth, {w.size(step)}, columns, &ahead);")
 
     def _routine(self) -> str:
         """The last panel may take fewer vectors than the others."""

@@ -122,8 +122,7 @@ class _Tiler:
 
     def packing(self) -> Packing | None:
         (dot,), matrix = self.kernel.dots, Matrix.in_kernel(self.kernel, self.first)
-        has_one_depth = len(self.first.inner) == 1 and self.w.width >= 4
-        return packing_for(dot.left, matrix, self.w.width, self.kernel.hints) if has_one_depth else None
+        return packing_for(dot.left, matrix, self.w.width, self.kernel.hints) if self.w.width >= 4 else None
 
     def integer_product(self, packing: Packing) -> CpuConfig:
         rows, columns = min(self.rows, TUNING.most_skinny_rows), self._stretch(TUNING.gemv_stretch, packing.tile)
@@ -141,21 +140,20 @@ class _Tiler:
         return replace(self._whole_depth(kernel.block, columns, 8), microkernel="gemv")
 
     def product(self) -> CpuConfig:
-        """The summed axes are runs of equal length, or one such run. They are taken in slices."""
+        """K is taken in slices."""
         kernel, inner, (dot,) = self.kernel, self.first.inner, self.kernel.dots
         assert isinstance(dot.left, ex.Load)
-        right = Operand(self.w, Matrix.in_kernel(kernel, self.first), self.panel)
-        step, length = ix.stride_of(dot.left.at[0], right.depth), self.typical(inner[-1])
-        is_packed, packs_rows = self._is_in_panels(right), len(inner) == 1 and self._should_pack_rows(dot.left, step)
+        right, (extent,) = Operand(self.w, Matrix.in_kernel(kernel, self.first), self.panel), inner
+        step, length = ix.stride_of(dot.left.at[0], right.depth), self.typical(extent)
+        is_packed, packs_rows = self._is_in_panels(right), self._should_pack_rows(dot.left, step)
         deepest = TUNING.deepest_slice if step == 1 or packs_rows else TUNING.strided_slice
         slices = [_even_blocks(length, most, right.grain) for most in (deepest, 128, 256, 512, 1024)]
         rows = self._rows_per_block(is_packed, packs_rows)
         depth = self.choose("slice", slices[0], slices)
-        fits = ix.proves_le(inner[-1], depth) and ix.proves_le(ix.mul(*inner), 2 * deepest)
-        is_one_slice = fits and (is_packed or len(inner) == 1)  # a panel is packed one run at a time
-        blocking = Blocking(depth, held=is_one_slice, nested=len(inner) > 1)
-        is_dense = not is_packed or self._panel_pitch(right) == ix.mul(inner[-1], self.panel)
-        is_wide = is_one_slice and len(inner) == 1 and is_dense and not packs_rows and self._is_wide()
+        is_one_slice = ix.proves_le(extent, min(depth, 2 * deepest))
+        blocking = Blocking(depth, held=is_one_slice)
+        is_dense = not is_packed or self._panel_pitch(right) == ix.mul(extent, self.panel)
+        is_wide = is_one_slice and is_dense and not packs_rows and self._is_wide()
         columns = TUNING.wide_product_columns if is_wide else self.panel
         config = self._config(rows, columns, {inner: blocking}, ix.mul(*kernel.outer, *inner))
         grid = self._in_memory_order(config)
@@ -169,7 +167,7 @@ class _Tiler:
         width, batch = self.typical(kernel.outer[-1]), self.typical(*(kernel.outer[k] for k in kernel.batch_axes))
         columns = _even_blocks(width, TUNING.window_columns, self.panel)
         most = max(TUNING.window_sums // columns, 2 * TILE_ROWS) * (
-            4 if self.typical(depth) > 4 * TUNING.window_slice else 1
+            4 if self.typical(depth) > TUNING.window_slice else 1
         )
         blocks, others = -(-self.rows // most), batch * -(-width // columns)
         # Where tasks are few, each thread should get as many.

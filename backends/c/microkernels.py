@@ -123,8 +123,7 @@ class _Product:
         if self.dot.columns.block != self.config.panel:
             return self._several_panels()
         b, dot, config, tile = self.b, self.dot, self.config, self._tile(gemm.TILE_ROWS)
-        runs = next((loop.axis for loop in self.loops if loop.axis.is_single), None)
-        is_one_slice = all(loop.axis != dot.axis for loop in self.loops)
+        is_one_slice = not self.loops
         # With one slice, a tile is finished at once, and the next can take its place.
         sums = b.local("sums", (tile if is_one_slice else dot.rows).block * config.panel)
         place = 0 if is_one_slice else ix.mul(ix.sub(tile.first, dot.rows.first), config.panel)
@@ -132,17 +131,17 @@ class _Product:
         length = ix.add(dot.axis.extent, gemm.SPARE_STEPS)
         packed_rows = b.local("left", ix.mul(dot.rows.block, length)) if config.packs_rows else None
         for_rows, terms = self._terms()
-        product = gemm.Sliced(dot, b.extents, config, runs, is_one_slice, sums, panel, packed_rows, terms)
+        product = gemm.Sliced(dot, b.extents, config, is_one_slice, sums, panel, packed_rows, terms)
         epilogue = self._epilogue(tile, sums, place)
         finish = epilogue if is_one_slice else tl.If(product.is_last, (epilogue,))
         task: Statements = [
             gemm.PackSlice(product),
             self._over(tile, [gemm.MultiplyTile(product, tile, place), finish]),
         ]
-        for loop in [] if is_one_slice else self.loops[::-1]:
+        if not is_one_slice:
             # The epilogue runs in the last slice, so there must be one, even of nothing.
             slices = tl.Span(terms.start, ix.maximum(terms.stop, ix.add(terms.start, 1)))
-            task = [tl.Loop(loop.axis, slices if loop.axis == dot.axis else loop.axis.whole, tuple(task))]
+            task = [tl.Loop(dot.axis, slices, tuple(task))]
         return [*for_rows, *[gemm.PackRows(product)] * config.packs_rows], task
 
     def _terms(self) -> tuple[Statements, tl.Span]:

@@ -62,9 +62,9 @@ OUTLINE void pack_tiles(f32 *restrict tiles, const f32 *source, i64 rows, i64 de
     TILE_ROW(X, 0, 0, 1, 12, 13) TILE_ROW(X, 1, 2, 3, 14, 15) TILE_ROW(X, 2, 4, 5, 16, 17)                  \
     TILE_ROW(X, 3, 6, 7, 18, 19) TILE_ROW(X, 4, 8, 9, 20, 21) TILE_ROW(X, 5, 10, 11, 22, 23)
 #define TILE_DECLARE(r, v, name) register f32xW sum##r##v __asm__(name) = {0};
-#define TILE_MULTIPLY(r, v, name)                                                                           \
-    if (v < vectors)                                                                                        \
-        __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(row##r[at])), "v"(columns[v]));
+#define TILE_ADD(r, v, left)                                                                                \
+    if (v < vectors) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(left)), "v"(columns[v]));
+#define TILE_MULTIPLY(r, v, name) TILE_ADD(r, v, row##r[at])
 #define TILE_RESUME(r, v, name) if (v < vectors && r < count) sum##r##v += IN_MEMORY_xW(f32xW, sums + r * pitch + v * W);
 #define TILE_STORE(r, v, name) if (v < vectors && r < count) IN_MEMORY_xW(f32xW, sums + r * pitch + v * W) = sum##r##v;
 #define TILE_BEGIN(rows)                                                                                    \
@@ -78,26 +78,23 @@ OUTLINE void pack_tiles(f32 *restrict tiles, const f32 *source, i64 rows, i64 de
     if (resume) { TILE(TILE_RESUME) }                                                                       \
     TILE(TILE_STORE)
 
-/* sums[r][n] (+)= the sum over s < runs and k < length of rows[r][s * gap + k * step] * panel[s * length + k][n],
-   for the first few vectors of the panel. */
+/* sums[r][n] (+)= the sum over k < length of rows[r][k * step] * panel[k][n], for the first few vectors of the panel. */
 #define MULTIPLY_TILE(n)                                                                                    \
-    OUTLINE void multiply_tile_##n(f32 *restrict sums, int resume, const f32 *const *rows, i64 runs, i64 gap, i64 length, \
-                                   i64 step, const f32 *restrict panel, struct lookahead *next) {           \
+    OUTLINE void multiply_tile_##n(f32 *restrict sums, int resume, const f32 *const *rows, i64 length, i64 step, \
+                                   const f32 *restrict panel, struct lookahead *next) {                     \
         enum { vectors = n, count = TILE_ROWS, pitch = PANEL };                                             \
         struct lookahead ahead = *next;                                                                     \
         TILE_BEGIN(rows)                                                                                    \
-        for (i64 s = 0; s < runs; s++) {                                                                    \
-            i64 k = length, at = s * gap;                                                                   \
-            for (; k >= 4; k -= 4) {                                                                        \
-                UNROLL for (int copy = 0; copy < 4; copy++, at += step, panel += PANEL) { TILE_STEP }       \
-                if (ahead.lines > 0) {                                                                      \
-                    __builtin_prefetch(ahead.at, 0, 2), __builtin_prefetch(ahead.at + 64, 0, 2);            \
-                    ahead.at += 128, ahead.lines -= 2;                                                      \
-                    if (!(ahead.left -= 2)) ahead.at += ahead.stride, ahead.left = ahead.run;               \
-                }                                                                                           \
+        i64 k = length, at = 0;                                                                             \
+        for (; k >= 4; k -= 4) {                                                                            \
+            UNROLL for (int copy = 0; copy < 4; copy++, at += step, panel += PANEL) { TILE_STEP }           \
+            if (ahead.lines > 0) {                                                                          \
+                __builtin_prefetch(ahead.at, 0, 2), __builtin_prefetch(ahead.at + 64, 0, 2);                \
+                ahead.at += 128, ahead.lines -= 2;                                                          \
+                if (!(ahead.left -= 2)) ahead.at += ahead.stride, ahead.left = ahead.run;                   \
             }                                                                                               \
-            for (; k; k--, at += step, panel += PANEL) { TILE_STEP }                                        \
         }                                                                                                   \
+        for (; k; k--, at += step, panel += PANEL) { TILE_STEP }                                            \
         TILE_END                                                                                            \
         next->at = ahead.at, next->left = ahead.left, next->lines = ahead.lines;                            \
     }

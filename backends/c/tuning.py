@@ -115,8 +115,8 @@ class Tuning:
 
     # Windows
 
-    # So many terms of a panel stay in the first cache.
-    window_slice: int = 320
+    # So many terms of a panel stay in the second cache, beside the rows that pass it.
+    window_slice: int = 1024
     # Up to so many terms, a thread works out where they lie only once.
     longest_table: int = 1 << 13
     # A task has about so many sums, and so many columns at most.

@@ -3,7 +3,8 @@
    A table for each operand says where its terms lie, so the sum may run over any number of axes, with any strides.
    The tile is that of product.h, or its first four rows. */
 
-#define WINDOW_MULTIPLY(r, v, name) if (r < height) { TILE_MULTIPLY(r, v, name) }
+#define BYTES_ON(p, bytes) ((const f32 *)((const char *)(p) + (bytes)))
+#define WINDOW_MULTIPLY(r, v, name) if (r < height) { TILE_ADD(r, v, *BYTES_ON(row##r, at)) }
 #define MULTIPLY_WINDOW(rows_in_tile, n, is_ragged)                                                         \
     OUTLINE void multiply_window_##rows_in_tile##_##n##_##is_ragged(                                        \
         f32 *restrict sums, i64 pitch, int resume, const f32 *const *rows, const f32 *panel, lanes last,    \
@@ -14,7 +15,7 @@
             i64 at = term->left;                                                                            \
             f32xW columns[TILE_VECTORS];                                                                    \
             UNROLL for (int v = 0; v < vectors; v++)                                                        \
-                columns[v] = load_f32xW(panel + term->right + v * W, is_ragged && v == vectors - 1 ? last : ALL_xW); \
+                columns[v] = load_f32xW(BYTES_ON(panel, term->right) + v * W, is_ragged && v == vectors - 1 ? last : ALL_xW); \
             TILE(WINDOW_MULTIPLY)                                                                           \
         }                                                                                                   \
         TILE_END                                                                                            \
@@ -23,7 +24,7 @@
 #define WINDOWS_OF(n) {{multiply_window_6_##n##_0, multiply_window_6_##n##_1}, {multiply_window_4_##n##_0, multiply_window_4_##n##_1}}
 
 struct term {
-    i64 left, right;
+    i64 left, right; /* in bytes */
 };
 
 MULTIPLY_WINDOWS(1)
@@ -34,7 +35,7 @@ MULTIPLY_WINDOWS(4)
 #endif
 
 /* sums[r][n] (+)= the sum over the terms of rows[r][left] * panels[n / PANEL][right + n % PANEL]. What the terms take of
-   one panel stays in the first cache while all the rows pass it. `rows` and `sums` have room for a whole last tile. */
+   one panel stays in cache while all the rows pass it. `rows` and `sums` have room for a whole last tile. */
 OUTLINE void multiply_windows(f32 *sums, i64 pitch, int resume, const f32 *const *rows, i64 count, const f32 *const *panels,
                               i64 columns, const struct term *terms, i64 depth) {
     static __typeof__(multiply_window_6_1_0) *const tiles[][2][2] = {

@@ -118,5 +118,5 @@ class MultiplyWindows(Routine):
         k = self.dot.axis.symbol
         loop = parent.child([k], conditional=True)
         left, right = (w.index(distance, loop) for distance in distances)
-        loop.lines.append(f"table[{k} - {first}] = (struct term){{{left}, {right}}};")
+        loop.lines.append(f"table[{k} - {first}] = (struct term){{4 * ({left}), 4 * ({right})}};")
         loop.close(f"for (i64 {k} = {first}; {k} < {end}; {k}++)")
