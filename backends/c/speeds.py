@@ -11,7 +11,8 @@ from refcompiler.backends.device import Layer, Speeds
 from refcompiler.ir.ops import HALVES
 
 _CYCLES = 2.9e9  # in a second
-_BYTES_IN_A_CYCLE = 6  # for one thread
+_EFFICIENCY = 0.92  # of two fused multiply-adds in a cycle
+_BYTES_IN_A_CYCLE = 4.5  # for one thread
 
 
 def of_kernels(machine: Machine, dtype: torch.dtype) -> Speeds | None:
@@ -21,7 +22,7 @@ def of_kernels(machine: Machine, dtype: torch.dtype) -> Speeds | None:
     if not panel or dtype not in (torch.float32, *HALVES) or has_units:
         return None
     cycles = _CYCLES * machine.threads
-    return Speeds(2 * lanes * cycles, _BYTES_IN_A_CYCLE * cycles, 2e-6, lanes, gemm.TILE_VECTORS[panel], 8, 8)
+    return Speeds(_EFFICIENCY * 2 * lanes * cycles, _BYTES_IN_A_CYCLE * cycles, 2e-6, lanes, gemm.TILE_VECTORS[panel], 8, 8)
 
 
 def of_library(machine: Machine, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:

@@ -117,6 +117,8 @@ class Tuning:
 
     # So many terms of a panel stay in the second cache, beside the rows that pass it.
     window_slice: int = 1024
+    # Or so many stay in the first, where each is a cache line of the left operand too.
+    window_slice_across: int = 192
     # Up to so many terms, a thread works out where they lie only once.
     longest_table: int = 1 << 13
     # A task has about so many sums, and so many columns at most.

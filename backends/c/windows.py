@@ -45,6 +45,16 @@ def has_windows(kernel: kn.Kernel, panel: int) -> bool:
     return has_vectors and None in (ix.stride_of(x.at[0], depth) for x in (left, right))
 
 
+def _longest_slice(kernel: kn.Kernel) -> int:
+    """Where rows are neighbours, each term is a cache line of its own, which the next tile wants too."""
+    (dot,) = kernel.dots
+    assert isinstance(dot.left, ex.Load)
+    for row in map(ix.axis, kernel.row_axes[-1:]):
+        if ix.sub(*(ix.substitute(dot.left.at[0], {row: k}) for k in (1, 0))) == 1:
+            return TUNING.window_slice_across
+    return TUNING.window_slice
+
+
 @dataclass(frozen=True)
 class MultiplyWindows(Routine):
     """Finds the sums of the current block of rows and of columns, a slice of K at a time."""
@@ -61,7 +71,8 @@ class MultiplyWindows(Routine):
         depth = dot.axis.extent
         is_whole = ix.proves_le(depth, TUNING.longest_table)
         typical = max(ix.estimate(depth, b.kernel.hints), 1)
-        length = -(-typical // -(-typical // TUNING.window_slice)) if is_whole else TUNING.window_slice
+        longest = _longest_slice(b.kernel)
+        length = -(-typical // -(-typical // longest)) if is_whole else longest
         sums = b.local("sums", (dot.rows.block + TILE_ROWS) * dot.columns.block)
         return cls(
             dot, panel, sums, b.local("terms", ix.mul(depth if is_whole else length, 2), torch.int64), length, is_whole

@@ -19,6 +19,11 @@ _SKEW, _CACHE_WAY = 16, 128  # elements: planes a multiple of the one apart woul
 _FEW_PLANES = 4
 
 
+def spread(editor: Editor, length: Index) -> Index:
+    """How far apart to lay runs of that length, of which a little each is read in turn."""
+    return ix.add(length, _SKEW * (editor.typical(length) % _CACHE_WAY == 0))
+
+
 def has_channels_last(editor: Editor, x: pg.Ref) -> bool:
     return x.shape[1] != 1 and editor.steps_through(x, x.shape)[1] == 1
 
@@ -89,8 +94,7 @@ class Image:
         if channels_last and not self.along_rows:
             editor.strides[copy] = ix.dense_strides(shape, [0, *range(2, len(shape)), 1])
         else:
-            plane = ix.mul(*rows)
-            plane = ix.add(plane, _SKEW * (editor.typical(plane) % _CACHE_WAY == 0))
+            plane = spread(editor, ix.mul(*rows))
             editor.strides[copy] = (ix.mul(plane, shape[1]), plane, *ix.dense_strides(tuple(rows)))
         return editor.fill(call, copy, GuardedImage(image).at(shape, n, channel, sources).expand(shape))
 

@@ -29,6 +29,7 @@ class Estimator:
 
     def __init__(self, program: pg.Program, device: Device, speeds: Speeds, in_a_network: bool) -> None:
         self.program, self.device, self.speeds, self.in_a_network = program, device, speeds, in_a_network
+        self.mapped = {value for step in program.steps if isinstance(step, pg.Map) for value in step.reads}
 
     def _copy(self, *sizes: object) -> float:
         return self.speeds.launch + 8 * self.program.typical(*sizes) / self.speeds.bytes
@@ -58,12 +59,16 @@ class Estimator:
     def _of_convolution(self, convolution: Convolution) -> Iterator[Way]:
         image, result = convolution.image, pg.Ref.whole(convolution.result, None)
         has_phases = any(each.period > 1 for each in convolution.geometry)
+        # What is computed from a result element by element takes it from cache, and saves a pass over memory.
+        is_fused = not has_phases and convolution.result in self.mapped
         for along_rows in (False, True):
             if any(sizes.columns == 1 for sizes in convolution.sizes(along_rows)):
                 continue
             seconds = sum(map(self._product, convolution.sizes(along_rows))) + self._padding(convolution, along_rows)
             is_turned = self._is_channels_last(result) == along_rows
-            seconds += self._copy(*result.shape) * (0.5 + is_turned * _TRANSPOSING + has_phases * (1 + along_rows))
+            # Along a row, the lanes of a vector come from different phases.
+            interleaving = has_phases * (1 + along_rows * len(convolution.walks))
+            seconds += self._copy(*result.shape) * ((not is_fused) / 2 + is_turned * _TRANSPOSING + interleaving)
             if along_rows:
                 seconds += self._is_channels_last(image) * 2 * _TRANSPOSING * self._copy(*image.shape)
             elif not is_pointwise(convolution.geometry):
@@ -81,7 +86,9 @@ class Estimator:
         )
         parts = next((count for count in counts if images % count == 0), 1)
         seconds = self._product(gradient.sizes(parts)) + self._padding(gradient, False)
-        seconds += _TRANSPOSING * (self._copy(*gradient.small.shape) + self._copy(*gradient.result.shape))
+        panel = self.speeds.lanes * self.speeds.tile_vectors
+        panels = self._copy(gradient.groups, depth, math.ceil(columns / panel) * panel)
+        seconds += _TRANSPOSING * (panels + self._copy(*gradient.result.shape))
         yield Way(seconds, parts=parts)
 
     def library(self, part: Convolution | FilterGradient) -> float:

@@ -77,6 +77,7 @@ class _Selector(Editor):
             len(images) >= pg.NETWORK,
             len(images) > 1 or bool(boundary.moved_inputs),
         )
+        self.estimators: dict[tuple[Device, Speeds], Estimator] = {}
         self.channels_last: set[ex.Value] = set()
         self.on_trial: dict[pg.Extern, list[pg.Step]] = {}
         self.images: set[ex.Value] = set()  # what convolutions read and write, which stays stored until it has a layout
@@ -104,7 +105,9 @@ class _Selector(Editor):
         speeds, mark, reasons = device.speeds(call.writes[0].dtype), len(self.steps), []
         if speeds is None or not all(ix.proves_le(1, size) for x in call.reads for size in x.shape):
             return self.steps.append(call)
-        estimator, left = Estimator(self.program, device, speeds, self.is_a_network), set(call.writes)
+        if (device, speeds) not in self.estimators:
+            self.estimators[device, speeds] = Estimator(self.program, device, speeds, self.is_a_network)
+        estimator, left = self.estimators[device, speeds], set(call.writes)
         for part in parts:
             ways, theirs = estimator.ways(part), estimator.library(part)
             if not ways:

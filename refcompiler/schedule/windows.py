@@ -15,6 +15,8 @@ from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array
 from refcompiler.ir.editor import Editor
+from refcompiler.lower.images import spread
+from refcompiler.schedule.layout import channels_last
 from refcompiler.schedule.nest import column_of
 from refcompiler.schedule.operands import in_panels
 
@@ -24,6 +26,7 @@ _LONGEST_GAP = 64  # between the terms of a column. Further apart, each would ta
 def settle_windows(program: pg.Program, frozen: frozenset[ex.Value]) -> pg.Program:
     """`frozen` values are the same on every call, so it costs nothing to store them in panels."""
     settler = _Settler(program)
+    settler.spread_pixels()
     for step in program.steps:
         if isinstance(step, pg.Product) and step.has_windows:
             step = replace(step, left=settler.left(step), right=settler.right(step, frozen))
@@ -32,6 +35,17 @@ def settle_windows(program: pg.Program, frozen: frozenset[ex.Value]) -> pg.Progr
 
 
 class _Settler(Editor):
+    def spread_pixels(self) -> None:
+        """Leaves a gap after each pixel's channels, in an image that only products read, if they would collide."""
+        steps = self.program.steps
+        products = {step for step in steps if isinstance(step, pg.Product) and step.has_windows}
+        others = {*self.program.returned, *(x for step in steps if step not in products for x in step.reads)}
+        images = {step.left.value for step in products if isinstance(step.left, ex.Load)} - others
+        for image in (step.output for step in steps if isinstance(step, pg.Map) and step.output in images):
+            shape, is_plain = image.shape, image not in self.program.versioned
+            if is_plain and len(shape) > 2 and self.strides[image] == channels_last(shape):
+                self.strides[image] = channels_last((shape[0], spread(self, shape[1]), *shape[2:]))
+
     def _matrix(self, step: pg.Product, x: ex.Expr, *last: int) -> tuple[Array, list[int]]:
         """An operand over just the dimensions that it depends on, and which those are."""
         dims = [*(dim for dim in range(len(step.extents)) if dim not in last and ix.axis(dim) in x.symbols), *last]
