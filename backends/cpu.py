@@ -112,7 +112,7 @@ class Cpu(Device):
     def library_wins(self, op: str, operands: Sequence[Layout], result: Layout) -> bool:
         return op in library_wins.TESTS and library_wins.TESTS[op](operands, result)
 
-    def speeds(self, dtype: torch.dtype) -> Speeds | None:
+    def speeds(self, dtype: torch.dtype, autotune: bool) -> Speeds | None:
         return speeds.of_kernels(self._machine, dtype)
 
     def library_seconds(self, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:

@@ -335,12 +335,12 @@ class Device(abc.ABC):
         """
         return None
 
-    def speeds(self, dtype: torch.dtype) -> Speeds | None:
-        """None leaves the convolutions of a dtype to the library."""
+    def speeds(self, dtype: torch.dtype, autotune: bool) -> Speeds | None:
+        """None leaves the convolutions of a dtype to the library. With `autotune`, the two will be timed."""
         return None
 
     def library_seconds(self, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:
-        """An estimate, for a device that has `speeds`."""
+        """An estimate, for a device that has `speeds` without `autotune`."""
         raise NotImplementedError
 
     def allows_tf32(self) -> bool:

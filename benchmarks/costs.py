@@ -6,7 +6,6 @@ A case is a drawn program, or one of the two gradients of its layer. It is compi
 import argparse
 import math
 import os
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -81,7 +80,7 @@ def measure(function: Callable[..., Any], inputs: Sequence[torch.Tensor], budget
     samples, errors = interleave(steps, HOST, budget)
     for error in errors.values():
         raise error
-    return Outcome(estimates[0], Sides(*map(statistics.median, samples.values())))
+    return Outcome(estimates[0], Sides(*map(min, samples.values())))
 
 
 class _Calling(torch.nn.Module):

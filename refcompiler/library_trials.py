@@ -1,4 +1,4 @@
-"""Under `max-autotune`, times each matrix product that would be generated against the library's, and keeps the faster.
+"""Under `max-autotune`, times each product or convolution that would be generated against the library's, and keeps the faster.
 
 A trial is the product with the pointwise steps that follow it, since those cost a generated kernel next to nothing.
 """
@@ -17,12 +17,13 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.expr import Value
 from refcompiler.ir.layout import Layout
 from refcompiler.ir.plan import Call, Plan
+from refcompiler.lower.geometry import BACKWARD, FORWARD
 from refcompiler.lower.grouped import GROUPED_OPS, grouped_products_of
 from refcompiler.options import NONE, Options
 from refcompiler.runtime.executable import Executable
 from refcompiler.schedule import schedule
 
-_PRODUCTS = ("aten.mm.out", "aten.addmm.out", "aten.bmm.out", *GROUPED_OPS)
+_PRODUCTS = ("aten.mm.out", "aten.addmm.out", "aten.bmm.out", FORWARD, BACKWARD, *GROUPED_OPS)
 
 
 def keep_faster_library_calls(program: pg.Program, options: Options, emit: Callable[..., Any]) -> pg.Program:
@@ -32,7 +33,7 @@ def keep_faster_library_calls(program: pg.Program, options: Options, emit: Calla
     verdicts: dict[object, str | None] = {}
 
     def timed(step: pg.Step) -> pg.Step:
-        if not isinstance(step, pg.Extern) or step.op.path not in _PRODUCTS:
+        if not isinstance(step, pg.Extern) or step.op.path not in _PRODUCTS or not step.writes:
             return step
         where = step.writes[0].device
         timer = (device := options.target(where)) and device.timer(where.index)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzz import aliasing, edges, engines, loops, products, tiles, tilings
+from tests.fuzz import aliasing, convolutions, edges, engines, loops, products, tiles, tilings
 from tests.fuzz.generator import AGREES, UPSTREAM
 
 
@@ -31,6 +31,11 @@ def test_products_are_as_close_to_float64_as_eagers(seed):
 def test_loops_are_as_close_to_float64_as_eagers():
     pytest.importorskip("triton")
     assert {loops.check(seed) for seed in range(8)} == {AGREES}
+
+
+def test_convolutions_are_as_close_to_float64_as_eagers():
+    pytest.importorskip("triton")
+    assert {convolutions.check(seed) for seed in range(12)} == {AGREES}
 
 
 def test_every_tiling_agrees_with_eager():

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 
 import refcompiler
 from refcompiler import conformance
+from tests.fuzz.convolutions import ConvolutionProgram
 from tests.fuzz.edges import Scenario
 from tests.fuzz.generator import Generator
 from tests.fuzz.products import ProductProgram, observe
@@ -62,7 +63,12 @@ def random_programs(seeds: range) -> list[Program]:
         program = ProductProgram(seed)
         observe(program, refcompiler.compile(program.function(), dynamic=program.dynamic, **RECORDER), call=0)
 
-    kinds = (run, run, at_an_edge, run, around_products)
+    def convolutions(seed: int) -> None:
+        program = ConvolutionProgram(seed)
+        with program.scheduling():
+            observe(program, refcompiler.compile(program.function(), dynamic=program.dynamic, **RECORDER), call=0)
+
+    kinds = (run, run, at_an_edge, run, around_products, convolutions)
     return [(f"seed {seed}", functools.partial(kinds[seed % len(kinds)], seed)) for seed in seeds]
 
 

@@ -22,7 +22,9 @@ def of_kernels(machine: Machine, dtype: torch.dtype) -> Speeds | None:
     if not panel or dtype not in (torch.float32, *HALVES) or has_units:
         return None
     cycles = _CYCLES * machine.threads
-    return Speeds(_EFFICIENCY * 2 * lanes * cycles, _BYTES_IN_A_CYCLE * cycles, 2e-6, lanes, gemm.TILE_VECTORS[panel], 8, 8)
+    return Speeds(
+        _EFFICIENCY * 2 * lanes * cycles, _BYTES_IN_A_CYCLE * cycles, 2e-6, lanes, gemm.TILE_VECTORS[panel], 8, 8
+    )
 
 
 def of_library(machine: Machine, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:

@@ -22,6 +22,7 @@ from refcompiler.backends.device import (
     Launcher,
     Occupancy,
     ProductShape,
+    Speeds,
     Timer,
 )
 from refcompiler.backends.graph_drivers import EmulatedGraphDriver, StreamGraphDriver, recordable
@@ -40,6 +41,8 @@ from refcompiler.ir.tile import Step
 from refcompiler.ir.tile.config import Choose, take_defaults
 from refcompiler.ir.tile.prologue import with_prologue
 from refcompiler.ir.tile.strip_mine import strip_mine
+
+_SPEEDS = Speeds(1e14, 1e12, 4e-6, lanes=16, tile_vectors=1, fewest_sums=1, steps_to_start=16)
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,10 @@ class _TritonDevice(Device):
             and shape.multiplications <= TUNING.largest_product
         )
         return 0 if autotune and fits and dtype in HALVES else None
+
+    def speeds(self, dtype: torch.dtype, autotune: bool) -> Speeds | None:
+        """Only a measurement takes a convolution from the library, so rough rates will do. Matrix units take halves."""
+        return _SPEEDS if autotune and dtype in HALVES else None
 
     def allows_tf32(self) -> bool:
         return self.target.has_tf32 and self.family.allows_tf32()

@@ -53,6 +53,16 @@ def is_pointwise(geometry: Sequence[Geometry]) -> bool:
     return all((each.size, each.stride, each.pad) == (1, 1, 0) for each in geometry)
 
 
+def _multiply(editor: Editor, call: pg.Extern, sums: ex.Value, left: Array, right: Array) -> None:
+    """The operands' last dimension is K."""
+    if left.shape[-1] == 1:
+        editor.fill(call, sums, (left * right)[..., 0] + 0)  # as in any sum, -0 becomes 0
+    else:
+        editor.steps.append(
+            pg.Product(sums, left.expr, right.expr, left.shape[-1:], has_windows=True, origins=call.origins)
+        )
+
+
 @dataclass(frozen=True)
 class Convolution:
     call: pg.Extern
@@ -94,11 +104,11 @@ class Convolution:
     def padded_image(self, editor: Editor, along_rows: bool, is_shared: bool = True) -> Image:
         return Image(editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, is_shared)
 
-    def write(self, editor: Editor, along_rows: bool, image_may_move: bool) -> None:
+    def write(self, editor: Editor, along_rows: bool, image_may_move: bool, widens: bool) -> None:
         """An image that may yet be made channels-last cannot be read along its rows where it lies."""
         must_copy = along_rows and image_may_move and len(self.geometry) == 2
         image = Image(
-            editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, True, must_copy
+            editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, True, must_copy, widens
         )
         self.finish(editor, [self._product(editor, image, x, k, along_rows) for k, x in enumerate(self.walks)])
 
@@ -137,13 +147,11 @@ class Convolution:
         pixel, weight = self.operands(image, walks, domain, at, ix.unflatten(k, terms, domain))
         if along_rows:
             order = None if is_flat else [*range(rank - 2), rank - 1, rank - 2]
-            left, right = weight.widen(), pixel
+            left, right = weight.widen(), pixel.widen()
         else:  # the channels of a pixel are neighbours in memory, whatever their group
-            order, left, right = [0, *range(3, rank), 1, 2], pixel, weight.widen()
+            order, left, right = [0, *range(3, rank), 1, 2], pixel.widen(), weight.widen()
         sums = editor.temporary(self.result, f"sums{number or ''}", kept, order, torch.float32)
-        editor.steps.append(
-            pg.Product(sums, left.expr, right.expr, domain[-1:], has_windows=True, origins=self.call.origins)
-        )
+        _multiply(editor, self.call, sums, left, right)
         return Array.of(sums).reshape(shape)
 
     def _is_dense(self, editor: Editor) -> bool:
@@ -152,7 +160,10 @@ class Convolution:
     def finish(self, editor: Editor, sums: Sequence[Array]) -> None:
         """Puts the phases of those sums, one for each of `walks`, in their places, and adds the bias."""
         # With whole windows, a loop over the places is one over the windows and one over the phases, and divides nothing.
-        sizes = (ix.mul(x, each.stride if each.transposed else 1) for x, each in zip(self.windows, self.geometry, strict=True))
+        sizes = (
+            ix.mul(x, each.stride if each.transposed else 1)
+            for x, each in zip(self.windows, self.geometry, strict=True)
+        )
         shape, made = (*self.result.shape[:2], *sizes), self.channels[1]
         n, channel, *places = pg.own_indices(shape)
         sources = [each.source_of(place, shape) for each, place in zip(self.geometry, places, strict=True)]
@@ -209,9 +220,9 @@ class FilterGradient:
         small = Array.viewing(self.small).reindex(
             domain, [n, ix.add(ix.mul(group, count // self.groups), made), *windows]
         )
-        return image.at(domain, n, ix.add(ix.mul(group, width), channel), places), small.widen()
+        return image.at(domain, n, ix.add(ix.mul(group, width), channel), places).widen(), small.widen()
 
-    def write(self, editor: Editor, parts: int, by_channels: bool) -> None:
+    def write(self, editor: Editor, parts: int, by_channels: bool, widens: bool) -> None:
         """Each of so many `parts` of the batch has its own sums, so that threads can share a small result.
 
         `by_channels` says that the large image will be channels-last. The rows of a tile should then be channels.
@@ -225,15 +236,14 @@ class FilterGradient:
         row, made = matrix[::-1] if is_direct else matrix
         term = ix.unflatten(row, terms, domain)
         n, *windows = ix.unflatten(k, (images, *self.small.shape[2:]), domain)
-        at = [group, made, *((term[-1], *term[:-1]) if by_channels else term)]
-        operands = self.operands(
-            self.padded_image(editor, False), domain, at, [ix.add(ix.mul(part, images), n), *windows]
+        image = Image(
+            editor, self.call, self.result, self.large, self.geometry, self.small.shape[2:], False, True, widens=widens
         )
+        at = [group, made, *((term[-1], *term[:-1]) if by_channels else term)]
+        operands = self.operands(image, domain, at, [ix.add(ix.mul(part, images), n), *windows])
         left, right = operands[::-1] if is_direct else operands
         sums = editor.temporary(self.result, "sums", domain[:-1], dtype=torch.float32)
-        editor.steps.append(
-            pg.Product(sums, left.expr, right.expr, (depth,), has_windows=True, origins=self.call.origins)
-        )
+        _multiply(editor, self.call, sums, left, right)
         total = Array.of(sums)[0] if parts == 1 else summed(editor, self.call, self.result, Array.of(sums), [0])
         by_filter = (total if is_direct else total.permute([0, 2, 1])).reshape((self.result.shape[0], *terms))
         by_filter = by_filter.permute([0, len(terms), *range(1, len(terms))]) if by_channels else by_filter

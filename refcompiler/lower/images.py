@@ -12,11 +12,11 @@ from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, guarded, within
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
-from refcompiler.ir.ops import HALVES, compute_dtype
+from refcompiler.ir.ops import compute_dtype
 from refcompiler.lower.geometry import Geometry
 
 _SKEW, _CACHE_WAY = 16, 128  # elements: planes a multiple of the one apart would push each other out of the cache
-_FEW_PLANES = 4
+FEW_PLANES = 4  # as of a colour image, which is read as fast with its channels apart
 
 
 def spread(editor: Editor, length: Index) -> Index:
@@ -43,6 +43,7 @@ class Image:
 
     If vectors will run `along_rows`, every so many pixels of a row are neighbours in the copy: those a stride apart.
     One that `is_shared` among many filters is read a little of every channel at a time, and so its planes are spread.
+    It holds float32 in place of halves if it `widens`.
     """
 
     def __init__(
@@ -56,12 +57,14 @@ class Image:
         along_rows: bool,
         is_shared: bool,
         must_copy: bool = False,
+        widens: bool = True,
     ) -> None:
         spans = [[walk.span(count) for walk in each.walks] for each, count in zip(geometry, windows, strict=True)]
         self.firsts = [functools.reduce(ix.minimum, (first for first, _ in each)) for each in spans]
         lasts = [functools.reduce(ix.maximum, (last for _, last in each)) for each in spans]
         self.gap = geometry[-1].walks[0].stride if along_rows else 1
         self.array, self.along_rows = Array.viewing(ref), along_rows
+        self.dtype = compute_dtype(ref.value.dtype) if widens else ref.value.dtype
         ends = zip(self.firsts, lasts, ref.shape[2:], strict=True)
         is_inside = all(ix.proves_le(0, first) and ix.proves_le(ix.add(last, 1), size) for first, last, size in ends)
         is_single = not is_shared or all(each.size == 1 for each in geometry)
@@ -72,11 +75,11 @@ class Image:
 
     def _can_be_read(self, editor: Editor, ref: pg.Ref, is_single: bool) -> bool:
         strides = editor.steps_through(ref, ref.shape)
-        if ref.value.dtype in HALVES or None in strides or self.gap > 1:
+        if ref.value.dtype != self.dtype or None in strides or self.gap > 1:
             return False
         if has_channels_last(editor, ref):
             return not self.along_rows
-        is_spread = is_single or ref.shape[1] <= _FEW_PLANES or editor.typical(strides[1]) % _CACHE_WAY != 0
+        is_spread = is_single or ref.shape[1] <= FEW_PLANES or editor.typical(strides[1]) % _CACHE_WAY != 0
         return is_spread and (not self.along_rows or strides[-1] == 1)
 
     def _padded(
@@ -90,13 +93,13 @@ class Image:
             _, *places, remainder, quotient = places
             places.append(ix.add(ix.mul(quotient, self.gap), remainder))
         sources = list(map(ix.add, places, self.firsts))
-        copy = owner.derived("padded", shape, compute_dtype(image.dtype))
+        copy = owner.derived("padded", shape, self.dtype)
         if channels_last and not self.along_rows:
             editor.strides[copy] = ix.dense_strides(shape, [0, *range(2, len(shape)), 1])
         else:
             plane = spread(editor, ix.mul(*rows))
             editor.strides[copy] = (ix.mul(plane, shape[1]), plane, *ix.dense_strides(tuple(rows)))
-        return editor.fill(call, copy, GuardedImage(image).at(shape, n, channel, sources).expand(shape))
+        return editor.fill(call, copy, GuardedImage(image).at(shape, n, channel, sources).expand(shape).to(self.dtype))
 
     def at(self, domain: Shape, n: Index, channel: Index, places: Sequence[Index]) -> Array:
         if not self.is_copy:

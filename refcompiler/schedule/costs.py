@@ -13,7 +13,7 @@ from refcompiler.backends.device import Device, Layer, Speeds
 from refcompiler.ir import program as pg
 from refcompiler.ir.editor import Editor
 from refcompiler.lower.convolutions import Convolution, FilterGradient, Sizes, is_pointwise
-from refcompiler.lower.images import has_channels_last
+from refcompiler.lower.images import FEW_PLANES, has_channels_last
 
 _TRANSPOSING = 1.5  # times as long as a plain copy
 
@@ -44,7 +44,7 @@ class Estimator:
         return speeds.launch + batch * sums * speeds.lanes * (depth + speeds.steps_to_start) / speeds.multiplications
 
     def _is_channels_last(self, x: pg.Ref) -> bool:
-        return (self.in_a_network and len(x.shape) == 4 and x.shape[1] > 4) or has_channels_last(
+        return (self.in_a_network and len(x.shape) == 4 and x.shape[1] > FEW_PLANES) or has_channels_last(
             Editor(self.program), x
         )
 
@@ -61,7 +61,7 @@ class Estimator:
         has_phases = any(each.period > 1 for each in convolution.geometry)
         # What is computed from a result element by element takes it from cache, and saves a pass over memory.
         is_fused = not has_phases and convolution.result in self.mapped
-        for along_rows in (False, True):
+        for along_rows in (False, True) if self.device.capabilities.packs_operands else (False,):
             if any(sizes.columns == 1 for sizes in convolution.sizes(along_rows)):
                 continue
             seconds = sum(map(self._product, convolution.sizes(along_rows))) + self._padding(convolution, along_rows)

@@ -25,6 +25,7 @@ from refcompiler.ir.ops import HALVES
 from refcompiler.lower.contractions import MATMULS, Contraction, contraction_of, matmul_sizes
 from refcompiler.lower.convolutions import Convolution, FilterGradient, parts_of, write_gradient_of_bias
 from refcompiler.lower.geometry import FORWARD, geometry_of, only_for
+from refcompiler.lower.images import FEW_PLANES
 from refcompiler.schedule.costs import Estimator, Way
 from refcompiler.schedule.depthwise import is_depthwise
 from refcompiler.schedule.inline import Pins
@@ -102,22 +103,22 @@ class _Selector(Editor):
             self.steps[mark:] = [replace(call, reason="the schedule chose the library's", stays=True)]
 
     def add_convolution(self, call: pg.Extern, parts: Sequence[Convolution | FilterGradient], device: Device) -> None:
-        speeds, mark, reasons = device.speeds(call.writes[0].dtype), len(self.steps), []
+        speeds, mark, reasons = device.speeds(call.writes[0].dtype, self.autotune), len(self.steps), []
         if speeds is None or not all(ix.proves_le(1, size) for x in call.reads for size in x.shape):
             return self.steps.append(call)
         if (device, speeds) not in self.estimators:
             self.estimators[device, speeds] = Estimator(self.program, device, speeds, self.is_a_network)
         estimator, left = self.estimators[device, speeds], set(call.writes)
+        widens = device.capabilities.packs_operands
         for part in parts:
-            ways, theirs = estimator.ways(part), estimator.library(part)
-            if not ways:
+            if not (ways := estimator.ways(part)):
                 continue
-            if ways[0].seconds > theirs:
+            if not self.autotune and ways[0].seconds > (theirs := estimator.library(part)):
                 reasons.append(f"{1e6 * theirs:.0f} µs, and ours at {1e6 * ways[0].seconds:.0f}")
                 continue
-            self._write_convolution(part, ways[0])
+            self._write_convolution(part, ways[0], widens)
             left.remove(part.result)
-        self._settle(mark, speeds.lanes * speeds.tile_vectors)
+        self._settle(mark, speeds.lanes * speeds.tile_vectors if widens else 0)
         if call.op.path != FORWARD and left == {call.results[2]}:
             write_gradient_of_bias(self, call)
         elif left:
@@ -126,12 +127,12 @@ class _Selector(Editor):
             self.steps.append(replace(rest, reason=reason))
         return self._ask_policy(call, mark)
 
-    def _write_convolution(self, part: Convolution | FilterGradient, way: Way) -> None:
+    def _write_convolution(self, part: Convolution | FilterGradient, way: Way, widens: bool) -> None:
         mark = len(self.steps)
         if isinstance(part, Convolution):
-            part.write(self, way.along_rows, self.images_may_move)
+            part.write(self, way.along_rows, self.images_may_move, widens)
         else:
-            part.write(self, way.parts, self.is_a_network and part.result.shape[1] > 4)
+            part.write(self, way.parts, self.is_a_network and part.result.shape[1] > FEW_PLANES, widens)
         operands = {value for step in self.steps[mark:] if isinstance(step, pg.Product) for value in step.reads}
         sums = {step.output for step in self.steps[mark:] if isinstance(step, pg.Product)}
         self.images |= operands.union(*(step.writes for step in self.steps[mark:] if not sums.isdisjoint(step.reads)))

@@ -38,7 +38,7 @@ class _Settler(Editor):
     def spread_pixels(self) -> None:
         """Leaves a gap after each pixel's channels, in an image that only products read, if they would collide."""
         steps = self.program.steps
-        products = {step for step in steps if isinstance(step, pg.Product) and step.has_windows}
+        products = {step for step in steps if isinstance(step, pg.Product) and step.has_windows and step.panel}
         others = {*self.program.returned, *(x for step in steps if step not in products for x in step.reads)}
         images = {step.left.value for step in products if isinstance(step.left, ex.Load)} - others
         for image in (step.output for step in steps if isinstance(step, pg.Map) and step.output in images):
@@ -53,13 +53,15 @@ class _Settler(Editor):
         return Array(shape, ex.Rewriter({ix.axis(dim): ix.axis(k) for k, dim in enumerate(dims)}, shape)(x)), dims
 
     def left(self, step: pg.Product) -> ex.Expr:
-        if isinstance(step.left, ex.Load):
+        if isinstance(step.left if step.panel else ex.unwidened(step.left), ex.Load):
             return step.left
         matrix, dims = self._matrix(step, step.left, len(step.output.shape))
         return self.store(step, "left", matrix).placed(dims, len(step.extents)).expr
 
     def right(self, step: pg.Product, frozen: frozenset[ex.Value]) -> ex.Expr:
         x, column, depth = step.right, column_of(step, self.strides), len(step.output.shape)
+        if not step.panel:
+            return x
         if isinstance(x, ex.Load) and x.value not in frozen:
             own = self.steps_through(x, step.extents)
             other = self.steps_through(step.left, step.extents)[depth] if isinstance(step.left, ex.Load) else 1

@@ -12,13 +12,14 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.fuzz import aliasing, edges, engines, loops, products, tiles, tilings
+from tests.fuzz import aliasing, convolutions, edges, engines, loops, products, tiles, tilings
 
 CHECKS = {
     "engines": engines.check,
     "edges": edges.check,
     "products": products.check,
     "loops": loops.check,
+    "convolutions": convolutions.check,
     "tilings": tilings.check,
     "tiles": tiles.check,
     "aliasing": aliasing.check,

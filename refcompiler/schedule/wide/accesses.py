@@ -80,7 +80,10 @@ def accesses_of(step: pg.Step) -> Accesses | None:
     if is_matmul(step) and step.args[-2].shape[-1] == step.args[-1].shape[-2]:
         extents, whole = (*step.results.shape, step.args[-2].shape[-1]), range(0)
     elif is_convolution(step):
-        extents = *step.results.shape, *(size for x, axes in operand_axes(step) for size, k in zip(x.shape, axes, strict=True) if k)
+        extents = (
+            *step.results.shape,
+            *(size for x, axes in operand_axes(step) for size, k in zip(x.shape, axes, strict=True) if k),
+        )
         whole = range(1, len(extents))
     elif step.op.path in _ALONG_A_DIMENSION and step.args[0].shape:
         extents, place = step.args[0].shape, _ALONG_A_DIMENSION[step.op.path]

@@ -82,7 +82,9 @@ def wide_regions(program: pg.Program, targets: Targets) -> list[Region]:
     def add(values: list[ex.Value], is_seed: Callable[[pg.Step], bool]) -> None:
         touching = sorted({step for value in values for step in (writer[value], *readers[value])}, key=turn.__getitem__)
         writers = [step for step in touching if step.writes[0] in values]
-        seeds = list(filter(is_convolution, writers)) or list(filter(is_matmul, writers)) or list(filter(is_seed, writers))
+        seeds = (
+            list(filter(is_convolution, writers)) or list(filter(is_matmul, writers)) or list(filter(is_seed, writers))
+        )
         sizes = [program.typical(*value.shape) for value in values]
         region = Region(frozenset(values), tuple(touching), tuple(seeds), max(sizes), min(sizes))
         if seeds and _is_reduced_again(region, program):
