@@ -115,8 +115,8 @@ class Cpu(Device):
     def speeds(self, dtype: torch.dtype, autotune: bool) -> Speeds | None:
         return speeds.of_kernels(self._machine, dtype)
 
-    def library_seconds(self, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:
-        return speeds.of_library(self._machine, layer, dtype, is_channels_last)
+    def library_seconds(self, layer: Layer, dtype: torch.dtype) -> float:
+        return speeds.of_library(self._machine, layer, dtype)
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:
         tools = toolchain.find()

@@ -170,18 +170,17 @@ class Layer(NamedTuple):
     """The typical sizes of a convolution, or of the gradient of its filters."""
 
     kind: str  # "plain", "transposed" or "filters"
-    rank: int
     groups: int
     inputs: int  # the channels that a group takes
     outputs: int  # and those that it gives
     taps: int
-    stride: int
     pixels: int  # at which a whole filter is applied, in all images
+    inside: float  # the share of the taps that fall on a pixel, and not on the zeros around the image
     elements: int  # of its two images
 
     @property
-    def multiplications(self) -> int:
-        return self.groups * self.inputs * self.outputs * self.taps * self.pixels
+    def weights(self) -> int:
+        return self.groups * self.inputs * self.outputs * self.taps
 
 
 class Rounding(NamedTuple):
@@ -339,7 +338,7 @@ class Device(abc.ABC):
         """None leaves the convolutions of a dtype to the library. With `autotune`, the two will be timed."""
         return None
 
-    def library_seconds(self, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:
+    def library_seconds(self, layer: Layer, dtype: torch.dtype) -> float:
         """An estimate, for a device that has `speeds` without `autotune`."""
         raise NotImplementedError
 

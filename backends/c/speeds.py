@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from refcompiler.backends.c import gemm
@@ -13,6 +15,18 @@ from refcompiler.ir.ops import HALVES
 _CYCLES = 2.9e9  # in a second
 _EFFICIENCY = 0.92  # of two fused multiply-adds in a cycle
 _BYTES_IN_A_CYCLE = 4.5  # for one thread
+
+# For each kind, direct or not: the library's time over the multipliers' least, and its cycles for each element of the
+# two images, which it converts to its own layout and back. These are fitted to the seeds 0 to 134 of `benchmarks.costs`.
+_LIBRARY = {
+    ("plain", True): (1.25, 3),
+    ("plain", False): (1.4, 5),
+    ("transposed", True): (1.05, 12),
+    ("transposed", False): (1.7, 12),
+    ("filters", True): (1.5, 17),
+    ("filters", False): (3.0, 4),
+}
+_FOR_A_WEIGHT, _LIBRARY_CALL = 12, 3e-5  # cycles, and seconds
 
 
 def of_kernels(machine: Machine, dtype: torch.dtype) -> Speeds | None:
@@ -27,5 +41,15 @@ def of_kernels(machine: Machine, dtype: torch.dtype) -> Speeds | None:
     )
 
 
-def of_library(machine: Machine, layer: Layer, dtype: torch.dtype, is_channels_last: bool) -> float:
-    return 1.0
+def of_library(machine: Machine, layer: Layer, dtype: torch.dtype) -> float:
+    """oneDNN has direct kernels for whole vectors of channels, which skip the zeros around an image. Other groups are
+    unfolded into matrices."""
+    lanes, cycles = machine.vector_bytes // 4, _CYCLES * machine.threads
+    if dtype in HALVES:  # it has no vector code for them on a processor that we generate them for
+        return math.inf
+    is_direct = layer.groups == 1 or layer.inputs % lanes == layer.outputs % lanes == 0
+    filled = math.ceil(layer.outputs / lanes) * lanes / layer.outputs
+    multiplications = layer.weights * layer.pixels * (layer.inside * filled if is_direct else 1)
+    slowdown, for_an_element = _LIBRARY[layer.kind, is_direct]
+    reordering = for_an_element * layer.elements + _FOR_A_WEIGHT * layer.weights
+    return _LIBRARY_CALL + (slowdown * multiplications / (2 * lanes) + reordering) / cycles

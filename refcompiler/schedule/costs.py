@@ -12,7 +12,9 @@ from typing import NamedTuple
 from refcompiler.backends.device import Device, Layer, Speeds
 from refcompiler.ir import program as pg
 from refcompiler.ir.editor import Editor
+from refcompiler.ir.index import Index
 from refcompiler.lower.convolutions import Convolution, FilterGradient, Sizes, is_pointwise
+from refcompiler.lower.geometry import Geometry
 from refcompiler.lower.images import FEW_PLANES, has_channels_last
 
 _TRANSPOSING = 1.5  # times as long as a plain copy
@@ -31,7 +33,7 @@ class Estimator:
         self.program, self.device, self.speeds, self.in_a_network = program, device, speeds, in_a_network
         self.mapped = {value for step in program.steps if isinstance(step, pg.Map) for value in step.reads}
 
-    def _copy(self, *sizes: object) -> float:
+    def _copy(self, *sizes: Index) -> float:
         return self.speeds.launch + 8 * self.program.typical(*sizes) / self.speeds.bytes
 
     def _product(self, sizes: Sizes) -> float:
@@ -98,8 +100,22 @@ class Estimator:
         else:
             image, result, kind = part.large, part.small, "filters"
             made, width = part.result.shape[0] // part.groups, part.result.shape[1]
-        pixels = self.program.typical(result.shape[0], *(image if kind == "transposed" else result).shape[2:])
-        taps, stride = math.prod(x.size for x in part.geometry), max(x.stride for x in part.geometry)
-        elements = self.program.typical(*image.shape) + self.program.typical(*result.shape)
-        layer = Layer(kind, len(part.geometry), part.groups, width, made, taps, stride, pixels, elements)
-        return self.device.library_seconds(layer, part.result.dtype, self._is_channels_last(image))
+        small, large = (image, result) if kind == "transposed" else (result, image)
+        typical, inside = self.program.typical, 1.0
+        for each, windows, size in zip(part.geometry, small.shape[2:], large.shape[2:], strict=True):
+            inside *= _share_inside(each, typical(windows), typical(size))
+        taps, pixels = math.prod(x.size for x in part.geometry), typical(small.shape[0], *small.shape[2:])
+        layer = Layer(
+            kind, part.groups, width, made, taps, pixels, inside, typical(*small.shape) + typical(*large.shape)
+        )
+        return self.device.library_seconds(layer, part.result.dtype)
+
+
+def _share_inside(geometry: Geometry, windows: int, size: int) -> float:
+    """Of the taps along one dimension, over all windows."""
+    starts = (tap * geometry.dilation - geometry.pad for tap in range(geometry.size))
+    spans = (
+        (max(-(start // geometry.stride), 0), min((size - 1 - start) // geometry.stride + 1, windows))
+        for start in starts
+    )
+    return sum(max(end - first, 0) for first, end in spans) / max(windows * geometry.size, 1)
