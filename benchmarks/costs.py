@@ -70,10 +70,13 @@ def measure(function: Callable[..., Any], inputs: Sequence[torch.Tensor], budget
             return seconds
 
         # No cache knows that the estimates are rigged. So each side has its own, and for Dynamo a graph of its own.
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, REFCOMPILER_CACHE_DIR=cache):
-            with mock.patch.object(Estimator, "library", rigged):
-                compiled = refcompiler.compile(torch.export.export(_Calling(function), tuple(inputs)).module())
-                compiled(*inputs)
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch.dict(os.environ, REFCOMPILER_CACHE_DIR=cache),
+            mock.patch.object(Estimator, "library", rigged),
+        ):
+            compiled = refcompiler.compile(torch.export.export(_Calling(function), tuple(inputs)).module())
+            compiled(*inputs)
         if not estimates:
             return None
         steps[side] = lambda compiled=compiled: compiled(*inputs)

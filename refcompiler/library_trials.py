@@ -1,4 +1,4 @@
-"""Under `max-autotune`, times each product or convolution that would be generated against the library's, and keeps the faster.
+"""Under `max-autotune`, times each product or convolution that it adds against the library's, and keeps the faster.
 
 A trial is the product with the pointwise steps that follow it, since those cost a generated kernel next to nothing.
 """

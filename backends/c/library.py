@@ -41,7 +41,7 @@ def _products(lanes: int) -> str:
 
 
 def _routines(lanes: int) -> list[str]:
-    """Those of product.h and windows.h. They take longer to build than most kernels, so one library holds them for all others."""
+    """The micro-kernels. They take longer to build than most kernels, so one library holds them for all others."""
     tiles = (f"multiply_tile_{vectors + 1}" for vectors in range(4 if lanes == 16 else 2))
     return ["pack_along", "pack_across", "pack_tiles", "multiply_block", "add_across", "multiply_windows", *tiles]
 

@@ -17,7 +17,7 @@ _EFFICIENCY = 0.92  # of two fused multiply-adds in a cycle
 _BYTES_IN_A_CYCLE = 4.5  # for one thread
 
 # For each kind, direct or not: the library's time over the multipliers' least, and its cycles for each element of the
-# two images, which it converts to its own layout and back. These are fitted to the seeds 0 to 134 of `benchmarks.costs`.
+# two images, which it converts to its own layout and back. They are fitted to seeds 0 to 134 of `benchmarks.costs`.
 _LIBRARY = {
     ("plain", True): (1.25, 3),
     ("plain", False): (1.4, 5),

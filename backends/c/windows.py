@@ -107,9 +107,8 @@ class MultiplyWindows(Routine):
         panel.lines.append(
             f"panels[({columns.symbol} - {columns.first}) / {self.panel}] = {w.address(right, column, panel)};"
         )
-        panel.close(
-            f"for (i64 {columns.symbol} = {columns.first}; {columns.symbol} < {columns.end}; {columns.symbol} += {self.panel})"
-        )
+        n = columns.symbol
+        panel.close(f"for (i64 {n} = {columns.first}; {n} < {columns.end}; {n} += {self.panel})")
         block.lines.append(f"struct term *table = (struct term *){self.terms.name};")
         distances = to_left, ix.substitute(to_right, {dot.twin.symbol: dot.axis.symbol})
         if self.is_whole:

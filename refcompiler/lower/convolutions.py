@@ -1,7 +1,7 @@
 """Writes a convolution, and the gradient of its filters, as a `Product` that sums over a window.
 
 K runs over the channels and the taps, in the order in which a filter has them. Groups are a batch of products, and so
-are the phases of a transposed convolution. The vectors of a kernel run along the product's columns, which leaves a choice:
+are the phases of a transposed convolution. Vectors run along the product's columns, which leaves a choice:
 
     along channels      sums[n, pixel, o] = dot over k of image[n, window of pixel, k], filters[o, k]
     along rows          sums[n, o, y, x]  = dot over k of filters[o, k], image[n, window of (y, x), k]
@@ -124,7 +124,7 @@ class Convolution:
         its phase along each dimension. `term` is the channel that is read, and the tap along each."""
         (n, group, made, *rest), (channel, *taps), (width, _) = at, term, self.channels
         windows, phases = rest[::2], rest[1::2]
-        places = [walk.place(*each, domain) for walk, *each in zip(walks, windows, phases, taps, strict=True)]
+        places = list(map(Walk.place, walks, windows, phases, taps, itertools.repeat(domain)))
         pixel = image.at(domain, n, ix.add(ix.mul(group, width), channel), places)
         first, second = (channel, made) if self.geometry[0].transposed else (made, channel)
         number = ix.add(ix.mul(group, self.filters.shape[0] // self.groups), first)
@@ -159,7 +159,7 @@ class Convolution:
 
     def finish(self, editor: Editor, sums: Sequence[Array]) -> None:
         """Puts the phases of those sums, one for each of `walks`, in their places, and adds the bias."""
-        # With whole windows, a loop over the places is one over the windows and one over the phases, and divides nothing.
+        # With whole windows, a loop over places is one over windows and one over phases, and divides nothing.
         sizes = (
             ix.mul(x, each.stride if each.transposed else 1)
             for x, each in zip(self.windows, self.geometry, strict=True)

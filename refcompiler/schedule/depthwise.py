@@ -39,7 +39,7 @@ def is_depthwise(call: pg.Step, targets: Targets) -> bool:
     device = targets(call.writes[0].device)
     is_taken = bool(device and device.capabilities.depthwise and call.writes[0].dtype in device.capabilities.dtypes)
     has_one = 1 in (filters.shape[0] // groups, filters.shape[1]) and groups > 1
-    return is_taken and has_one and all(ix.proves_le(1, size) for size in image.shape)
+    return is_taken and has_one and 0 not in image.shape
 
 
 def take_depthwise(program: pg.Program, targets: Targets, inlines: bool) -> pg.Program:

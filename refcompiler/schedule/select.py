@@ -16,9 +16,8 @@ from dataclasses import replace
 
 import torch
 
-from refcompiler.backends.device import Device, ProductShape, Targets
+from refcompiler.backends.device import Device, ProductShape, Speeds, Targets
 from refcompiler.ir import expr as ex
-from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.ops import HALVES
@@ -104,7 +103,7 @@ class _Selector(Editor):
 
     def add_convolution(self, call: pg.Extern, parts: Sequence[Convolution | FilterGradient], device: Device) -> None:
         speeds, mark, reasons = device.speeds(call.writes[0].dtype, self.autotune), len(self.steps), []
-        if speeds is None or not all(ix.proves_le(1, size) for x in call.reads for size in x.shape):
+        if speeds is None or any(0 in x.shape for x in (*call.reads, *call.writes)):
             return self.steps.append(call)
         if (device, speeds) not in self.estimators:
             self.estimators[device, speeds] = Estimator(self.program, device, speeds, self.is_a_network)

@@ -2,8 +2,8 @@
 
 Both must be float32 in memory, and the right one must have its columns side by side. So filters are packed in panels:
 
-    sums = dot over k of image[.., k], w[o, k]      ->      panels[o // 16, k, o % 16] = w[o, k]
-                                                            sums = dot over k of image[.., k], panels[o // 16, k, o % 16]
+    sums = dot over k of image[.., k], w[o, k]    ->    panels[o // 16, k, o % 16] = w[o, k]
+                                                        sums = dot over k of image[.., k], panels[o // 16, k, o % 16]
 """
 
 from __future__ import annotations

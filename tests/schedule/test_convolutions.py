@@ -1,11 +1,23 @@
-"""Grouped, dilated, one-dimensional and transposed convolutions as generated products. Whole numbers sum exactly."""
+"""Convolutions of every kind as generated products. Whole numbers sum exactly."""
+
+import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import refcompiler
+from refcompiler.schedule.costs import Estimator
 from refcompiler.schedule.lone import REASON
 from tests.harness import CPU, Counted
+from tests.small_matrices import counted_as_wide
+
+
+@pytest.fixture
+def always_generated():
+    with mock.patch.object(Estimator, "library", return_value=math.inf):
+        yield
 
 
 def whole(*shape):
@@ -22,34 +34,59 @@ def gradients(fn, *inputs):
     return report
 
 
+@pytest.mark.parametrize("along_rows", [False, True])
 @pytest.mark.parametrize(
     ("op", "image", "filters", "settings"),
     [
-        (F.conv2d, (2, 96, 17, 19), (96, 32, 3, 2), {"groups": 3, "padding": (1, 0)}),
-        (F.conv2d, (2, 64, 23, 25), (48, 64, 3, 3), {"dilation": (2, 3), "stride": (1, 2), "padding": 2}),
-        (F.conv1d, (3, 64, 301), (80, 32, 5), {"groups": 2, "dilation": 2, "padding": 3}),
-        (F.conv_transpose2d, (2, 64, 13, 15), (64, 32, 4, 6), {"stride": (2, 3), "padding": 1, "output_padding": 1}),
-        (F.conv_transpose2d, (2, 96, 15, 17), (96, 32, 2, 2), {"stride": 2, "groups": 2}),
-        (F.conv_transpose1d, (2, 64, 150), (64, 32, 8), {"stride": 4, "padding": 5}),
+        (F.conv2d, (2, 24, 17, 19), (27, 8, 3, 2), {"groups": 3, "padding": (1, 0)}),
+        (F.conv2d, (2, 1, 23, 25), (7, 1, 3, 3), {"dilation": (2, 3), "stride": (1, 2), "padding": 2}),
+        (F.conv1d, (3, 6, 101), (20, 3, 5), {"groups": 2, "stride": 3, "padding": 3}),
+        (F.conv3d, (2, 3, 5, 6, 11), (17, 3, 3, 1, 2), {"stride": (2, 1, 1), "padding": 1}),
+        (F.conv_transpose2d, (2, 9, 7, 10), (9, 5, 3, 5), {"stride": (2, 3), "padding": 1, "output_padding": 1}),
+        (F.conv_transpose1d, (2, 4, 30), (4, 9, 2), {"stride": 4, "dilation": 2}),
     ],
 )
-def test_each_kind_with_its_gradients(op, image, filters, settings):
+def test_each_kind_with_its_gradients(always_generated, op, image, filters, settings, along_rows):
     def fn(x, weight, bias):
         return op(x, weight, bias, **settings).relu()
 
+    def that_way_first(estimator, part, ways=Estimator.ways):
+        return sorted(ways(estimator, part), key=lambda way: way.along_rows != along_rows)
+
     x, weight = whole(*image), whole(*filters)
-    report = gradients(fn, x, weight, whole(op(x, weight, **settings).shape[1]))
-    assert not [call for call in report.library_calls if call.graph == "forward"]
+    with mock.patch.object(Estimator, "ways", that_way_first):
+        assert not gradients(fn, x, weight, whole(op(x, weight, **settings).shape[1])).library_calls
 
 
-def test_large_filters_get_a_generated_gradient():
-    def fn(x, weight, bias):
-        return F.conv2d(x, weight, bias, padding=1).relu()
-
-    assert not gradients(fn, whole(3, 80, 9, 7), whole(64, 80, 3, 3), whole(64)).library_calls
+def test_what_follows_is_part_of_the_products_kernel():
+    report = CPU.check(lambda x, w: F.conv2d(x, w).relu() * 2, whole(2, 3, 30, 34), whole(12, 3, 3, 3))
+    assert len(report.kernels) == 1 and not report.library_calls
 
 
-def test_symbolic_sizes():
+def test_a_result_that_is_pooled_is_never_stored_whole(always_generated):
+    def fn(x, weight):
+        return F.max_pool2d(F.conv2d(x, weight, padding=1).relu(), 4)
+
+    x, weight = whole(16, 3, 16, 16), whole(16, 3, 3, 3)
+    with counted_as_wide():
+        assert CPU.check(fn, x, weight).peak_bytes < F.conv2d(x, weight, padding=1).nbytes / 3
+
+
+def test_the_library_keeps_what_it_is_estimated_to_do_faster():
+    """Most taps fall on the zeros around so small an image, and its kernel skips those."""
+    (call,) = CPU.check(lambda x, w: F.conv2d(x, w, padding=3), whole(64, 32, 3, 3), whole(32, 32, 7, 7)).library_calls
+    assert "estimated at" in call.reason
+
+
+def test_a_gpu_generates_one_only_to_time_it():
+    pytest.importorskip("triton")
+    x, weight = whole(1, 16, 5, 6).half(), whole(16, 16, 3, 3).half()
+    for mode, calls in ("default", 1), ("max-autotune-no-cudagraphs", 0):
+        report = refcompiler.explain(F.conv2d, device="cuda", emulate=True, mode=mode)(x, weight)
+        assert len(report.library_calls) == calls and torch.equal(report.result, F.conv2d(x, weight))
+
+
+def test_symbolic_sizes(always_generated):
     def fn(x, down, up):
         return F.conv_transpose2d(F.conv2d(x, down, None, 2, 1, 2, 2).relu(), up, None, 2, 1).relu()
 
@@ -62,8 +99,7 @@ def test_symbolic_sizes():
 
 
 def test_a_lone_op_goes_to_a_faster_library_and_says_so():
-    x, weight = whole(2, 32, 48, 48).contiguous(memory_format=torch.channels_last), whole(32, 32, 3, 3)
-    for fn in (lambda x, weight: F.conv2d(x, weight, padding=1)), (lambda x, _: F.adaptive_avg_pool2d(x, 5)):
-        report = CPU.check(fn, x, weight)
-        assert [call.reason for call in report.library_calls] == [REASON] and not report.kernels
+    x = whole(2, 32, 48, 48).contiguous(memory_format=torch.channels_last)
+    report = CPU.check(lambda x: F.adaptive_avg_pool2d(x, 5), x)
+    assert [call.reason for call in report.library_calls] == [REASON] and not report.kernels
     assert not CPU.check(lambda x: F.adaptive_avg_pool2d(x.relu(), 5), x).library_calls

@@ -11,6 +11,8 @@ LAYERS = {
     "padded": lambda: nn.Conv2d(19, 19, 3, padding=1, groups=19),
     "strided": lambda: nn.Conv2d(19, 19, (2, 3), (3, 2), (2, 0), groups=19, bias=False),
     "dilated": lambda: nn.Conv2d(19, 19, 3, 1, 3, (2, 1), groups=19),
+    "large": lambda: nn.Conv2d(19, 19, (7, 5), padding=2, groups=19),
+    "multiplied": lambda: nn.Conv2d(19, 57, 3, 2, groups=19),
     "transposed": lambda: nn.ConvTranspose2d(19, 19, 3, 2, 1, 1, groups=19),
 }
 
@@ -40,10 +42,3 @@ def test_symbolic_sizes():
     for size in (9, 12, 7):
         counted.check(leaf(2, 16, size, size + 3), leaf(16, 1, 3, 3), tolerance=1e-4)
     assert len(counted.graphs) == 4 and not counted.library_ops
-
-
-def test_of_a_large_filter_only_the_gradient_is_generated():
-    report = CPU.check(nn.Conv2d(16, 16, 5, padding=2, groups=16), leaf(2, 16, 7, 7), tolerance=1e-4)
-    assert [call.op.split(".")[1] for call in report.library_calls] == ["convolution", "convolution_backward"]
-    report = CPU.check(nn.Conv2d(16, 16, 5, padding=2, groups=16), torch.randn(2, 16, 7, 7), tolerance=1e-4)
-    assert [call.op.split(".")[1] for call in report.library_calls] == ["convolution"]
