@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import associative_scan
 
 import refcompiler
 from refcompiler.torch_internals import dynamo
@@ -29,10 +30,12 @@ FUNCTIONS = [
     "graph_capture_wrappers.PropagateUnbackedSymInts",
     "partitioners.get_default_op_list",
     "traceback.set_stack_trace",
+    "utils._maybe_fake_tracing",
 ]
 VALUES = [
     *["compiler._is_compiling_flag"] * IS_TORCH_2_11,
     "dropout.default.py_kernels",
+    "higher_order.associative_scan",
     "node._side_effectful_functions",
     "pgo._CODE_STATE",
 ]
@@ -43,7 +46,7 @@ Patch = collections.namedtuple("Patch", "owner attribute usual")
 def training_step(x):
     y = F.dropout(torch.compiler.nested_compile_region(lambda x: x.sin())(x))
     torch._dynamo.graph_break()
-    return y + 1
+    return associative_scan(lambda a, b: a + b, y, 0, combine_mode="generic")
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +75,7 @@ def watched():
         return patch_object(owner, attribute, replacement)
 
     torch.compiler.reset()
+    assert torch.ops.higher_order.associative_scan  # the namespace has it as an attribute only once it has been asked
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(mock.patch, "object", spy)
         refcompiler.explain(training_step)(torch.ones(3, requires_grad=True))
