@@ -88,7 +88,7 @@ def _find_split(indices: Shape, loops: list[_Axis], splits_folded: bool) -> tupl
     return None
 
 
-def _speed(loop: _Axis, accesses: Shape, hints: Mapping[Symbol, int]) -> float:
+def _speed(loop: _Axis, accesses: Shape, hints: Mapping[Symbol, int], in_order: bool) -> float:
     """The axis's stride in the most important access that it moves."""
     for access in accesses:
         terms = ix.linear(access)[0]
@@ -98,7 +98,8 @@ def _speed(loop: _Axis, accesses: Shape, hints: Mapping[Symbol, int]) -> float:
         if direct:
             return min(abs(ix.estimate(coefficient, hints)) for coefficient in direct)
     # Vectors are best run along a long sum that touches no memory, such as one over a broadcast.
-    return 0 if loop.role == _FOLDED and ix.estimate(loop.extent, hints) >= _LONG_SUM else float("inf")
+    is_long_sum = loop.role == _FOLDED and not in_order and ix.estimate(loop.extent, hints) >= _LONG_SUM
+    return 0 if is_long_sum else float("inf")
 
 
 def _can_merge(slow: _Axis, fast: _Axis, indices: Shape) -> bool:
@@ -136,7 +137,7 @@ def _arrange(
         change = {slow.symbol: ix.add(ix.mul(slow.symbol, factor), fast)}
         indices, old = (tuple(ix.substitute(x, change, tuple(extents)) for x in xs) for xs in (indices, old))
 
-    speed = {loop.symbol: _speed(loop, indices[:ranked], dict(hints)) for loop in loops}
+    speed = {loop.symbol: _speed(loop, indices[:ranked], dict(hints), in_order) for loop in loops}
     loops = [loop for loop in loops if loop.extent != 1]
     loops.sort(key=lambda loop: (loop.role, 0 if loop.role and in_order else -speed[loop.symbol]))
     merged: list[_Axis] = []

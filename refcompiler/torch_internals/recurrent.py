@@ -38,7 +38,7 @@ class _Network(TorchInGraphFunctionVariable):
 def _why_eager(x: torch.Tensor, is_packed: bool) -> str | None:
     if is_packed:
         return "a recurrent network on packed sequences runs in eager mode"
-    if x.is_cuda and torch.backends.cudnn.is_available() and torch.backends.cudnn.enabled:
+    if torch.backends.cudnn.is_acceptable(x):
         return "a recurrent network is left to cuDNN, which runs all its steps in one call"
     if any_autocast_enabled():
         return "a recurrent network under autocast runs in eager mode, where the library chooses its dtypes"

@@ -200,7 +200,7 @@ def test_verify_names_the_pass_that_is_wrong(one_target, monkeypatch, name, plan
 def test_the_verifier_rejects_a_variable_that_has_left_its_loop(one_target):
     function = functions(one_target.explain(causal)(*map(one_target.copy, heads())))[-1]
     verify_function(function, "hoist")
-    (loop,) = loops_with_products(function)
+    *_, loop = loops_with_products(function)
     scores = next(s.var for s in loop.body if isinstance(s, tl.Dot))
 
     def leak(body):

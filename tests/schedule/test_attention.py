@@ -206,6 +206,15 @@ def test_the_weights_may_be_returned_too(one_target):
     one_target.check(fn, *heads(), tolerance=CLOSE)
 
 
+def test_a_narrow_layer_before_it_does_not_break_the_chain():
+    def fn(x, weight):
+        q, k, v = (x.flatten(0, 1) @ weight / 8).view(2, 300, 3, 32).unbind(2)
+        return (q @ k.mT).softmax(-1) @ v
+
+    report = CPU.check(fn, leaf(2, 300, 32), leaf(32, 96), tolerance=1e-4)
+    assert max(kernel.bytes_written for kernel in report.kernels) < 4 * 2 * 300 * 300
+
+
 def test_what_only_looks_like_attention():
     def fn(q, k, v):
         scores = q @ k.mT / 8

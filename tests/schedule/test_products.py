@@ -1,5 +1,7 @@
 """Generated matrix products and convolutions on the CPU."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,8 @@ from torch import nn
 from refcompiler.backends import cpu
 from refcompiler.backends.device import ProductShape
 from refcompiler.ir.program import Extern
+from refcompiler.lower.convolutions import FilterGradient
+from refcompiler.schedule.costs import Estimator
 from tests.harness import CPU, leaf
 
 pytestmark = pytest.mark.skipif(
@@ -95,7 +99,12 @@ def test_a_convolutional_network_trains_channels_last():
 
 
 @pytest.mark.parametrize("stored", ["dense", "transposed", "sliced"])
-def test_filters_are_not_copied_for_their_own_gradient(stored):
+def test_filters_are_not_copied_for_the_librarys_gradient_of_them(stored, monkeypatch):
+    def leaves_gradients(estimator, part):
+        return 0 if isinstance(part, FilterGradient) else math.inf
+
+    monkeypatch.setattr(Estimator, "library", leaves_gradients)
+
     def fn(x, weight):
         weight = {"dense": weight[:64], "transposed": weight.mT, "sliced": weight[:, :, 1:]}[stored]
         return F.conv2d(x, weight, padding=1)

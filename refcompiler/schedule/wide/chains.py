@@ -13,7 +13,7 @@ again costs less than storing it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,10 +49,10 @@ class _Wide(NamedTuple):
 
 
 def keep_rows_together(program: pg.Program, targets: Targets) -> tuple[pg.Program, Pins]:
-    chains = _Chains(program, targets)
-    for step in program.steps:
-        chains.trace(step)
-    chains.seeds |= chains.seeds_of_reductions()
+    chains = _Chains(program, targets, ())
+    # A plain layer counts as wide only if reductions alone read it. Otherwise it would hide the chains that it feeds.
+    if layers := chains.plain_layers() - chains.seeds:
+        chains = _Chains(program, targets, layers)
     if not chains.seeds:
         return program, Pins()
     for step in program.steps:
@@ -78,8 +78,9 @@ def _sources_first(
 
 
 class _Chains(Editor):
-    def __init__(self, program: pg.Program, targets: Targets) -> None:
+    def __init__(self, program: pg.Program, targets: Targets, not_wide: Container[pg.Product]) -> None:
         super().__init__(program)
+        self.not_wide = not_wide
         self.targets, self.wide = targets, dict[ex.Value, _Wide]()
         self.readers: dict[pg.Step, _Wide] = {}  # the reductions and products that sum a wide matrix down
         self.along_rows: set[pg.Step] = set()  # the reductions of each row of one
@@ -92,6 +93,9 @@ class _Chains(Editor):
         self.unstored: set[ex.Value] = set()
         self.not_positional: set[tuple[ex.Value, int]] = set()  # each with the area that it was measured against
         self.open: set[ex.Value] = set()  # the wide values whose sources are still as they were
+        for step in program.steps:
+            self.trace(step)
+        self.seeds |= self.seeds_of_reductions()
 
     def _panel(self, step: pg.Product, row: int, narrow: Index, is_reduced: bool = False) -> int | None:
         """What the device says to a product by rows, which run along that dimension of its output."""
@@ -178,12 +182,16 @@ class _Chains(Editor):
                 self.seeds |= wide.seeds
         elif (
             isinstance(step, pg.Product)
+            and step not in self.not_wide
             and step.output.dtype.is_floating_point
             and self._panel(step, rank - 2, *step.reduced) is not None
         ):
             self.wide[step.output] = _Wide(frozenset({rank - 2}), rank - 1, frozenset({step}))
         if step.writes[0] in self.wide:
             self.open.add(step.writes[0])
+
+    def plain_layers(self) -> set[pg.Product]:
+        return {seed for wide in self.wide.values() for seed in wide.seeds if not self._is_lopsided(seed)}
 
     def _is_lopsided(self, seed: pg.Product) -> bool:
         """Without a batch, two products in a row are otherwise just two layers of a network."""

@@ -111,8 +111,8 @@ def _is_reproducible(cut: Cut) -> bool:
 
 
 def _pays(cut: Cut, limits: Capabilities) -> bool:
-    if cut.region.has_images:
-        return cut.pass_count == 1
+    if cut.region.has_images:  # they grow no faster than the input does, so only their present size counts
+        return cut.pass_count == 1 and cut.region.size >= limits.smallest_wide_matrix
     depth = sum(cut.program.typical(cut.accesses[seed].extents[-1]) for seed in cut.region.seeds if is_matmul(seed))
     if_stored = depth + _COST_TO_STORE + cut.pass_count * _COST_TO_READ
     is_too_large = cut.region.size >= _TOO_LARGE * limits.smallest_wide_matrix

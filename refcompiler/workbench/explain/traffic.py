@@ -41,7 +41,8 @@ def _kept(kernel: Kernel, tiles: Sequence[Step]) -> list[tuple[Phase, float]]:
 
 def _repeats(kernel: Kernel, tiles: Sequence[Step]) -> dict[Dot, int]:
     """How often each Dot is computed. Each loop along a wide axis computes the scores again."""
-    sources = [s.source for step in tiles[-1:] for s in tl.walk(step.function.body) if isinstance(s, tl.Dot)]
+    whole = [step for step in tiles if step.name != "unswitch"]  # its two loops share out the blocks of one
+    sources = [s.source for step in whole[-1:] for s in tl.walk(step.function.body) if isinstance(s, tl.Dot)]
     return {dot: max(sources.count(number), 1) for number, dot in enumerate(kernel.dots)}
 
 
