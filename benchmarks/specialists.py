@@ -69,7 +69,9 @@ def over_library(workload: Workload, ours: Function, theirs: Function, budget: f
 def run(workload: Workload, contenders: Sequence[Contender], peer: Peer | None, budget: float, rate: float) -> Row:
     torch.compiler.reset()
     ours = CONTENDERS[OURS].compile(workload.function)
-    contenders = [replace(each, compile=lambda _: ours) if each.name == OURS else each for each in contenders]
+    # Under Inductor a recurrent module is a graph break, and runs in eager mode.
+    compilers = {OURS: lambda _: ours, "inductor": torch.compile}
+    contenders = [replace(each, compile=compilers.get(each.name, each.compile)) for each in contenders]
     row = Row(measure(workload, contenders, budget), count_flops(workload) / rate or None)
     if row.seconds(OURS):
         with workload.grad_mode():

@@ -11,7 +11,7 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import kernel as kn
 from refcompiler.ir import program as pg
-from refcompiler.ir.bounds import SizeCheck, needs_of
+from refcompiler.ir.bounds import Need, SizeCheck, needs_of
 from refcompiler.ir.errors import CompileError, OperandError
 from refcompiler.ir.ops import DTYPES, FLOAT8S, HALVES, OPS, compute_dtype
 
@@ -71,10 +71,13 @@ def _step_problems(step: pg.Step, program: pg.Program) -> Iterator[str]:
         yield f"it computes {found} where {wanted} is needed"
 
 
-def verify_program(program: pg.Program, stage: str = "lower") -> None:
-    """Accesses are proved in range after lowering. Scheduling only moves them, and composes their indices."""
+def verify_program(program: pg.Program, stage: str = "lower", outside: Iterable[Need] = ()) -> None:
+    """Accesses are proved in range after lowering. Scheduling only moves them, and composes their indices.
+
+    A body may rely on the checks that were made `outside` it.
+    """
     known = {*program.inputs, *(value for value in program.strides if value.name in program.constants)}
-    checked = set()
+    checked = set(outside)
     for step in program.steps:
         problems = list(_step_problems(step, program))
         problems += [f"{x} is used before it is defined" for x in (*step.reads, *step.symbols) if x not in known]
@@ -92,7 +95,7 @@ def verify_program(program: pg.Program, stage: str = "lower") -> None:
         if isinstance(step, pg.Extern):
             _require_one_dtype(step)
             for body in step.bodies:
-                verify_program(body, stage)
+                verify_program(body, stage, checked)
     names = Counter(x.name for x in known if x is not None)
     if twice := [name for name, count in names.items() if count > 1]:
         raise CompileError(f"the IR is invalid after stage '{stage}': two values are named {twice[0]}")

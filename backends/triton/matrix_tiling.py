@@ -70,8 +70,13 @@ def tile_chain(kernel: Kernel, target: Target) -> GpuConfig:
             registers += power_of_two(columns) * (1 if is_half else 1.5) if columns in held else 0
             registers += power_of_two(depth) * (0.5 if is_half else 2) if depth in held else 0
             in_halves &= is_half
-    candidates = _chain_candidates(registers, in_halves and max(held) <= 128)
-    return replace(_config(kernel, target, candidates, inner), unswitches=True, merges_scales=in_halves)
+    is_light = in_halves and max(held) <= 128
+    candidates = _chain_candidates(registers, is_light)
+    if type(kernel.rows) is int:  # as few as in decoding
+        most = max(power_of_two(kernel.rows), SMALLEST_BLOCK)
+        candidates = [{**each, "YBLOCK": min(each["YBLOCK"], most)} for each in candidates]
+    unswitches = is_light and registers <= TUNING.most_unswitched_registers
+    return replace(_config(kernel, target, candidates, inner), unswitches=unswitches, merges_scales=in_halves)
 
 
 def _chain_candidates(registers: float, is_light: bool) -> list[Config]:

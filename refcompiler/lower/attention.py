@@ -29,6 +29,7 @@ from refcompiler.ir.array import (
     sqrt,
     where,
 )
+from refcompiler.ir.expr import unwidened
 from refcompiler.ir.index import Index
 from refcompiler.ir.ops import compute_dtype
 from refcompiler.lower.block_masks import kept_scores
@@ -84,7 +85,8 @@ class _Heads:
         shape = (*x.shape[:2], count, *replaced(x.shape, keys, size)[2:])
         batch, head, piece, *rest = pg.own_indices(shape)
         at = replaced([batch, head, *rest], keys, ix.add(ix.mul(piece, size), rest[keys - 2]))
-        return guarded(in_range(shape, at[keys], x.shape[keys]), x.reindex(shape, at), fill)
+        narrow = Array(x.shape, unwidened(x.expr))  # so that matrix units still see halves
+        return guarded(in_range(shape, at[keys], x.shape[keys]), narrow.reindex(shape, at), fill).to(x.dtype)
 
     def scores(self) -> Array:
         if self.pieces is None:

@@ -49,13 +49,25 @@ def unroll_windows(program: pg.Program) -> pg.Program:
     return replace(program, steps=tuple(steps))
 
 
-def _only_term(step: pg.Reduce) -> ex.Expr | None:
+def _without_a_loop(step: pg.Reduce, body: ex.Expr) -> ex.Expr | None:
+    """A sum of one-hot terms and of terms that are the same in every iteration, as label smoothing gives."""
+    if step.combiner.name != "sum" or len(step.reduced) != 1 or not ix.proves_le(1, step.reduced[0]):
+        return None
+    if isinstance(body, ex.Op) and body.name == "add" and body.dtype in (torch.float32, torch.float64):
+        axis, count = ix.axis(len(step.outputs[0].shape)), ex.cast(ex.index_value(*step.reduced), body.dtype)
+        same, other = sorted(body.operands, key=lambda side: axis in side.symbols)
+        if axis not in same.symbols and (rest := _without_a_loop(step, other)) is not None:
+            return ex.op("add", ex.op("mul", same, count), rest)
+    return _only_term(step, body)
+
+
+def _only_term(step: pg.Reduce, body: ex.Expr) -> ex.Expr | None:
     """The sum of where(i == chosen, term, 0) over i, if neither `chosen` nor `term` depends on i."""
-    (body, *_), axis = step.body, ix.axis(len(step.outputs[0].shape))
+    axis = ix.axis(len(step.outputs[0].shape))
     casts: list[torch.dtype] = []
     while isinstance(body, ex.Cast):  # 0 stays 0 in any dtype
         body, casts = body.operand, [body.dtype, *casts]
-    if step.combiner.name != "sum" or len(step.reduced) != 1 or not (isinstance(body, ex.Op) and body.name == "where"):
+    if not (isinstance(body, ex.Op) and body.name == "where"):
         return None
     test, term, other = body.operands
     if not (isinstance(test, ex.Op) and test.name == "eq" and other is ex.const(0, other.dtype)):
@@ -64,7 +76,7 @@ def _only_term(step: pg.Reduce) -> ex.Expr | None:
     is_position = chosen.dtype in (torch.int32, torch.int64) and position is ex.index_value(axis, chosen.dtype)
     if not is_position or axis in chosen.symbols | term.symbols:
         return None
-    if not ix.proves_le(1, step.reduced[0]) or (chosen.dtype == torch.int32 and not ix.proves_le(*step.reduced, 2**31)):
+    if chosen.dtype == torch.int32 and not ix.proves_le(*step.reduced, 2**31):
         return None
     term, other = functools.reduce(ex.cast, casts, term), ex.const(0, step.body[0].dtype)
     wide = ex.cast(chosen, torch.int64)
@@ -76,6 +88,6 @@ def collapse_one_hot_sums(program: pg.Program) -> pg.Program:
     """The gradient of a classification loss has one of these, over every class of every row."""
     steps = list(program.steps)
     for position, step in enumerate(steps):
-        if type(step) is pg.Reduce and (term := _only_term(step)) is not None:
+        if type(step) is pg.Reduce and (term := _without_a_loop(step, step.body[0])) is not None:
             steps[position] = pg.Map(step.outputs[0], term, origins=step.origins)
     return replace(program, steps=tuple(steps))

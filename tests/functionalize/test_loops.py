@@ -73,6 +73,14 @@ def test_products_with_weights_leave_the_loop_and_the_rest_is_one_native_call():
         assert len(with_native_loops(graph.plan, graph.executable.devices, graph.executable.launchers)[1]) == 1
 
 
+def test_a_cell_whose_gates_have_a_symbolic_size():
+    def fn(x, h, c, *weights):
+        return torch.lstm(x, [h, c], weights, False, 1, 0.0, True, False, False)
+
+    inputs = [torch.randn(shape) for shape in [(3, 9, 32), (1, 9, 16), (1, 9, 16), (64, 32), (64, 16)]]
+    torch.testing.assert_close(refcompiler.compile(fn, dynamic=True, fullgraph=True)(*inputs), fn(*inputs))
+
+
 def test_the_kernels_do_not_follow_the_length():
     counts = {len(refcompiler.explain(cell, dynamic=False)(*for_a_cell(steps)).kernels) for steps in (17, 40)}
     assert len(counts) == 1

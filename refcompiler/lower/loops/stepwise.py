@@ -19,7 +19,9 @@ from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
 from refcompiler.ir.array import Array, as_array
+from refcompiler.ir.bounds import needs_of
 from refcompiler.ir.loops import POSITION, SIZE, Window, loop_over
+from refcompiler.lower import safety
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.loops.body import Body, copied, new_value
 from refcompiler.lower.loops.over_time import OverTime, can_leave, is_product, summed_products
@@ -158,6 +160,10 @@ class _Loop:
         b, body = self.b, self.body
         last = {carry.result: self._carry(carry.before, carry.initial, Array.of(carry.after)) for carry in body.carries}
         steps = (*self.first_steps, *body.steps, *self.last_steps)
+        # Sizes that are the same in every step are checked once, before the loop.
+        bound = {symbol for step in steps for symbol in step.binds}
+        needs = {need for step in steps for need in needs_of(step)}
+        safety.require(b, {need for need in needs if bound.isdisjoint(pg.symbols_in(tuple(need)))}, [])
         made = {*self.operands, *(x for step in steps for x in (*step.writes, *step.binds))}
         taken = dict.fromkeys(value for step in steps for value in step.reads if value not in made)
         values = [value for value in (*taken, *made) if value in b.strides]
