@@ -84,7 +84,7 @@ class Tuning:
     )
     # The most registers that a row may take, for the second of those tiles and each later one to build with no spill.
     # A step is light with halves and heads of up to 128.
-    light_chain_registers: tuple[int, ...] = (128, 400, 512, 800)
+    light_chain_registers: tuple[int, ...] = (112, 400, 512, 800)
     chain_registers: tuple[int, ...] = (0, 128, 512, 800)
     # A second copy of a light loop, for the blocks that need no mask, spills if a row takes more registers than this.
     most_unswitched_registers: int = 256

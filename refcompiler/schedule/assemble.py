@@ -66,12 +66,14 @@ class _Assembler:
             )
             waits = finishes_late or not self.group.same_iteration(dependency)
             earliest = max(earliest, self.phase[dependency.earlier] + bool(waits))
-        if isinstance(nest.step, pg.Scan):
-            opposite = (phase for phase, back in self.runs_back.items() if back != nest.step.reverse)
+        is_ordered = isinstance(nest.step, pg.Scan | pg.LastState)
+        runs_back = isinstance(nest.step, pg.Scan) and nest.step.reverse
+        if is_ordered:
+            opposite = (phase for phase, back in self.runs_back.items() if back != runs_back)
             earliest = max(earliest, max(opposite, default=-1) + 1)
         self.phase[nest] = self._phase_with(self.group.inner_extents[nest], earliest)
-        if isinstance(nest.step, pg.Scan) and nest.folded:
-            self.runs_back[self.phase[nest]] = nest.step.reverse
+        if is_ordered and nest.folded:
+            self.runs_back[self.phase[nest]] = runs_back
 
     def _phase_with(self, inner: Shape, earliest: int) -> int:
         for phase in range(earliest, len(self.inner)):

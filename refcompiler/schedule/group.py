@@ -276,7 +276,7 @@ class Group:
         scans = any(isinstance(nest.step, pg.Scan) for nest in self.members)
         if scans and (len(looped) < len(self.members) or any(isinstance(nest.step, pg.Reduce) for nest in looped)):
             yield "a scan cannot be recomputed in a later phase"
-        if len({nest.step.reverse for nest in self.members if isinstance(nest.step, pg.Scan)}) > 1:
+        if len({isinstance(nest.step, pg.Scan) and nest.step.reverse for nest in self._ordered}) > 1:
             yield "they scan in opposite directions"
         for dependency in self.dependencies:
             if dependency.value is None:

@@ -81,6 +81,18 @@ def test_a_cell_whose_gates_have_a_symbolic_size():
     torch.testing.assert_close(refcompiler.compile(fn, dynamic=True, fullgraph=True)(*inputs), fn(*inputs))
 
 
+def test_a_last_state_beside_a_scan_that_runs_backwards():
+    def fn(x, weight):
+        last = kept = torch.zeros_like(weight)
+        for t in range(20, 0, -1):
+            step = x[:, t]
+            last, kept = step + last * 0.4, (kept + weight * step.tanh()).sin()
+        return last, kept
+
+    CPU.check(fn, torch.randn(5, 21, 17), leaf(5, 17), tolerance=1e-4)
+    assert refcompiler.verify(fn)(torch.randn(5, 21, 17), leaf(5, 17)).ok
+
+
 def test_the_kernels_do_not_follow_the_length():
     counts = {len(refcompiler.explain(cell, dynamic=False)(*for_a_cell(steps)).kernels) for steps in (17, 40)}
     assert len(counts) == 1

@@ -10,6 +10,7 @@ stepwise.py      any other: products with weights leave, and the rest runs step 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,6 +54,10 @@ def lower_loop(b: Builder, lower_graph: LowerGraph, node: fx.Node, arguments: Se
     body = body.tidied(b, steps)
     b.origin = origin
     arrays = (scans and as_scans(b, body)) or step_by_step(b, body)
+    # A step that has left the body belongs to the loop's node, since the graph has none of the body's.
+    b.steps[mark:] = [
+        x if x.origins[-1:] == (origin,) else replace(x, origins=(*x.origins, origin)) for x in b.steps[mark:]
+    ]
     made = {value for step in b.steps[mark:] for value in step.writes}
     results = [_as_traced(b, arrays[k], like, made) if k in arrays else None for k, like in enumerate(traced)]
     safety.require(b, {need for step in b.steps[mark:] for need in needs_of(step)}, [])
