@@ -10,6 +10,11 @@ from benchmarks.timing import measure
 peak_bytes = measure.peak_bytes
 
 
+def _owns_memory(tensor: torch.Tensor) -> bool:
+    """Tracing leaves wrappers behind, of functionalization and of `vmap`."""
+    return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
 def held_bytes() -> int:
     """The size of every storage that a Python object holds, with a tensor or, as our workspace is, without one."""
     gc.collect()
@@ -17,7 +22,7 @@ def held_bytes() -> int:
     tensors = [each for each in objects if type(each) in (torch.Tensor, torch.nn.Parameter)]
     storages = [each for each in objects if type(each) is torch.UntypedStorage and each.device.type != "meta"]
     for tensor in tensors:
-        if tensor.layout == torch.strided and not tensor.is_meta and not torch._is_functional_tensor(tensor):
+        if tensor.layout == torch.strided and not tensor.is_meta and _owns_memory(tensor):
             storages.append(tensor.untyped_storage())
     sizes = {}
     for storage in storages:

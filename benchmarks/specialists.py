@@ -69,9 +69,10 @@ def over_library(workload: Workload, ours: Function, theirs: Function, budget: f
 def run(workload: Workload, contenders: Sequence[Contender], peer: Peer | None, budget: float, rate: float) -> Row:
     torch.compiler.reset()
     ours = CONTENDERS[OURS].compile(workload.function)
-    # Under Inductor a recurrent module is a graph break, and runs in eager mode.
-    compilers = {OURS: lambda _: ours, "inductor": torch.compile}
-    contenders = [replace(each, compile=compilers.get(each.name, each.compile)) for each in contenders]
+    contenders = [replace(each, compile=lambda _: ours) if each.name == OURS else each for each in contenders]
+    modules = workload.function.modules() if isinstance(workload.function, torch.nn.Module) else ()
+    if any(isinstance(module, torch.nn.RNNBase) for module in modules):  # Inductor leaves those to eager mode
+        contenders = [each for each in contenders if each.name != "inductor"]
     row = Row(measure(workload, contenders, budget), count_flops(workload) / rate or None)
     if row.seconds(OURS):
         with workload.grad_mode():
@@ -95,7 +96,7 @@ def main(name: str, description: str, programs: Mapping[str, Program], peers: Ma
             workload = program(CPU) if args.seed is None else program.build(OtherSizes(program, f"{key} {args.seed}"))
             rows[key] = row = run(workload, contenders, peers.get(key), args.budget, rate)
             print(key, *(f"{each} {outcome(x)}" for each, x in row.measurements.items()), sep=", ", file=sys.stderr)
-    columns = [Column(x.name, lambda row, x=x: row.measurements[x.name], outcome) for x in contenders]
+    columns = [Column(x.name, lambda row, x=x: row.measurements.get(x.name), outcome) for x in contenders]
     columns += [
         Column("vs the better", lambda row: row.gain("eager", "inductor")),
         Column("vs the library", lambda row: row.over_library),
