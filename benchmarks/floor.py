@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -50,18 +51,16 @@ def count_flops(workload: Workload) -> int:
     """Those of matrix products, convolutions and attention."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    def function(*inputs: Any) -> Any:
-        # The counter follows gradients through modules, and cannot follow that of a leaf.
-        return workload.function(*(x.clone() if getattr(x, "requires_grad", False) else x for x in inputs))
-
     formulas = {
         torch.ops.aten.convolution_backward: _convolution_backward,
         torch.ops.aten._grouped_mm: _grouped_product,
     }
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    # It would follow gradients through modules, to count for each, and cannot follow that of a leaf.
+    counter.mod_tracker = mock.MagicMock(parents={"Global"})
     # The counter has no formula for the CPU's fused attention.
     with workload.grad_mode(), sdpa_kernel(SDPBackend.MATH), counter:
-        workload.step(function)()
+        workload.step(workload.function)()
     return counter.get_total_flops()
 
 

@@ -22,13 +22,18 @@ from refcompiler.backends.cuda import CUDA, ROCM
 from refcompiler.backends.triton.spec import ALIGNMENT, LaunchSpec, evaluate
 from tools import amd, cubins, workloads
 
-_ONE_WARP_OF_HALVES = 32 * 8
+_ONE_WARP_OF_HALVES, _MANY_LOADS = 32 * 8, 32
+
+
+def is_a_recurrence(text: str) -> bool:
+    """Each of its threads takes one row through all the steps. It may spill, or else each step would be a launch."""
+    return "recurrence_0_before" in text
 
 
 def is_contiguous_pointwise(text: str) -> bool:
     """Whether it reads some buffer straight through, for lengths that leave no excuse for a narrow load.
 
-    One whose vectors were narrowed on purpose, for another access's sake, does not count.
+    One whose vectors were narrowed on purpose, for another access's sake or for its many loads, does not count.
     """
     spec = LaunchSpec.from_text(text)
     loads = re.findall(r"tl\.load\((\w+) \+ (?:x|\((\d+)\*y \+ x\)), (?:x_)?mask\)", text)
@@ -36,7 +41,7 @@ def is_contiguous_pointwise(text: str) -> bool:
     is_pointwise = spec.main.held == 1 and not spec.main.loops and "BBLOCK" not in spec.main.grid
     if not is_pointwise or "tl.multiple_of" in text or all(spec.arguments[name] in ("*i8", "*u8") for name in streamed):
         return False
-    if any(hint % ALIGNMENT for hint in spec.hints.values()):
+    if is_a_recurrence(text) or text.count("tl.load(") > _MANY_LOADS or any(x % ALIGNMENT for x in spec.hints.values()):
         return False
     length = evaluate(spec.main.grid["XBLOCK"], spec.hints)
     return (
@@ -52,7 +57,7 @@ def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
         built = [cubins.build(text, arch, entry) for entry in entries for arch in cubins.ARCHITECTURES]
     except Exception as error:  # Triton raises many kinds, and one kernel must not end the survey
         return [], [f"does not build: {error!r}"]
-    problems = [problem for cubin in built for problem in cubin.problems]
+    problems = [x for cubin in built for x in cubin.problems if not ("spills" in x and is_a_recurrence(text))]
     for cubin in built if "tl.dot(" in text else ():
         problems += [f"no matrix instruction on sm_{cubin.architecture}"] * (not cubin.uses_matrix_units)
         problems += [f"no pipelined load on sm_{cubin.architecture}"] * (not cubin.pipelines_loads)
