@@ -11,7 +11,7 @@ from typing import Literal
 from benchmarks.accuracy import Reference, Verdict
 from benchmarks.contenders import Contender
 from benchmarks.memory import held_bytes, peak_bytes
-from benchmarks.timing import device_seconds, interleave, seconds_per_call
+from benchmarks.timing import interleave, kernel_seconds, seconds_per_call
 from benchmarks.workload import Function, Workload
 
 
@@ -25,6 +25,7 @@ class Measurement:
     first_call: float | None = None
     peak_bytes: int | None = None
     device_seconds: float | None = None  # for how much of a step an accelerator is busy
+    kernel_seconds: dict[str, float] = field(default_factory=dict)  # that time, by kernel
     samples: list[float] = field(default_factory=list)
 
     @property
@@ -95,7 +96,8 @@ def measure(
     with workload.grad_mode(), alone():
         samples, errors = interleave(steps, workload.device, budget * len(steps))
         for name in samples if workload.device.type != "cpu" else ():
-            measurements[name].device_seconds = device_seconds(steps[name], workload.device)
+            kernels = measurements[name].kernel_seconds = kernel_seconds(steps[name], workload.device)
+            measurements[name].device_seconds = sum(kernels.values())
     for name, error in errors.items():
         measurements[name].record_crash(error)
     for name, taken in samples.items():

@@ -1,6 +1,7 @@
 """Times steps with the code behind `refcompiler.compare`, and by the accelerator's own clock."""
 
 import importlib.util
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
 
@@ -24,10 +25,13 @@ measure = load_alone("measure")
 interleave, orders, seconds_per_call = measure.interleave, measure.orders, measure.seconds_per_call
 
 
-def device_seconds(step: Step, device: torch.device) -> float:
-    """The time that an accelerator spends in a step's kernels and copies, by the profiler. The rest is the host's."""
+def kernel_seconds(step: Step, device: torch.device) -> dict[str, float]:
+    """The time that an accelerator spends in each of a step's kernels and copies, by name, the longest first."""
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]) as profile:
         seconds_per_call(step, device, PROFILED_STEPS)
     events = profile.profiler.kineto_results.events()
     on_device = [each for each in events if each.device_type().name != "CPU" and not each.is_user_annotation()]
-    return sum(each.duration_ns() for each in on_device) / 1e9 / PROFILED_STEPS
+    nanoseconds = Counter[str]()
+    for each in on_device:
+        nanoseconds[each.name()] += each.duration_ns()
+    return {name: total / 1e9 / PROFILED_STEPS for name, total in nanoseconds.most_common()}
