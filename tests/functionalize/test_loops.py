@@ -99,9 +99,13 @@ def test_the_kernels_do_not_follow_the_length():
 
 
 def test_a_scan_takes_any_length_with_one_compile(one_target):
+    def as_a_python_loop(*args):  # PyTorch 2.11's own scan passes no gradient through a carry that starts with none
+        outputs = cell(*args).transpose(0, 1).contiguous()
+        return outputs[-1].clone(), outputs
+
     compiled = Counted(one_target, scanned_cell, dynamic=True, fullgraph=True)
     for steps in 5, 9:
-        compiled.check(*for_a_cell(steps), tolerance=1e-4)
+        compiled.check(*for_a_cell(steps), eager=as_a_python_loop, tolerance=1e-4)
     assert compiled.graphs == ["forward", "backward"]
 
 
