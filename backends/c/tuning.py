@@ -120,7 +120,7 @@ class Tuning:
     # Or so many stay in the first, where each is a cache line of the left operand too.
     window_slice_across: int = 192
     # Up to so many terms, a thread works out where they lie only once.
-    longest_table: int = 1 << 13
+    longest_table: int = 1 << 16
     # A task has about so many sums, and so many columns at most.
     window_sums: int = 6144
     window_columns: int = 128

@@ -45,6 +45,20 @@ def has_windows(kernel: kn.Kernel, panel: int) -> bool:
     return has_vectors and None in (ix.stride_of(x.at[0], depth) for x in (left, right))
 
 
+def _place_in_table(distance: Index, term: Symbol, depth: Index) -> Index:
+    """Where a term goes, so that neighbours in the left operand's memory come one after another.
+
+    K may run over the taps of each channel, where memory has the channels of each tap. Coming back to a cache line
+    after all the other taps would miss it, if the pixels lie a power of two apart.
+    """
+    for atom, factor in ix.linear(distance)[0].items():
+        if factor == 1 and isinstance(atom, ix.FloorDiv):
+            numerator, taps = ix.operands(atom)
+            if numerator == term and (channels := ix.exact_div(depth, taps)) is not None:
+                return ix.add(ix.mul(ix.mod(term, taps), channels), atom)
+    return term
+
+
 def _longest_slice(kernel: kn.Kernel) -> int:
     """Where rows are neighbours, each term is a cache line of its own, which the next tile wants too."""
     (dot,) = kernel.dots
@@ -128,5 +142,6 @@ class MultiplyWindows(Routine):
         k = self.dot.axis.symbol
         loop = parent.child([k], conditional=True)
         left, right = (w.index(distance, loop) for distance in distances)
-        loop.lines.append(f"table[{k} - {first}] = (struct term){{4 * ({left}), 4 * ({right})}};")
+        place = w.index(_place_in_table(distances[0], k, self.dot.axis.extent) if self.is_whole else k, loop)
+        loop.lines.append(f"table[{place} - {first}] = (struct term){{4 * ({left}), 4 * ({right})}};")
         loop.close(f"for (i64 {k} = {first}; {k} < {end}; {k}++)")

@@ -167,6 +167,22 @@ class _Fuser:
                     sibling = self.nests.get(reader)
                     if sibling and ix.mul(*sibling.extents) == ix.mul(*nest.extents):
                         yield from (((nest, address), (sibling, at)) for read, at in sibling.reads if read is value)
+        if type(nest.step) is pg.Reduce:
+            yield from self._twin_links(nest)
+
+    def _twin_links(self, nest: Nest) -> Iterator[tuple[tuple[Nest, Index], tuple[Nest, Index]]]:
+        """Reductions over the same loops, with a read in common, match axis for axis.
+
+        No address need tell their iterations apart, as none does where windows overlap.
+        """
+        position = ix.flatten(pg.own_indices(nest.extents), ix.dense_strides(nest.extents))
+        folded = ix.axes(nest.folded, len(nest.extents) - nest.folded)
+        for value, address in nest.reads:
+            if ix.symbols(address).issuperset(folded):
+                for reader in self.readers[self.program.root(value)][-1:]:
+                    twin = self.nests.get(reader) if type(reader) is pg.Reduce else None
+                    if twin and (twin.extents, twin.folded) == (nest.extents, nest.folded):
+                        yield from (((nest, position), (twin, position)) for x in twin.reads if x == (value, address))
 
     def _advanced(self, units: list[_Unit], limit: float) -> dict[_Unit, float]:
         """Positions before the limit for those of some units that could run so soon, and whose results are small."""

@@ -58,6 +58,11 @@ def test_each_kind_with_its_gradients(always_generated, op, image, filters, sett
         assert not gradients(fn, x, weight, whole(op(x, weight, **settings).shape[1])).library_calls
 
 
+def test_a_channels_last_image_that_is_read_where_it_lies(always_generated):
+    image = whole(2, 40, 13, 15).contiguous(memory_format=torch.channels_last)
+    assert not gradients(lambda x, w: F.conv2d(x, w, stride=2, groups=2), image, whole(32, 20, 3, 2)).library_calls
+
+
 def test_what_follows_is_part_of_the_products_kernel():
     report = CPU.check(lambda x, w: F.conv2d(x, w).relu() * 2, whole(2, 3, 30, 34), whole(12, 3, 3, 3))
     assert len(report.kernels) == 1 and not report.library_calls

@@ -34,6 +34,12 @@ def test_a_causal_filter_over_tokens_fuses_with_its_activation(dtype, tolerance)
     CPU.check(lambda x, w: fn(x.mT, w), leaf(2, 33, 24, dtype=torch.float64), leaf(24, 1, 4, dtype=torch.float64))
 
 
+def test_the_taps_of_a_large_filters_gradient_take_one_pass():
+    image = torch.randn(2, 19, 30, 30).contiguous(memory_format=torch.channels_last)
+    report = CPU.check(nn.Conv2d(19, 19, 7, groups=19, bias=False), image, tolerance=2e-4)
+    assert len(report.graphs[-1].plan.kernels) == 2
+
+
 def test_symbolic_sizes():
     def fn(x, filters):
         return F.conv2d(x, filters, None, 2, 1, 1, 16)
