@@ -13,7 +13,6 @@ from refcompiler.backends.c import (
     gemv,
     launch,
     library,
-    library_wins,
     pairs,
     ragged,
     rounding,
@@ -42,7 +41,6 @@ from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.expr import Expr
 from refcompiler.ir.index import Shape, Symbol
 from refcompiler.ir.kernel import Kernel
-from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES, FLOAT8S
 from refcompiler.ir.tile.config import Choose, take_defaults
 
@@ -108,9 +106,6 @@ class Cpu(Device):
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         # oneDNN converts any other image to a blocked layout and back, on every call.
         return torch.backends.mkldnn.is_available() and dtype in (torch.float32, torch.bfloat16)
-
-    def library_wins(self, op: str, operands: Sequence[Layout], result: Layout) -> bool:
-        return op in library_wins.TESTS and library_wins.TESTS[op](operands, result)
 
     def speeds(self, dtype: torch.dtype, autotune: bool) -> Speeds | None:
         return speeds.of_kernels(self._machine, dtype)

@@ -16,7 +16,6 @@ from refcompiler.ir.errors import DeviceError
 from refcompiler.ir.expr import Expr
 from refcompiler.ir.index import Index, Shape, Symbol
 from refcompiler.ir.kernel import Kernel
-from refcompiler.ir.layout import Layout
 from refcompiler.ir.ops import DTYPES
 from refcompiler.ir.tile import Step
 from refcompiler.ir.tile.config import Choose, TileConfig, take_defaults
@@ -320,10 +319,6 @@ class Device(abc.ABC):
 
     def prefers_channels_last(self, op: str, dtype: torch.dtype) -> bool:
         """Whether a library op, named by its path under `torch.ops`, is faster on channels-last images."""
-        return False
-
-    def library_wins(self, op: str, operands: Sequence[Layout], result: Layout) -> bool:
-        """Whether an op that has nothing to fuse with is faster as a library call. `result` is its largest."""
         return False
 
     def product_panel(self, shape: ProductShape, dtype: torch.dtype, autotune: bool) -> int | None:

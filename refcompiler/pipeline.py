@@ -45,7 +45,6 @@ from refcompiler.runtime import gate
 from refcompiler.runtime.executable import Executable
 from refcompiler.runtime.link import Compiled, Later, Runnable, link
 from refcompiler.schedule import Schedule, schedule
-from refcompiler.schedule.lone import lone_ops
 from refcompiler.schedule.loop_passes import run_loop_pass
 from refcompiler.schedule.steering import UNSTEERED, Decision, Steering, take_default
 from refcompiler.search import search
@@ -231,14 +230,10 @@ def compile_aten(
     check_size(len(aten.graph.nodes), "lower")
     seconds: dict[str, float] = {}
     declined: dict[Origin, str] = {}
-    while True:  # again whenever ops go to the library, which is faster or has what the device cannot write
+    while True:  # again whenever ops go to the library because the device cannot write their kernel
         with _stage("lower", seconds):
             program, nodes = lower(aten, role, options.target, options, declined)
             verify_program(program)
-        own = set(map(str, options.extensions.lowerings))
-        if lone := {origin: why for origin, why in lone_ops(program, options.target).items() if origin.op not in own}:
-            declined |= lone
-            continue
         versions = [program]
         for function in options.extensions.loop_passes:
             with _stage("pass", seconds):

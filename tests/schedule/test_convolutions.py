@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 import refcompiler
 from refcompiler.schedule.costs import Estimator
-from refcompiler.schedule.lone import REASON
 from tests.harness import CPU, Counted
 from tests.small_matrices import counted_as_wide
 
@@ -101,10 +100,3 @@ def test_symbolic_sizes(always_generated):
         torch._dynamo.mark_dynamic(x, [2, 3])
         torch.testing.assert_close(counted.compiled(x, down, up), fn(x, down, up), rtol=0, atol=0)
     assert len(counted.seen) == 1 and not counted.library_ops
-
-
-def test_a_lone_op_goes_to_a_faster_library_and_says_so():
-    x = whole(2, 32, 48, 48).contiguous(memory_format=torch.channels_last)
-    report = CPU.check(lambda x: F.adaptive_avg_pool2d(x, 5), x)
-    assert [call.reason for call in report.library_calls] == [REASON] and not report.kernels
-    assert not CPU.check(lambda x: F.adaptive_avg_pool2d(x.relu(), 5), x).library_calls
