@@ -60,6 +60,8 @@ def count_flops(workload: Workload) -> int:
     counter.mod_tracker = mock.MagicMock(parents={"Global"})
     # The counter has no formula for the CPU's fused attention.
     with workload.grad_mode(), sdpa_kernel(SDPBackend.MATH), counter:
+        # It refuses `scan`, which then runs uncounted. A floor may be too low, but never too high.
+        counter.mode._handle_higher_order_ops = lambda operator, _, args, kwargs: operator(*args, **kwargs)
         workload.step(workload.function)()
     return counter.get_total_flops()
 
