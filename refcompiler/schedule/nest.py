@@ -89,14 +89,18 @@ def _find_split(indices: Shape, loops: list[_Axis], splits_folded: bool) -> tupl
 
 
 def _speed(loop: _Axis, accesses: Shape, hints: Mapping[Symbol, int], in_order: bool) -> float:
-    """The axis's stride in the most important access that it moves."""
+    """The axis's stride in the most important access that it moves.
+
+    Between equals, the faster is the one along which fewer accesses jump, since a vector must gather each of those.
+    """
+    jumps = sum(ix.stride_of(access, loop.symbol) not in (0, 1, -1) for access in accesses)
     for access in accesses:
         terms = ix.linear(access)[0]
         direct = [
             c for atom, c in terms.items() if not isinstance(atom, ix.Indirect) and loop.symbol in ix.leaves(atom)
         ]
         if direct:
-            return min(abs(ix.estimate(coefficient, hints)) for coefficient in direct)
+            return min(abs(ix.estimate(coefficient, hints)) for coefficient in direct) + jumps / (len(accesses) + 1)
     # Vectors are best run along a long sum that touches no memory, such as one over a broadcast.
     is_long_sum = loop.role == _FOLDED and not in_order and ix.estimate(loop.extent, hints) >= _LONG_SUM
     return 0 if is_long_sum else float("inf")

@@ -27,7 +27,7 @@ from refcompiler.lower.loops.body import Carry, new_value
 from refcompiler.lower.loops.over_time import OverTime
 
 # A row's state should fit in registers, and its update should build quickly.
-_MOST_SCALARS, _MOST_ELEMENTS, _DEEPEST = 32, 500, 100
+_MOST_SCALARS, _MOST_ELEMENTS, _MOST_NODES, _DEEPEST = 32, 500, 1000, 100
 
 
 class _Entangled(Exception):
@@ -129,7 +129,7 @@ class Cycle:
         """What does not depend on the state becomes an input."""
         if node not in self.translated:
             self.depth += 1
-            if self.depth > _DEEPEST:
+            if self.depth > _DEEPEST or len(self.translated) > _MOST_NODES:
                 raise _Entangled
             self.translated[node] = result = self._translate(node)
             self.depth -= 1

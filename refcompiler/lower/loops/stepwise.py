@@ -106,6 +106,7 @@ class _Loop:
         self.window = Window(0, ix.add(body.length, -1), -1) if body.reverse else Window(0)
         self.operands: dict[Any, tuple[Any, Window | None]] = {}
         self.updates: list[tuple[ex.Value, ex.Value | None]] = []
+        self.stacks: dict[object, Array] = {}
         self.first_steps: list[pg.Step] = []
         self.last_steps: list[pg.Step] = []
         self.storage = {new: b.storage.pop(new) for step in body.steps for new in step.writes if new in b.storage}
@@ -134,6 +135,21 @@ class _Loop:
         self.last_steps.append(pg.Map(version, new.expr, origins=(self.origin,)))
 
     def stack(self, value: ex.Value) -> Array:
+        """Copies of one value share a stack, as a slice's gradient does with the operand of the weights' gradient."""
+        key = self._computed_as(value), value.shape, self.b.strides[value]
+        if key not in self.stacks:
+            self.stacks[key] = self._new_stack(value)
+        return self.stacks[key]
+
+    def _computed_as(self, value: ex.Value) -> ex.Expr:
+        step = next((step for step in self.body.steps if value in step.writes), None)
+        if not isinstance(step, pg.Map) or value in self.storage:
+            return Array.of(value).expr
+        source = step.body.value if isinstance(step.body, ex.Load) else None
+        is_copy = source is not None and source.shape == value.shape and step.body is Array.of(source).expr
+        return self._computed_as(source) if source is not None and is_copy else step.body
+
+    def _new_stack(self, value: ex.Value) -> Array:
         whole = self.time.new(value)
         given = self._like(value, self.b.strides[whole][1:])
         self.operands[given] = pg.Ref.whole(whole, self.b.strides[whole]), self.window
