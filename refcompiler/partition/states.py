@@ -44,8 +44,10 @@ def expanded_states(
 
 def _is_a_candidate(loop: fx.Node, targets: Targets) -> bool:
     step = getattr(loop.graph.owning_module, loop.args[0].target)  # type: ignore[union-attr, arg-type]
+    if not loop.args[2] or not loop.users or internals.draws(loop):
+        return False
     largest = max(flat(internals.example(loop)), key=lambda x: internals.typical(x.numel()))
-    if not loop.args[2] or internals.draws(loop) or (device := targets(largest.device)) is None:
+    if (device := targets(largest.device)) is None:
         return False
     size = size_of(loop) * (1 if internals.is_static(largest) else ROOM_TO_GROW)
     return size >= device.capabilities.smallest_wide_matrix and not any(x.target in _COSTLY for x in step.graph.nodes)

@@ -93,6 +93,16 @@ def test_a_last_state_beside_a_scan_that_runs_backwards():
     assert refcompiler.verify(fn)(torch.randn(5, 21, 17), leaf(5, 17)).ok
 
 
+def test_a_loop_of_which_only_the_last_round_counts():
+    def fn(x):
+        for t in range(STEPS):
+            last = x[t].cos()
+            last = last * 0.5 if t < STEPS - 1 else last
+        return last
+
+    CPU.check(fn, leaf(STEPS, 3))
+
+
 def test_the_kernels_do_not_follow_the_length():
     counts = {len(refcompiler.explain(cell, dynamic=False)(*for_a_cell(steps)).kernels) for steps in (17, 40)}
     assert len(counts) == 1
