@@ -72,7 +72,7 @@ def mamba(make: Maker) -> Workload:
         def forward(self, x: Tensor) -> Tensor:
             return self.network(inputs_embeds=x).last_hidden_state
 
-    steps, width = make.sizes(128, 640, small=(20, 16), large=(2048, 768))
+    steps, width = make.sizes(128, 640, small=(20, 16), large=(64, 2048))
     module = transformers.MambaModel(transformers.MambaConfig(hidden_size=width, num_hidden_layers=2, use_cache=False))
     module.embeddings = nn.Identity()
     inputs = (make.variable(2, steps, width),)
