@@ -26,7 +26,7 @@ _ONE_WARP_OF_HALVES, _MANY_LOADS = 32 * 8, 32
 
 
 def is_a_recurrence(text: str) -> bool:
-    """Each of its threads takes one row through all the steps. It may spill, or else each step would be a launch."""
+    """Each of its threads takes one row through all the steps."""
     return "recurrence_0_before" in text
 
 
@@ -57,7 +57,7 @@ def check(text: str) -> tuple[list[cubins.Cubin], list[str]]:
         built = [cubins.build(text, arch, entry) for entry in entries for arch in cubins.ARCHITECTURES]
     except Exception as error:  # Triton raises many kinds, and one kernel must not end the survey
         return [], [f"does not build: {error!r}"]
-    problems = [x for cubin in built for x in cubin.problems if not ("spills" in x and is_a_recurrence(text))]
+    problems = [x for cubin in built for x in cubin.problems]
     for cubin in built if "tl.dot(" in text else ():
         problems += [f"no matrix instruction on sm_{cubin.architecture}"] * (not cubin.uses_matrix_units)
         problems += [f"no pipelined load on sm_{cubin.architecture}"] * (not cubin.pipelines_loads)
