@@ -76,7 +76,7 @@ def _only_term(step: pg.Reduce, body: ex.Expr) -> ex.Expr | None:
     is_position = chosen.dtype in (torch.int32, torch.int64) and position is ex.index_value(axis, chosen.dtype)
     if not is_position or axis in chosen.symbols | term.symbols:
         return None
-    if chosen.dtype == torch.int32 and not ix.proves_le(*step.reduced, 2**31):
+    if chosen.dtype == torch.int32 and not ix.proves_le(step.reduced[0], 2**31):
         return None
     term, other = functools.reduce(ex.cast, casts, term), ex.const(0, step.body[0].dtype)
     wide = ex.cast(chosen, torch.int64)
