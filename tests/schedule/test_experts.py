@@ -9,6 +9,7 @@ import torch
 import refcompiler
 from benchmarks.accuracy import Reference
 from benchmarks.expert_programs import EXPERT_PROGRAMS
+from refcompiler.backends.c import pairs, toolchain
 from tests.harness import CPU, Counted
 
 pytest.importorskip("transformers.integrations.moe")
@@ -120,7 +121,8 @@ def test_transformers_mixtures_are_right(name):
     counted = Counted(CPU, workload.function, fullgraph=True)
     verdict = Reference(workload).check(counted.compiled)
     assert verdict.ok, verdict
-    assert not any("grouped" in op for op in counted.library_ops)
+    library_is_faster = "bf16" in name and pairs.has_pairs(toolchain.find().instruction_sets)
+    assert any("grouped" in op for op in counted.library_ops) == library_is_faster
 
 
 def test_a_mixture_under_autocast_stores_no_copy_of_its_tokens(one_target):

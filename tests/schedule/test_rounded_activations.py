@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import refcompiler
 from benchmarks.weight_formats import Format, formats
-from refcompiler.backends.c import library, toolchain
+from refcompiler.backends.c import library, rounding, toolchain
 from refcompiler.lower import quantized
 from tests.harness import CPU
 from tests.tiles import configs
@@ -95,7 +95,8 @@ def test_other_packings_are_found_from_their_expressions(monkeypatch):
     check(rare_formats(264, 128), activations(2, 128))
 
 
-def test_extreme_activations_and_weights():
+def test_extreme_activations_and_weights(monkeypatch):
+    monkeypatch.setattr(rounding, "has_pairs", lambda sets: False)  # with bf16 units, 8 rows of bytes are not rounded
     x = torch.randn(8, 64)
     x[0], x[1], x[2], x[3], x[4] = 0, 1, -1e30, 1e-41, x[4] * 1e-30
     x[5, 3], x[6, 40], x[7, 63] = torch.inf, -torch.inf, torch.nan
@@ -104,8 +105,8 @@ def test_extreme_activations_and_weights():
     chosen["int8-group"].tensors[0].fill_(-128)
     report = explained(chosen, x)
     assert microkernels(report) == {"integers"}
-    for got, form, rounding in zip(report.result, chosen.values(), [(127, 32), (32767, 16)], strict=True):
-        assert_within_bound(got[:5], x[:5], form, *rounding)
+    for got, form, codes in zip(report.result, chosen.values(), [(127, 32), (32767, 16)], strict=True):
+        assert_within_bound(got[:5], x[:5], form, *codes)
         assert not got[0].any() and got[5:].isnan().all()
 
     chosen["int8-group"].tensors[1][7:9, 1, 0] = torch.tensor([torch.inf, torch.nan])

@@ -223,9 +223,9 @@ def test_a_gpu_skips_unlisted_blocks_unless_they_hold_a_nan(one_target):
         return (j < 130) | (j >= 384)
 
     mask = create_block_mask(kept, None, None, 64, 512, device=one_target.tensors)
-    q, k, v = torch.randn(1, 1, 64, 16), torch.randn(1, 1, 512, 16), torch.randn(1, 1, 512, 16)
+    q, k, v = (torch.randn(1, 1, length, 16).half() for length in (64, 512, 512))
     for poison in (0.0, math.nan):
         v[0, 0, 300, 3] = poison
-        report = one_target.check(lambda q, k, v: flex_attention(q, k, v, block_mask=mask), q, k, v, tolerance=1e-5)
+        report = one_target.check(lambda q, k, v: flex_attention(q, k, v, block_mask=mask), q, k, v, tolerance=2e-3)
     passes = {name for steps in report.stage("tiles").value.values() for name in steps}
     assert ("unswitch" in passes) == (one_target.name != "cpu")
