@@ -163,6 +163,7 @@ class Speeds(NamedTuple):
     tile_vectors: int  # in each row of a tile
     fewest_sums: int  # the vectors of sums that keep the multipliers busy
     steps_to_start: int  # how many steps of K it costs to begin and to finish a tile
+    takes_pairs: bool = False  # whether two terms that are neighbours in memory take the time of one
 
 
 class Layer(NamedTuple):

@@ -501,6 +501,12 @@ def stride_of(x: Index, along: Symbol) -> Index | None:
     return terms.get(along, 0)
 
 
+def lies_in_pairs(x: Index, along: Symbol) -> bool:
+    """Whether x grows by 1 from each even position along an axis to the next position."""
+    even, odd = (substitute(x, {along: add(mul(along, 2), k)}) for k in (0, 1))
+    return sub(odd, even) == 1
+
+
 @memoized
 def bounds(x: Index, extents: Shape) -> tuple[Index | None, Index | None]:
     """The least and the greatest value of x over the loops, or None where that is not known."""

@@ -262,6 +262,7 @@ class Product(Loop):
     across_rows: bool = False  # whether, by rows, it is the axis that it sums that makes the rows
     tf32: bool = False  # whether float32 operands may be rounded to TF32
     has_windows: bool = False  # whether an operand is a window that moves over an image, as in a convolution
+    in_pairs: bool = False  # whether each even term and the next should be neighbours in both operands' memory
     terms: tuple[Expr, ...] = ()  # if it is ragged, the first term and the end, as indices
     group: tuple[Expr, ...] = ()  # if its rows come in groups too, the fields of a RowGroup
     computes = "left", "right", "terms", "group"

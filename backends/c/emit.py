@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refcompiler.backends.c import gemm, passes, scatter
+from refcompiler.backends.c import gemm, passes, scatter, windows
 from refcompiler.backends.c.config import CpuConfig
 from refcompiler.backends.c.configure import Machine, config_of, vectorized
 from refcompiler.backends.c.launch import scalar_codes
@@ -22,6 +22,8 @@ def emit(name: str, kernel: Kernel, machine: Machine) -> KernelSource:
         settings["integer_lanes"] = config.lanes
     elif config.microkernel in ("gemm", "windows"):
         settings["product_lanes"] = config.panel // gemm.TILE_VECTORS[config.panel]
+        if config.microkernel == "windows" and windows.terms_in_a_word(kernel.dots[0].left) == 2:
+            settings["has_paired_windows"] = 1
     if kernel.dots:
         return KernelSource(name, Printer(name, passes.for_printing(kernel, config), config).text(), settings)
     return KernelSource(name, _loops(name, kernel, config), settings)

@@ -58,6 +58,7 @@ def translation_unit(sources: Sequence[KernelSource], is_whole: bool = True) -> 
     widths = sorted(products.union((source.settings["lanes"] for source in sources), [16] * len(pairs)))
     headers = [_for_width(name, lanes) for lanes in widths for name in ("vector.h", "math.h")]
     headers += map(_products, products)
+    headers += ["DEFINE_MULTIPLY(paired_windows)"] * any("has_paired_windows" in x.settings for x in sources)
     integers = sorted({source.settings["integer_lanes"] for source in sources if "integer_lanes" in source.settings})
     headers += [_for_width("integers.h", lanes) for lanes in integers]
     for name in () if is_whole else (name for lanes in products for name in _routines(lanes)):

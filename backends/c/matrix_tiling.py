@@ -41,7 +41,7 @@ def tile(
         config = tiler.chain() if has_panels else tiler.skinny_chain()
     elif kernel.is_ragged:
         config = tiler.ragged_product()
-    elif windows.has_windows(kernel, tiler.panel):
+    elif windows.has_windows(kernel, tiler.panel, instruction_sets):
         config = tiler.over_windows()
     elif packing := tiler.packing():
         config = tiler.integer_product(packing)

@@ -62,9 +62,9 @@ OUTLINE void pack_tiles(f32 *restrict tiles, const f32 *source, i64 rows, i64 de
     TILE_ROW(X, 0, 0, 1, 12, 13) TILE_ROW(X, 1, 2, 3, 14, 15) TILE_ROW(X, 2, 4, 5, 16, 17)                  \
     TILE_ROW(X, 3, 6, 7, 18, 19) TILE_ROW(X, 4, 8, 9, 20, 21) TILE_ROW(X, 5, 10, 11, 22, 23)
 #define TILE_DECLARE(r, v, name) register f32xW sum##r##v __asm__(name) = {0};
-#define TILE_ADD(r, v, left)                                                                                \
-    if (v < vectors) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(left)), "v"(columns[v]));
-#define TILE_MULTIPLY(r, v, name) TILE_ADD(r, v, row##r[at])
+#define TILE_ADD(instruction, r, v, left)                                                                   \
+    if (v < vectors) __asm__ volatile(instruction " %2, %1, %0" : "+v"(sum##r##v) : "v"(splat_f32xW(left)), "v"(columns[v]));
+#define TILE_MULTIPLY(r, v, name) TILE_ADD("vfmadd231ps", r, v, row##r[at])
 #define TILE_RESUME(r, v, name) if (v < vectors && r < count) sum##r##v += IN_MEMORY_xW(f32xW, sums + r * pitch + v * W);
 #define TILE_STORE(r, v, name) if (v < vectors && r < count) IN_MEMORY_xW(f32xW, sums + r * pitch + v * W) = sum##r##v;
 #define TILE_BEGIN(rows)                                                                                    \

@@ -8,7 +8,7 @@ import torch
 
 from refcompiler.backends.c import gemm
 from refcompiler.backends.c.configure import Machine
-from refcompiler.backends.c.tuning import TUNING
+from refcompiler.backends.c.pairs import has_pairs
 from refcompiler.backends.device import Layer, Speeds
 from refcompiler.ir.ops import HALVES
 
@@ -30,22 +30,27 @@ _FOR_A_WEIGHT, _LIBRARY_CALL = 12, 3e-5  # cycles, and seconds
 
 
 def of_kernels(machine: Machine, dtype: torch.dtype) -> Speeds | None:
-    """Halves are widened. So where the processor multiplies bf16 itself, the library keeps those."""
+    """Halves are widened, or multiplied in pairs. Neither can match AMX, so with that the library keeps bf16."""
     lanes, panel = machine.vector_bytes // 4, gemm.panel_width(machine.vector_bytes)
-    has_units = dtype == torch.bfloat16 and any(name in machine.instruction_sets for name, _ in TUNING.bf16_speedups)
-    if not panel or dtype not in (torch.float32, *HALVES) or has_units:
+    has_matrix_units = dtype == torch.bfloat16 and "amx_bf16" in machine.instruction_sets
+    if not panel or dtype not in (torch.float32, *HALVES) or has_matrix_units:
         return None
     cycles = _CYCLES * machine.threads
-    return Speeds(
-        _EFFICIENCY * 2 * lanes * cycles, _BYTES_IN_A_CYCLE * cycles, 2e-6, lanes, gemm.TILE_VECTORS[panel], 8, 8
-    )
+    rates = _EFFICIENCY * 2 * lanes * cycles, _BYTES_IN_A_CYCLE * cycles, 2e-6
+    return Speeds(*rates, lanes, gemm.TILE_VECTORS[panel], 8, 8, _takes_pairs(machine, dtype))
+
+
+def _takes_pairs(machine: Machine, dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and machine.vector_bytes == 64 and has_pairs(machine.instruction_sets)
 
 
 def of_library(machine: Machine, layer: Layer, dtype: torch.dtype) -> float:
     """oneDNN has direct kernels for whole vectors of channels, which skip the zeros around an image. Other groups are
     unfolded into matrices."""
     lanes, cycles = machine.vector_bytes // 4, _CYCLES * machine.threads
-    if dtype in HALVES:  # it has no vector code for them on a processor that we generate them for
+    if _takes_pairs(machine, dtype):
+        cycles *= 2
+    elif dtype in HALVES:  # it has no vector code for them
         return math.inf
     is_direct = layer.groups == 1 or layer.inputs % lanes == layer.outputs % lanes == 0
     filled = math.ceil(layer.outputs / lanes) * lanes / layer.outputs

@@ -7,6 +7,9 @@ are the phases of a transposed convolution. Vectors run along the product's colu
     along rows          sums[n, o, y, x]  = dot over k of filters[o, k], image[n, window of (y, x), k]
 
 The first gives a channels-last result, and the second PyTorch's usual layout. Neither has to transpose anything.
+
+A processor that multiplies bf16 takes two terms at once. So *in pairs*, K runs over pairs of channels, then the taps,
+and then the two of a pair. Vectors run along channels, and the image is channels-last.
 """
 
 from __future__ import annotations
@@ -53,14 +56,15 @@ def is_pointwise(geometry: Sequence[Geometry]) -> bool:
     return all((each.size, each.stride, each.pad) == (1, 1, 0) for each in geometry)
 
 
-def _multiply(editor: Editor, call: pg.Extern, sums: ex.Value, left: Array, right: Array) -> None:
+def _multiply(
+    editor: Editor, call: pg.Extern, sums: ex.Value, left: Array, right: Array, in_pairs: bool = False
+) -> None:
     """The operands' last dimension is K."""
     if left.shape[-1] == 1:
         editor.fill(call, sums, (left * right)[..., 0] + 0)  # as in any sum, -0 becomes 0
     else:
-        editor.steps.append(
-            pg.Product(sums, left.expr, right.expr, left.shape[-1:], has_windows=True, origins=call.origins)
-        )
+        operands = left.expr, right.expr, left.shape[-1:]
+        editor.steps.append(pg.Product(sums, *operands, has_windows=True, in_pairs=in_pairs, origins=call.origins))
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,15 @@ class Convolution:
         """One for each product."""
         return list(itertools.product(*(each.walks for each in self.geometry)))
 
-    def sizes(self, along_rows: bool) -> list[Sizes]:
+    @property
+    def has_pairs(self) -> bool:
+        """Whether no pair of channels would belong to two groups."""
+        return self.groups == 1 or self.channels[0] % 2 == 0
+
+    def sizes(self, along_rows: bool, in_pairs: bool = False) -> list[Sizes]:
+        """A pair counts as one term."""
         (width, made), found = self.channels, []
+        width = math.ceil(width / 2) if in_pairs else width
         *slow, row = (ix.mul(*self.windows),) if is_pointwise(self.geometry) else self.windows
         for walks in self.walks:
             batch, depth = self.groups * math.prod(x.phases for x in walks), width * math.prod(x.taps for x in walks)
@@ -111,6 +122,17 @@ class Convolution:
             editor, self.call, self.result, self.image, self.geometry, self.windows, along_rows, True, must_copy, widens
         )
         self.finish(editor, [self._product(editor, image, x, k, along_rows) for k, x in enumerate(self.walks)])
+
+    def paired_image(self, editor: Editor, is_channels_last: bool) -> Image:
+        """`is_channels_last` says that the image is so, or will be once layouts are chosen."""
+        must_copy = not is_channels_last or self.channels[0] % 2 == 1
+        where = editor, self.call, self.result, self.image, self.geometry, self.windows
+        return Image(*where, along_rows=False, is_shared=True, must_copy=must_copy, widens=False, in_pairs=True)
+
+    def write_in_pairs(self, editor: Editor, is_channels_last: bool) -> None:
+        image = self.paired_image(editor, is_channels_last)
+        sums = [self._product(editor, image, x, k, along_rows=False, in_pairs=True) for k, x in enumerate(self.walks)]
+        self.finish(editor, sums)
 
     def operands(
         self,
@@ -136,22 +158,29 @@ class Convolution:
         by_phase = zip(self.windows, (walk.phases for walk in walks), strict=True)
         return self.result.shape[0], self.groups, self.channels[1], *pg.flat(list(by_phase))
 
-    def _product(self, editor: Editor, image: Image, walks: Sequence[Walk], number: int, along_rows: bool) -> Array:
-        shape, terms = self.sums_of(walks), (self.channels[0], *(walk.taps for walk in walks))
+    def _product(
+        self, editor: Editor, image: Image, walks: Sequence[Walk], number: int, along_rows: bool, in_pairs: bool = False
+    ) -> Array:
+        shape, width, taps = self.sums_of(walks), self.channels[0], [walk.taps for walk in walks]
+        terms = (math.ceil(width / 2), *taps, 2) if in_pairs else (width, *taps)
         # With one tap, all the pixels of an image are one row.
         is_flat = along_rows and is_pointwise(self.geometry) and not image.is_copy and self._is_dense(editor)
         kept = (*shape[:3], ix.mul(*shape[3:])) if is_flat else shape
         domain, rank = (*kept, math.prod(terms)), len(kept)
         *at, k = pg.own_indices(domain)
         at = [*at[:3], *ix.unflatten(at[3], shape[3:], domain)] if is_flat else at
-        pixel, weight = self.operands(image, walks, domain, at, ix.unflatten(k, terms, domain))
+        channel, *tap = ix.unflatten(k, terms, domain)
+        channel = ix.add(ix.mul(channel, 2), tap.pop()) if in_pairs else channel
+        pixel, weight = self.operands(image, walks, domain, at, [channel, *tap])
+        if in_pairs:  # an odd channel's partner is 0
+            weight = guarded(in_range(domain, channel, width), weight, 0)
         if along_rows:
             order = None if is_flat else [*range(rank - 2), rank - 1, rank - 2]
             left, right = weight.widen(), pixel.widen()
         else:  # the channels of a pixel are neighbours in memory, whatever their group
             order, left, right = [0, *range(3, rank), 1, 2], pixel.widen(), weight.widen()
         sums = editor.temporary(self.result, f"sums{number or ''}", kept, order, torch.float32)
-        _multiply(editor, self.call, sums, left, right)
+        _multiply(editor, self.call, sums, left, right, in_pairs)
         return Array.of(sums).reshape(shape)
 
     def _is_dense(self, editor: Editor) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
 from refcompiler.ir import program as pg
-from refcompiler.ir.array import Array, guarded, within
+from refcompiler.ir.array import Array, guarded, in_range, within
 from refcompiler.ir.editor import Editor
 from refcompiler.ir.index import Index, Shape
 from refcompiler.ir.ops import compute_dtype
@@ -43,7 +43,8 @@ class Image:
 
     If vectors will run `along_rows`, every so many pixels of a row are neighbours in the copy: those a stride apart.
     One that `is_shared` among many filters is read a little of every channel at a time, and so its planes are spread.
-    It holds float32 in place of halves if it `widens`.
+    It holds float32 in place of halves if it `widens`. A copy that is read `in_pairs` is channels-last, with an even
+    number of channels.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Image:
         is_shared: bool,
         must_copy: bool = False,
         widens: bool = True,
+        in_pairs: bool = False,
     ) -> None:
         spans = [[walk.span(count) for walk in each.walks] for each, count in zip(geometry, windows, strict=True)]
         self.firsts = [functools.reduce(ix.minimum, (first for first, _ in each)) for each in spans]
@@ -71,7 +73,10 @@ class Image:
         self.is_copy = must_copy or not (is_inside and self._can_be_read(editor, ref, is_single))
         if self.is_copy:
             lengths = [ix.add(ix.sub(last, first), 1) for first, last in zip(self.firsts, lasts, strict=True)]
-            self.array = self._padded(editor, call, owner, has_channels_last(editor, ref), lengths)
+            channels = ix.mul(ix.ceildiv(ref.shape[1], 2), 2) if in_pairs else ref.shape[1]
+            self.array = self._padded(
+                editor, call, owner, in_pairs or has_channels_last(editor, ref), channels, lengths
+            )
 
     def _can_be_read(self, editor: Editor, ref: pg.Ref, is_single: bool) -> bool:
         strides = editor.steps_through(ref, ref.shape)
@@ -83,11 +88,17 @@ class Image:
         return is_spread and (not self.along_rows or strides[-1] == 1)
 
     def _padded(
-        self, editor: Editor, call: pg.Extern, owner: ex.Value, channels_last: bool, lengths: list[Index]
+        self,
+        editor: Editor,
+        call: pg.Extern,
+        owner: ex.Value,
+        channels_last: bool,
+        channels: Index,
+        lengths: list[Index],
     ) -> Array:
         image = self.array
         rows = (1, *lengths[:-1], self.gap, ix.ceildiv(lengths[-1], self.gap)) if self.along_rows else lengths
-        shape = (*image.shape[:2], *rows)
+        shape = (image.shape[0], channels, *rows)
         n, channel, *places = pg.own_indices(shape)
         if self.along_rows:  # the further dimensions also keep the layout pass from making it channels-last
             _, *places, remainder, quotient = places
@@ -99,7 +110,8 @@ class Image:
         else:
             plane = spread(editor, ix.mul(*rows))
             editor.strides[copy] = (ix.mul(plane, shape[1]), plane, *ix.dense_strides(tuple(rows)))
-        return editor.fill(call, copy, GuardedImage(image).at(shape, n, channel, sources).expand(shape).to(self.dtype))
+        pixel = guarded(in_range(shape, channel, image.shape[1]), GuardedImage(image).at(shape, n, channel, sources), 0)
+        return editor.fill(call, copy, pixel.expand(shape).to(self.dtype))
 
     def at(self, domain: Shape, n: Index, channel: Index, places: Sequence[Index]) -> Array:
         if not self.is_copy:

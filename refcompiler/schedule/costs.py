@@ -24,6 +24,7 @@ class Way(NamedTuple):
     seconds: float
     along_rows: bool = False
     parts: int = 1  # of the batch, for the gradient of the filters
+    in_pairs: bool = False
 
 
 class Estimator:
@@ -45,7 +46,7 @@ class Estimator:
         sums = whole * height * speeds.tile_vectors + bool(rest) * max(rest * height, speeds.fewest_sums * height / 6)
         return speeds.launch + batch * sums * speeds.lanes * (depth + speeds.steps_to_start) / speeds.multiplications
 
-    def _is_channels_last(self, x: pg.Ref) -> bool:
+    def is_channels_last(self, x: pg.Ref) -> bool:
         return (self.in_a_network and len(x.shape) == 4 and x.shape[1] > FEW_PLANES) or has_channels_last(
             Editor(self.program), x
         )
@@ -67,15 +68,28 @@ class Estimator:
             if any(sizes.columns == 1 for sizes in convolution.sizes(along_rows)):
                 continue
             seconds = sum(map(self._product, convolution.sizes(along_rows))) + self._padding(convolution, along_rows)
-            is_turned = self._is_channels_last(result) == along_rows
+            is_turned = self.is_channels_last(result) == along_rows
             # Along a row, the lanes of a vector come from different phases.
             interleaving = has_phases * (1 + along_rows * len(convolution.walks))
             seconds += self._copy(*result.shape) * ((not is_fused) / 2 + is_turned * _TRANSPOSING + interleaving)
             if along_rows:
-                seconds += self._is_channels_last(image) * 2 * _TRANSPOSING * self._copy(*image.shape)
+                seconds += self.is_channels_last(image) * 2 * _TRANSPOSING * self._copy(*image.shape)
             elif not is_pointwise(convolution.geometry):
                 seconds += _TRANSPOSING * self._copy(*convolution.filters.shape)
             yield Way(seconds, along_rows)
+        if self.speeds.takes_pairs and convolution.has_pairs and convolution.channels[1] > 1:
+            yield self._in_pairs(convolution, is_fused, has_phases)
+
+    def _in_pairs(self, convolution: Convolution, is_fused: bool, has_phases: bool) -> Way:
+        """Its copies have half the bytes. But only those along channels have pairs, so the image may be transposed."""
+        result, is_channels_last = pg.Ref.whole(convolution.result, None), self.is_channels_last(convolution.image)
+        image = convolution.paired_image(Editor(self.program), is_channels_last)
+        copies = image.is_copy * (1 if is_channels_last else _TRANSPOSING) * self._copy(*image.array.shape)
+        is_turned = not self.is_channels_last(result)
+        copies += self._copy(*result.shape) * ((not is_fused) / 2 + is_turned * _TRANSPOSING + has_phases)
+        packing = _TRANSPOSING * self._copy(*convolution.filters.shape)
+        products = sum(map(self._product, convolution.sizes(along_rows=False, in_pairs=True)))
+        return Way(products + copies / 2 + packing, in_pairs=True)
 
     def _of_gradient(self, gradient: FilterGradient) -> Iterator[Way]:
         """Threads share out the images if the result is small. Otherwise each takes some rows of it."""

@@ -23,15 +23,18 @@ from refcompiler.schedule.nest import column_of
 _MOST_UNPACKED_ROWS = 64  # with more, each block of rows would compute the right operand again
 
 
-def in_panels(editor: Editor, step: pg.Step, x: Array, panel: int) -> Array:
-    """[..., columns], stored as [columns / panel, ..., panel] with the last panel filled up."""
+def in_panels(editor: Editor, step: pg.Step, x: Array, panel: int, within_a_column: int = 0) -> Array:
+    """[..., columns], stored as [columns / panel, ..., panel] with the last panel filled up.
+
+    So many of the dimensions before the columns lie `within_a_column`: in memory they come after the panel's.
+    """
     *summed, columns = x.shape
     shape = (ix.ceildiv(columns, panel), *summed, panel)
     first, *middle, lane = pg.own_indices(shape)
-    column = ix.add(ix.mul(first, panel), lane)
-    stored = editor.store(
-        step, "panels", guarded(in_range(shape, column, columns), x.reindex(shape, [*middle, column]), 0)
-    )
+    column, order = ix.add(ix.mul(first, panel), lane), list(range(x.rank))
+    order.insert(x.rank - within_a_column, x.rank)
+    filled = guarded(in_range(shape, column, columns), x.reindex(shape, [*middle, column]), 0)
+    stored = editor.store(step, "panels", filled, order)
     *middle, column = pg.own_indices(x.shape)
     return stored.reindex(x.shape, [ix.floordiv(column, panel, x.shape), *middle, ix.mod(column, panel, x.shape)])
 

@@ -115,7 +115,7 @@ class _Selector(Editor):
             if not self.autotune and ways[0].seconds > (theirs := estimator.library(part)):
                 reasons.append(f"{1e6 * theirs:.0f} µs, and ours at {1e6 * ways[0].seconds:.0f}")
                 continue
-            self._write_convolution(part, ways[0], widens)
+            self._write_convolution(part, ways[0], estimator, widens)
             left.remove(part.result)
         self._settle(mark, speeds.lanes * speeds.tile_vectors if widens else 0)
         if call.op.path != FORWARD and left == {call.results[2]}:
@@ -126,9 +126,13 @@ class _Selector(Editor):
             self.steps.append(replace(rest, reason=reason))
         return self._ask_policy(call, mark)
 
-    def _write_convolution(self, part: Convolution | FilterGradient, way: Way, widens: bool) -> None:
+    def _write_convolution(
+        self, part: Convolution | FilterGradient, way: Way, estimator: Estimator, widens: bool
+    ) -> None:
         mark = len(self.steps)
-        if isinstance(part, Convolution):
+        if isinstance(part, Convolution) and way.in_pairs:
+            part.write_in_pairs(self, estimator.is_channels_last(part.image))
+        elif isinstance(part, Convolution):
             part.write(self, way.along_rows, self.images_may_move, widens)
         else:
             part.write(self, way.parts, self.is_a_network and part.result.shape[1] > FEW_PLANES, widens)

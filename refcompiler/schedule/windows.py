@@ -4,11 +4,15 @@ Both must be float32 in memory, and the right one must have its columns side by 
 
     sums = dot over k of image[.., k], w[o, k]    ->    panels[o // 16, k, o % 16] = w[o, k]
                                                         sums = dot over k of image[.., k], panels[o // 16, k, o % 16]
+
+In pairs they stay bf16, and two terms take the place of one: panels[o // 16, k // 2, o % 16, k % 2].
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+
+import torch
 
 from refcompiler.ir import expr as ex
 from refcompiler.ir import index as ix
@@ -28,7 +32,9 @@ def settle_windows(program: pg.Program, frozen: frozenset[ex.Value]) -> pg.Progr
     settler = _Settler(program)
     settler.spread_pixels()
     for step in program.steps:
-        if isinstance(step, pg.Product) and step.has_windows:
+        if isinstance(step, pg.Product) and step.in_pairs:
+            step = replace(step, left=settler.left_in_pairs(step), right=settler.right_in_pairs(step))
+        elif isinstance(step, pg.Product) and step.has_windows:
             step = replace(step, left=settler.left(step), right=settler.right(step, frozen))
         settler.steps.append(step)
     return settler.result()
@@ -40,7 +46,7 @@ class _Settler(Editor):
         steps = self.program.steps
         products = {step for step in steps if isinstance(step, pg.Product) and step.has_windows and step.panel}
         others = {*self.program.returned, *(x for step in steps if step not in products for x in step.reads)}
-        images = {step.left.value for step in products if isinstance(step.left, ex.Load)} - others
+        images = {x.value for step in products if isinstance(x := ex.unwidened(step.left), ex.Load)} - others
         for image in (step.output for step in steps if isinstance(step, pg.Map) and step.output in images):
             shape, is_plain = image.shape, image not in self.program.versioned
             if is_plain and len(shape) > 2 and self.strides[image] == channels_last(shape):
@@ -72,3 +78,18 @@ class _Settler(Editor):
                 return x
         matrix, dims = self._matrix(step, x, depth, column)
         return in_panels(self, step, matrix, step.panel).placed(dims, len(step.extents)).expr
+
+    def left_in_pairs(self, step: pg.Product) -> ex.Expr:
+        """An image that could not be made channels-last has its windows stored."""
+        x, depth = ex.unwidened(step.left), len(step.output.shape)
+        if isinstance(x, ex.Load) and ix.lies_in_pairs(self.address(x, step.extents), ix.axis(depth)):
+            return step.left
+        matrix, dims = self._matrix(step, step.left, depth)
+        return self.store(step, "left", matrix.to(torch.bfloat16)).widen().placed(dims, len(step.extents)).expr
+
+    def right_in_pairs(self, step: pg.Product) -> ex.Expr:
+        matrix, dims = self._matrix(step, step.right, len(step.output.shape), column_of(step, self.strides))
+        *batch, depth, columns = matrix.shape
+        pairs = matrix.to(torch.bfloat16).reshape((*batch, ix.floordiv(depth, 2), 2, columns))
+        stored = in_panels(self, step, pairs, step.panel, within_a_column=1)
+        return stored.reshape(matrix.shape).widen().placed(dims, len(step.extents)).expr

@@ -24,7 +24,7 @@ class ConvolutionProgram(ProductProgram):
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         self.lines, self.inputs, self.outputs = [], {}, ["y"]
-        self.dtype = self.pick(*[torch.float32] * 6, torch.bfloat16, torch.float16, torch.float64)
+        self.dtype = self.pick(*[torch.float32] * 5, *[torch.bfloat16] * 2, torch.float16, torch.float64)
         self.trains, self.dynamic, self.is_wide = self.chance(0.6), self.chance(0.15), self.chance(0.3)
         self.emulate, self.is_rigged = self.dtype == torch.float16 and self.chance(0.6), self.chance(0.9)
         self.rank, self.channels = self.pick(1, 2, 2, 2, 3), self.pick(1, 2, 3, 4, 6, 8, 12, 16, 17, 24, 40)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import refcompiler
+from refcompiler.backends.c import toolchain
+from refcompiler.backends.c.pairs import has_pairs
 from refcompiler.schedule.costs import Estimator
 from tests.harness import CPU, Counted
 from tests.small_matrices import counted_as_wide
@@ -33,8 +35,7 @@ def gradients(fn, *inputs):
     return report
 
 
-@pytest.mark.parametrize("along_rows", [False, True])
-@pytest.mark.parametrize(
+each_kind = pytest.mark.parametrize(
     ("op", "image", "filters", "settings"),
     [
         (F.conv2d, (2, 24, 17, 19), (27, 8, 3, 2), {"groups": 3, "padding": (1, 0)}),
@@ -45,6 +46,10 @@ def gradients(fn, *inputs):
         (F.conv_transpose1d, (2, 4, 30), (4, 9, 2), {"stride": 4, "dilation": 2}),
     ],
 )
+
+
+@pytest.mark.parametrize("along_rows", [False, True])
+@each_kind
 def test_each_kind_with_its_gradients(always_generated, op, image, filters, settings, along_rows):
     def fn(x, weight, bias):
         return op(x, weight, bias, **settings).relu()
@@ -55,6 +60,46 @@ def test_each_kind_with_its_gradients(always_generated, op, image, filters, sett
     x, weight = whole(*image), whole(*filters)
     with mock.patch.object(Estimator, "ways", that_way_first):
         assert not gradients(fn, x, weight, whole(op(x, weight, **settings).shape[1])).library_calls
+
+
+def windows_in_pairs(report):
+    return sum("multiply_paired_windows" in kernel.source for kernel in report.kernels)
+
+
+@pytest.fixture
+def in_pairs(always_generated):
+    if not has_pairs(toolchain.find().instruction_sets) or "amx_bf16" in toolchain.find().instruction_sets:
+        pytest.skip("needs AVX-512's bf16 instructions, and no AMX")
+
+    def pairs_first(estimator, part, ways=Estimator.ways):
+        return sorted(ways(estimator, part), key=lambda way: not way.in_pairs)
+
+    with mock.patch.object(Estimator, "ways", pairs_first):
+        yield
+
+
+@each_kind
+def test_each_kind_in_pairs_of_bf16(in_pairs, op, image, filters, settings):
+    """Grouped ones with an odd number of channels are widened."""
+    report = CPU.explain(lambda x, w: op(x, w, **settings))(
+        x := whole(*image).bfloat16(), w := whole(*filters).bfloat16()
+    )
+    assert torch.equal(report.result, op(x.float(), w.float(), **settings).bfloat16())
+    assert bool(windows_in_pairs(report)) == (op is not F.conv1d)
+
+
+def test_a_network_in_pairs_of_bf16(in_pairs):
+    """Its first image is an input, and so cannot be made channels-last."""
+
+    def fn(x, *filters):
+        for each, padding in zip(filters, (0, 1, 0), strict=True):
+            x = F.conv2d(x, each, padding=padding).clamp(-1, 1)
+        return x
+
+    shapes = (2, 6, 9, 11), (18, 6, 2, 2), (7, 18, 3, 3), (20, 7, 1, 1)
+    inputs = [whole(*shape).bfloat16() for shape in shapes]
+    report = CPU.explain(fn)(*inputs)
+    assert torch.equal(report.result, fn(*inputs)) and windows_in_pairs(report) >= 2
 
 
 def test_a_channels_last_image_that_is_read_where_it_lies(always_generated):
