@@ -17,14 +17,15 @@ _EFFICIENCY = 0.92  # of two fused multiply-adds in a cycle
 _BYTES_IN_A_CYCLE = 4.5  # for one thread
 
 # For each kind, direct or not: the library's time over the multipliers' least, and its cycles for each element of the
-# two images, which it converts to its own layout and back. They are fitted to seeds 0 to 134 of `benchmarks.costs`.
+# two images, which it converts to its own layout and back. Its kernels for 8 lanes and for 16 differ, so each has its
+# own figures. They are fitted to seeds 0 to 149 of `benchmarks.costs`.
 _LIBRARY = {
-    ("plain", True): (1.25, 3),
-    ("plain", False): (1.4, 5),
-    ("transposed", True): (1.05, 12),
-    ("transposed", False): (1.7, 12),
-    ("filters", True): (1.5, 17),
-    ("filters", False): (3.0, 4),
+    ("plain", True): {8: (1.25, 3), 16: (1.2, 2)},
+    ("plain", False): {8: (1.4, 5), 16: (1.6, 3)},
+    ("transposed", True): {8: (1.05, 12), 16: (1.0, 8)},
+    ("transposed", False): {8: (1.7, 12), 16: (2.0, 6)},
+    ("filters", True): {8: (1.5, 17), 16: (1.5, 3)},
+    ("filters", False): {8: (3.0, 4), 16: (2.2, 8)},
 }
 _FOR_A_WEIGHT, _LIBRARY_CALL = 12, 3e-5  # cycles, and seconds
 
@@ -55,6 +56,6 @@ def of_library(machine: Machine, layer: Layer, dtype: torch.dtype) -> float:
     is_direct = layer.groups == 1 or layer.inputs % lanes == layer.outputs % lanes == 0
     filled = math.ceil(layer.outputs / lanes) * lanes / layer.outputs
     multiplications = layer.weights * layer.pixels * (layer.inside * filled if is_direct else 1)
-    slowdown, for_an_element = _LIBRARY[layer.kind, is_direct]
+    slowdown, for_an_element = _LIBRARY[layer.kind, is_direct][lanes]
     reordering = for_an_element * layer.elements + _FOR_A_WEIGHT * layer.weights
     return _LIBRARY_CALL + (slowdown * multiplications / (2 * lanes) + reordering) / cycles
