@@ -265,10 +265,10 @@ class _Tiler:
             shape: blocking._replace(skip=0 if ix.proves_le(shape[-1], ALIGNMENT) else ALIGNMENT)
             for shape, blocking in self._all_held().items()
         }
-        usual = TUNING.chain_rows
+        usual, lanes = TUNING.chain_rows, self.panel // gemm.TILE_VECTORS[self.panel]
         config = replace(self._config(usual, None, inner, work_of(self.kernel)), microkernel="gemm", panel=self.panel)
         if (wide := self._streamed_extent()) is not None:
-            inner[wide,] = Blocking(TUNING.chain_columns, skip=ALIGNMENT)
+            inner[wide,] = Blocking(TUNING.chain_vectors * lanes, skip=ALIGNMENT)
             _, window = window_of(strip_mine(self.kernel, config)) or (None, None)
             is_band = window and window.first != 0 and window.end != wide
             usual = usual if is_band else TUNING.streamed_chain_rows

@@ -158,9 +158,10 @@ class Tuning:
     # only a block of each row, and so has room for more.
     chain_rows: int = 48
     streamed_chain_rows: int = 96
-    # Longer rows would push each other out of the cache, so they are taken so many columns at a time.
+    # Longer rows would push each other out of the cache, so they are taken so many vectors at a time. With
+    # fewer, reducing across the lanes at the end of each block would take as long as the block.
     longest_held_row: int = 384
-    chain_columns: int = 256
+    chain_vectors: int = 32
     # Each thread packs a chain's right operand whole. With more elements than this, that memory would be a burden.
     largest_chained_operand: int = 1 << 23
 
