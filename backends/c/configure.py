@@ -27,7 +27,9 @@ def configure(kernel: kn.Kernel, machine: Machine, choose: Choose = take_default
         config, tasks = matrix_tiling.tile(kernel, *machine, choose)
     else:
         config, tasks = _for_loops(kernel, machine, choose)
-    is_ahead = not prefetch.has_large_buffers(kernel) or choose("prefetch", True, [False])
+    # Processors with 64-byte vectors follow plain streams by themselves. There, a prefetch for each vector cost 15%.
+    pays = machine.vector_bytes < 64 or not prefetch.only_streams(kernel)
+    is_ahead = not prefetch.has_large_buffers(kernel) or choose("prefetch", pays, [not pays])
     config = replace(config, prefetch=is_ahead, grain=_grain(kernel, config.work, tasks, machine.threads, choose))
     long_rows = config.for_long_rows and replace(config.for_long_rows, prefetch=is_ahead, grain=config.grain)
     return replace(config, for_long_rows=long_rows)

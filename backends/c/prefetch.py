@@ -118,6 +118,17 @@ def has_large_buffers(kernel: kn.Kernel) -> bool:
     return any(_is_large(buffer, kernel) for buffer in kernel.buffers)
 
 
+def only_streams(kernel: kn.Kernel) -> bool:
+    """Whether it has no inner loop, and walks through each large buffer in order, with no gaps."""
+    position = ix.flatten(ix.axes(len(kernel.outer)), ix.dense_strides(kernel.outer))
+    for phase in kernel.phases:
+        stores = [s for s in phase.statements if isinstance(s, kn.Store | kn.Update)]
+        accesses = [*((x.value, x.at[0]) for x in ex.loads(phase.exprs)), *((s.buffer, s.address) for s in stores)]
+        if phase.inner or any(_is_large(buffer, kernel) and address != position for buffer, address in accesses):
+            return False
+    return True
+
+
 def for_window(window: Window, kernel: kn.Kernel, width: int) -> Index | None:
     """How far ahead to fetch, if a window's rows are short and follow one another."""
     itemsize, span = window.buffer.dtype.itemsize, ix.estimate(window.span, kernel.hints)

@@ -121,3 +121,12 @@ def test_rows_of_an_empty_tensor_are_not_transposed_where_its_size_is_symbolic()
         return x[:, :, -1:4:2].clamp(-2, 3), x.mean([0, 2], keepdim=True)
 
     CPU.check(fn, leaf(48, 2, 5), dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_plain"),
+    [(lambda x: x.abs() + x[0], False), (lambda x: x.abs(), True), (lambda x: x[:, :300] * 2, False)],
+)
+def test_plain_streams_are_left_to_a_wide_processors_own_prefetcher(fn, is_plain):
+    (kernel,) = CPU.check(fn, torch.randn(1024, 1024)).kernels
+    assert ("prefetch" in kernel.source) == (not is_plain or toolchain.find().vector_bytes < 64)
