@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from refcompiler.backends.c import toolchain
 from refcompiler.backends.c.configure import Machine, configure, vectorized
 from refcompiler.backends.c.emit import emit
 from tests.backends.test_cpu import any_toolchain  # noqa: F401
