@@ -61,7 +61,7 @@ def _array_uses(kernel: kn.Kernel) -> Iterator[tuple[ex.Value, _Place, bool]]:
 
 def _linked_places(kernel: kn.Kernel, in_memory: set[ex.Value]) -> dict[_Place, Hashable]:
     """Places that share an array must have one axis. Equal extents alone do not say so: a head may be as long as the
-    keys. Returns a name for the group of each place that has an array."""
+    keys. Returns a name for the group of each place that has an array, or that must stay apart."""
     groups: defaultdict[ex.Value, set[_Place]] = defaultdict(set)
     for array, place, _ in _array_uses(kernel):
         if array not in in_memory:
@@ -71,6 +71,10 @@ def _linked_places(kernel: kn.Kernel, in_memory: set[ex.Value]) -> dict[_Place, 
         joined = {names[place] for place in places if place in names}
         names = {place: array if name in joined else name for place, name in names.items()}
         names |= dict.fromkeys(places, array)
+    for number, phase in enumerate(kernel.phases):
+        # A sum across rows is a matrix over both its axes. With one axis for the two, it would be only the diagonal.
+        if phase.dot and phase.dot.crosses_rows and phase.inner[0] == phase.inner[1]:
+            names.setdefault((number, 1), number)
     return names
 
 
@@ -331,6 +335,7 @@ class _Miner:
         source = self.kernel.dots.index(dot)
         left = self._rewriter(positions | own)(dot.left)
         if dot.crosses_rows:
+            assert axis != columns, "a sum across rows has two axes"
             right = self._rewriter(positions | own)(dot.right)
             var = self.b.tile("sums", torch.float32, [axis.symbol, columns.symbol])
             product = tl.Dot(var, left, right, axis, columns, self.rows, self.rows, source, tf32=dot.tf32)

@@ -37,6 +37,9 @@ class ProductProgram(WideForms, ExpertForms):
         self.lines, self.inputs, self.sizes, self.outputs = [], {}, {}, ["y"]
         self.dtype = self.pick(*[torch.float32] * 5, torch.bfloat16, torch.bfloat16, torch.float16)
         self.trains, self.dynamic, self.takes_extremes = self.chance(0.4), self.chance(0.15), True
+        # A pass may take two axes for one if they are equally long. So in some programs they all are.
+        self.side = self.pick(16, 48, 64, 64, 128) if seed % 5 == 4 else None
+        self.trains |= self.side is not None and self.chance(0.6)
         form = self.pick(self.layers, self.layers, self.written_out, self.written_out, self.written_out, self.fused)
         (self.wide if seed % 3 == 2 else self.experts if seed % 9 == 7 and HAS_EXPERTS else form)()
         body = "".join(f"    {line}\n" for line in self.lines)
@@ -76,6 +79,9 @@ class ProductProgram(WideForms, ExpertForms):
     def pick(self, *choices):
         return self.random.choice(choices)
 
+    def size(self, *choices):
+        return self.side or self.pick(*choices)
+
     def chance(self, probability):
         return self.random.random() < probability
 
@@ -95,12 +101,12 @@ class ProductProgram(WideForms, ExpertForms):
     # Layers
 
     def layers(self):
-        self.sizes = {"M": self.pick(1, 1, 4, *LENGTHS), "B": self.pick(1, 2, 3)}
-        lead, depth = self.pick(["M"], ["M"], ["B", "M"]), self.pick(*WIDTHS, *DEPTHS)
+        self.sizes = {"M": self.size(1, 1, 4, *LENGTHS), "B": self.pick(1, 2, 3)}
+        lead, depth = self.pick(["M"], ["M"], ["B", "M"]), self.size(*WIDTHS, *DEPTHS)
         x = self.new("x", [*lead, depth])
         self.add(f"y = {self.pick(x, x, f'{x} * 0.5', f'F.layer_norm({x}, [{depth}], eps=0.1)', f'F.silu({x})')}")
         for _ in range(self.pick(1, 1, 2)):
-            width = self.pick(*WIDTHS, 1, 8)
+            width = self.size(*WIDTHS, 1, 8)
             self.pick(self.layer, self.layer, self.layer, self.layer, self.integer_layer)(lead, depth, width)
             self.epilogue(lead, depth := width)
         self.add(f"y = {self.pick('y', 'y', 'y', 'y.mT.contiguous()', 'y.sum(-2)', 'y.to(wide).logsumexp(-1)')}")
@@ -161,13 +167,13 @@ class ProductProgram(WideForms, ExpertForms):
     # Attention
 
     def heads(self, lead):
-        self.sizes = {"B": self.pick(1, 2), "H": self.pick(1, 2, 3, 4), "M": self.pick(*LENGTHS)}
+        self.sizes = {"B": self.pick(1, 2), "H": self.pick(1, 2, 3, 4), "M": self.size(*LENGTHS)}
         self.keys = self.pick("M", "N")
-        self.sizes["N"], self.depth = self.pick(*LENGTHS[3:], 400, 520, 530), self.pick(*DEPTHS)
+        self.sizes["N"], self.depth = self.size(*LENGTHS[3:], 400, 520, 530), self.size(*DEPTHS)
         shared = [*lead[:-1], self.pick("H", "H", 1, 2 if self.sizes["H"] == 4 else 1)] if lead else []
         q = self.new("q", [*lead, "M", self.depth], scale=self.pick(1, 1, 1, 1, 20))
         k = self.new("k", [*shared, self.keys, self.depth])
-        v = self.new("v", [*shared, self.keys, self.pick(self.depth, self.depth, self.pick(*DEPTHS))])
+        v = self.new("v", [*shared, self.keys, self.pick(self.depth, self.depth, self.size(*DEPTHS))])
         self.add(f"q, k, v = {q}, {k}, {v}")
 
     def kept(self, lead):

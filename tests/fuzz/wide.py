@@ -10,7 +10,7 @@ class WideForms:
     """They are compiled with `counted_as_wide`."""
 
     def wide(self):
-        self.sizes = {"M": self.pick(*LONG), "N": self.pick(*LONG), "B": self.pick(1, 2, 3)}
+        self.sizes = {"M": self.size(*LONG), "N": self.size(*LONG), "B": self.pick(1, 2, 3)}
         self.is_wide, self.chains = True, self.chance(0.6)
         self.pick(self.loss, self.loss, self.contrast, self.search, self.search, self.pairs, self.pairs)()
 

@@ -276,3 +276,13 @@ def test_triton_kernels_use_matrix_units_and_pipeline_their_loads(architecture):
         assert not cubin.problems
         assert "mma" in cubin.ptx
         assert "cp.async" in cubin.ptx
+
+
+def test_a_head_that_is_as_long_as_the_keys():
+    """The keys' gradient is then a kernel of its own here, whose two inner axes are equally long."""
+
+    def fn(x, mask):
+        q, k, v = (part.view(2, 64, 3, 64).transpose(1, 2) for part in x.chunk(3, -1))
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    CPU.check(fn, leaf(2, 64, 3 * 3 * 64), torch.ones(2, 1, 64, 64).tril().bool(), tolerance=CLOSE)
