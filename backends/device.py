@@ -115,6 +115,8 @@ class EagerTraits:
     divides_by_reciprocal: bool = False
     # Whether a reciprocal root is the math library's `rsqrt`, and not a root and a division. CUDA's and XPU's are.
     has_rsqrt: bool = False
+    # Whether the gradients of tanh, sigmoid and softmax round their products to fp16 or bf16 on the way. CUDA's do.
+    narrow_gradients: bool = False
 
 
 @dataclass(frozen=True)

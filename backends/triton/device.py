@@ -153,7 +153,7 @@ class _TritonDevice(Device):
 
 
 class GpuDevice(_TritonDevice):
-    eager = EagerTraits(divides_by_reciprocal=True, has_rsqrt=True)
+    eager = EagerTraits(divides_by_reciprocal=True, has_rsqrt=True, narrow_gradients=True)
 
     def __init__(self, family: GpuFamily) -> None:
         super().__init__(family)

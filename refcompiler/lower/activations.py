@@ -74,7 +74,6 @@ def glu(b: Builder, x: Array, dim: int = -1) -> Array:
 
 # Gradients. Each takes the incoming gradient, then the forward's input x or its output y.
 
-elementwise(aten.tanh_backward, operands=2)(lambda g, y: g * (1 - y * y))
 elementwise(aten.threshold_backward, operands=2)(lambda g, x, limit: where(x <= limit, 0, g))
 elementwise(aten.silu_backward, operands=2)(lambda g, x: g * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 elementwise(aten.hardsigmoid_backward, operands=2)(lambda g, x: where((x > -3) & (x < 3), g / 6, 0))
@@ -93,10 +92,18 @@ def dropout_backward(b: Builder, g: Array, mask: Array, scale: Operand) -> Array
     return promote(g, b.dtype) * promote(mask, b.dtype) * promote(scale, b.dtype, exact_scalar=exact)
 
 
+@lowers(aten.tanh_backward)
+def tanh_backward(b: Builder, g: Array, y: Array) -> Array:
+    g, y = promote(g, b.dtype), promote(y, b.dtype)
+    between = b.dtype if b.target.eager.narrow_gradients else g.dtype
+    return g * (1 - (y * y).rounded(between)).rounded(between)
+
+
 @lowers(aten.sigmoid_backward)
 def sigmoid_backward(b: Builder, g: Array, y: Array) -> Array:
     g, y = promote(g, b.dtype), promote(y, b.dtype)
-    between = b.dtype if b.dtype == torch.float16 else g.dtype  # eager rounds each step in fp16, but not in bf16
+    # In fp16, the CPU's kernel rounds each step too.
+    between = b.dtype if b.target.eager.narrow_gradients or b.dtype == torch.float16 else g.dtype
     return (g * (1 - y).rounded(between)).rounded(between) * y
 
 
@@ -130,9 +137,9 @@ def elu_backward(
     return where(x <= 0, g * input_scale * (x + depth if is_result else depth * exp(x * input_scale)), g * scale)
 
 
-@elementwise(aten.log_sigmoid_backward, operands=2)
-def log_sigmoid_backward(g: Array, x: Array, _: Array) -> Array:
-    return g * sigmoid(-x)
+@lowers(aten.log_sigmoid_backward, empty=True)  # on a GPU, the forward's buffer is empty
+def log_sigmoid_backward(b: Builder, g: Array, x: Array, _: Array) -> Array:
+    return promote(g, b.dtype) * sigmoid(-promote(x, b.dtype))
 
 
 @lowers(aten._prelu_kernel_backward)

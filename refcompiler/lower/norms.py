@@ -11,6 +11,7 @@ import torch
 from refcompiler.ir import index as ix
 from refcompiler.ir.array import Array, Operand, exp, log, sqrt, where
 from refcompiler.ir.index import Index, Shape
+from refcompiler.ir.ops import HALVES
 from refcompiler.lower.builder import Builder
 from refcompiler.lower.reductions import count, dims_of, mean_over, moments
 from refcompiler.lower.registry import Unsupported, aten, lowers
@@ -40,8 +41,12 @@ def log_softmax(b: Builder, x: Array, dim: int, half_to_float: bool) -> Array:
 
 @lowers(aten._softmax_backward_data)
 def softmax_backward(b: Builder, g: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
+    dims = dims_of(y, dim)
+    if b.target.eager.narrow_gradients and y.dtype in HALVES:
+        product = (g.widen() * y.widen()).rounded(y.dtype)
+        return product - y.widen() * b.reduce("sum", product, dims)
     g, y = g.widen(), y.widen()
-    return y * (g - b.reduce("sum", g * y, dims_of(y, dim)))
+    return y * (g - b.reduce("sum", g * y, dims))
 
 
 @lowers(aten._log_softmax_backward_data)

@@ -23,6 +23,8 @@ from refcompiler.lower.registry import Unsupported, aten
 REFUSED = "eager refuses its arguments"
 # Whether eager takes these depends on what the tensors hold, so blank ones tell nothing.
 _JUDGED_BY_DATA = (aten.segment_reduce, aten.repeat_interleave)
+# These take what the forward kept for them, whose size each device chooses. The host refuses another device's.
+_TAKE_A_DEVICES_BUFFER = (aten.log_sigmoid_backward,)
 
 
 def eager_refuses(node: fx.Node) -> bool:
@@ -32,7 +34,8 @@ def eager_refuses(node: fx.Node) -> bool:
     if not given or not hasattr(op, "overloadpacket") or op.overloadpacket in _JUDGED_BY_DATA:
         return False
     # The host answers for every device, but the others have more kernels in half precision.
-    if any(not x.is_cpu for x in given) and any(x.dtype in HALVES for x in given):
+    is_unlike_the_hosts = op.overloadpacket in _TAKE_A_DEVICES_BUFFER or any(x.dtype in HALVES for x in given)
+    if is_unlike_the_hosts and any(not x.is_cpu for x in given):
         return False
     return internals.ask_eager(op, args, kwargs, traced) is internals.REFUSED
 

@@ -55,6 +55,9 @@ def sort(b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stabl
     is_stable = stable or (b.target.eager.sorts_on_host and _host_sort_is_stable(length))
     if 1 in b.used and not (is_stable or b.options.numerics == "fast"):
         raise Unsupported("the order of equal elements is up to the library")
+    # CUDA's stable sort goes by the bits, so it puts a NaN first if its sign bit is set.
+    if stable and x.dtype.is_floating_point and not (b.target.eager.sorts_on_host or b.options.numerics == "fast"):
+        raise Unsupported("the place of a NaN is up to the library")
     place = index_array(x.shape, pg.own_indices(x.shape)[dim], torch.int32)
     return _with_rank(b, x, dim, place, descending)
 

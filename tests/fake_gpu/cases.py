@@ -112,6 +112,12 @@ AUTOCAST = {
 }
 
 
+def library_calls_of_a_step(fn, shapes, gpu):
+    graphs = []
+    _dtypes_of_a_step(_compile(fn, graphs), shapes, gpu, torch.bfloat16)
+    return {"library_calls": [call.op.path for graph in graphs for call in graph.plan.every(Call)]}
+
+
 def mixed_program(fn, make_inputs, on_gpu, gpu):
     """Runs under graph trees, with new values at each call. `on_gpu` says which inputs are traced there."""
     graphs, tree = [], tree_of(_interpreter(gpu), 0)
@@ -181,3 +187,4 @@ MIXED = {
 
 CASES = {name: functools.partial(autocast_step, *case) for name, case in AUTOCAST.items()}
 CASES |= {name: functools.partial(mixed_program, *case) for name, case in MIXED.items()}
+CASES["log_sigmoid"] = functools.partial(library_calls_of_a_step, lambda x: F.logsigmoid(x), [(4, 19)])

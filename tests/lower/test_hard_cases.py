@@ -117,8 +117,9 @@ def test_empty_and_zero_dimensional_tensors(target):
     target.check(fn, torch.randn(0, 3), torch.tensor(2.5))
     with pytest.raises((RuntimeError, IndexError)):
         target.compile(lambda x: F.interpolate(x, size=4))(torch.randn(1, 1, 0, device=target.tensors))
-    with pytest.raises(RuntimeError, match=r"not implemented|floating point or complex"):
-        target.compile(lambda n: n.logcumsumexp(0))(torch.tensor(3, device=target.tensors))
+    if target.tensors == "cpu":  # CUDA's eager mode returns a lone integer as it is
+        with pytest.raises(RuntimeError, match=r"not implemented|floating point or complex"):
+            target.compile(lambda n: n.logcumsumexp(0))(torch.tensor(3))
 
 
 def test_symbolic_sizes_floor_and_respect_strides(target):
@@ -139,9 +140,13 @@ def test_a_slice_bound_read_from_data_is_clamped(target, whole_graphs):
 
 def test_reductions_keep_their_accuracy_and_order(target):
     def fn(offset, byte, x):
-        return offset.var(), (x * 1e22).std(0), byte.amin(), byte.argmin(), (x.T + 1).argmin(), offset.cumsum(0)
+        return (x * 1e22).std(0), byte.amin(), byte.argmin(), (x.T + 1).argmin(), offset.cumsum(0)
 
-    target.check(fn, torch.randn(3000) + 1e5, torch.randint(30, 99, (37,), dtype=torch.uint8), torch.randn(9, 5))
+    offset = torch.randn(3000) + 1e5
+    target.check(fn, offset, torch.randint(30, 99, (37,), dtype=torch.uint8), torch.randn(9, 5))
+    # A GPU's eager mode loses the fourth digit of this variance, so float64 is the reference.
+    variance = target.compile(lambda x: x.var())(target.copy(offset))
+    torch.testing.assert_close(variance.cpu(), offset.double().var().float())
 
 
 def test_windows_and_padding_at_the_edges(target):
@@ -208,4 +213,6 @@ def test_a_norm_whose_squares_overflow_gives_nan(one_target):
         return F.layer_norm(x, (64,)), F.group_norm(x[:, None], 1)
 
     x = torch.randn(3, 64) * torch.tensor([[1e30], [1e15], [1]])
-    assert one_target.check(fn, x, tolerance=1e-4).result[0][0].isnan().all()
+    # Eager gives NaN or zeros for the first row, depending on the kernel.
+    assert all(y[0].isnan().all() and y[1:].isfinite().all() for y in one_target.compile(fn)(one_target.copy(x)))
+    one_target.check(fn, x[1:], tolerance=1e-4)

@@ -61,7 +61,9 @@ ACTIVATIONS += [*named(F, "hardswish hardshrink softshrink sigmoid tanh"), parti
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *HALVES], ids=str)
 def test_pointwise_at_the_edges(one_target, dtype):
     x = with_edges(dtype)
-    check(one_target, UNARY, x, library=["logit"] * (dtype in HALVES))
+    has_angle = dtype not in HALVES or one_target.tensors == "cpu"  # a GPU's eager mode has none for halves
+    unary = [op for op in UNARY if has_angle or op is not torch.angle]
+    check(one_target, unary, x, library=["logit"] * (dtype in HALVES))
     check(one_target, BINARY + FLOAT_BINARY, x[:, None], x[:19], library=["xlogy"] * (dtype in HALVES))
 
 
@@ -151,8 +153,11 @@ def test_gradients_of_reductions(target):
 
 @pytest.mark.parametrize("dtype", [torch.float64, *HALVES], ids=str)
 def test_reductions_in_other_floats(one_target, dtype):
-    ops = named(torch, "sum mean amax min var cumsum softmax")
-    check(one_target, [partial(op, dim=1) for op in ops], torch.randn(3, 37).to(dtype))
+    x, ops = torch.randn(3, 37).to(dtype), named(torch, "sum mean amax min var softmax")
+    check(one_target, [partial(op, dim=1) for op in ops], x)
+    # A GPU's eager scan rounds its partial sums to half precision, so the CPU's is the reference.
+    running = one_target.compile(lambda x: x.cumsum(1))(one_target.copy(x))
+    torch.testing.assert_close(running.cpu(), x.cumsum(1))
 
 
 def test_normalizations(target):
@@ -277,7 +282,9 @@ def test_searches(target):
     ops = [partial(torch.searchsorted, right=right) for right in (False, True)]
     ops += [lambda s, x: torch.bucketize(x, s[:5], out_int32=True), lambda s, x: torch.isin(x, s[:9], invert=True)]
     ops += [
-        lambda s, x: torch.searchsorted(s.flip(0)[None], x[None], sorter=torch.arange(36, -1, -1).to(x.device)[None])
+        lambda s, x: torch.searchsorted(
+            s.flip(0)[None], x[None], sorter=torch.arange(36, -1, -1, device=x.device)[None]
+        )
     ]
     x = with_edges()
     check(target, ops, x.sort().values, x)

@@ -26,7 +26,8 @@ def test_sort_is_stable(one_target, dtype):
     def fn(x):
         return x.sort(stable=True), x.sort(dim=0, descending=True, stable=True), x[:, :1].argsort(stable=True)
 
-    assert not calls(one_target.check(fn, with_ties(19, 7, dtype=dtype), tolerance=0))
+    is_left_to_library = dtype.is_floating_point and one_target.tensors != "cpu"
+    assert bool(calls(one_target.check(fn, with_ties(19, 7, dtype=dtype), tolerance=0))) == is_left_to_library
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])

@@ -103,7 +103,9 @@ def test_each_parameter_is_read_and_written_once(one_target):
     plan = step.seen[0].plan
     touched = [name for launch in plan.every(Launch) for name in launch.tensors]
     assert len(touched) == len(set(touched)) == 5 * len(shapes) and not plan.every(Allocate)
-    assert one_target.name == "cpu" or len(plan.every(Launch)) <= 2
+    # The counts of steps stay on the host.
+    on_device = [launch for launch in plan.every(Launch) if launch.device.type == one_target.tensors]
+    assert one_target.name == "cpu" or len(on_device) <= 2
 
 
 def test_adafactor_stores_nothing_of_a_parameters_size():

@@ -211,11 +211,10 @@ def test_decoding_splits_the_keys_among_programs(one_target):
 
     one_target.check(attend, q, k, v, tolerance=1e-5)
     long = torch.randn(1, 32, 1, 64), *torch.randn(2, 1, 8, 8192, 64)
-    report = refcompiler.explain(attend, device="cuda")(*long)
-    assert (
-        not report.library_calls
-        and max(kernel.programs for kernel in report.kernels if "tl.dot" in kernel.source) > 132
-    )
+    where = "cuda" if torch.cuda.is_available() else "cpu"  # CPU tensors stand in only for a device that is absent
+    report = refcompiler.explain(attend, device="cuda")(*(x.to(where) for x in long))
+    assert not report.library_calls
+    assert max(kernel.programs for kernel in report.kernels if "tl.dot" in kernel.source) > 132
 
 
 def test_a_gpu_skips_unlisted_blocks_unless_they_hold_a_nan(one_target):

@@ -19,6 +19,7 @@ _FOR_CALLS_THAT_FOLLOW_EAGER = {
         f"If the random numbers need not be eager's, {_FAST} draws dropout, `rand` and `randn` inside kernels."
     ),
     r"sort.*order of equal elements": f"Pass `stable=True`, or {_FAST} if equal elements may come in any order.",
+    r"place of a NaN": f"If every NaN may count as the largest element, {_FAST} generates it.",
     r"order of equal elements": f"If any of several equal elements will do, {_FAST} generates it.",
     r"eager rounds between its steps": f"Compute it in float32, or let {_FAST} round only its result.",
 }

@@ -11,6 +11,7 @@ from refcompiler.backends.cuda import CUDA
 from refcompiler.backends.device import EagerTraits
 from refcompiler.backends.triton.spec import LaunchSpec
 from refcompiler.backends.xpu import XPU
+from tests import fake_gpu
 from tests.harness import CPU, Target
 from tools.workloads import AsOnGpu
 
@@ -59,6 +60,10 @@ def narrow_scatters(x):
     return x.index_add(0, rows, x), x.scatter_add(0, rows.view(-1, 1, 1, 1).expand_as(x), x)
 
 
+def gradients(x):
+    return aten.tanh_backward(x, x / 8), aten.sigmoid_backward(x, x / 8)
+
+
 # For each trait, programs whose source depends on it.
 PROGRAMS = {
     "wide_accumulation": [(statistics, F32), (scans, F32)],
@@ -69,6 +74,7 @@ PROGRAMS = {
     "fused_dropout": [(dropout_gradient, BF16)],
     "wide_scatters": [(narrow_scatters, BF16)],
     "has_rsqrt": [(roots, F32)],
+    "narrow_gradients": [(gradients, F32)],  # the roundings of halves have a test of their own
     "sorts_on_host": [],  # it decides only whether there is a kernel
     "stacked_uniques": [],  # it concerns the layout of a library call's result, and no kernel
 }
@@ -90,6 +96,31 @@ def test_a_gpus_own_source_is_accurate(fn, dtype, gpu):
     steps = {statistics: 256, scans: 16}.get(fn, 2) if dtype == F32 else 1
     for got, want in zip(report.result, fn(x.double()), strict=True):
         torch.testing.assert_close(got.double(), want, rtol=0, atol=steps * torch.finfo(dtype).eps * want.abs().max())
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_gradients_of_halves_round_as_cudas_kernels_do(dtype):
+    def fn(g, y):
+        of_softmax = aten._softmax_backward_data(g, y, 1, dtype)
+        return aten.tanh_backward(g, y), aten.sigmoid_backward(g, y), of_softmax
+
+    g, y = torch.randn(40, 2).to(dtype), torch.rand(40, 2).to(dtype)
+    product = (g * y).float()
+    want = g * (1 - y * y), g * (1 - y) * y, (product - y.float() * product.sum(1, keepdim=True)).to(dtype)
+    torch.testing.assert_close(as_on("cuda").compile(fn)(g, y), want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("gpu", fake_gpu.GPUS)
+def test_the_gradient_of_log_sigmoid_needs_no_buffer(gpu):
+    assert fake_gpu.outcome(gpu, "log_sigmoid") == {"library_calls": []}
+
+
+def test_a_gpus_library_places_the_nans_of_a_stable_sort():
+    def fn(x):
+        return x.sort(stable=True), x.int().sort(stable=True), x.sort().values
+
+    (call,) = as_on("cuda").explain(fn)(torch.randn(19, 7)).library_calls
+    assert "NaN" in call.reason
 
 
 def test_a_gpus_dropout_scales_what_it_keeps_and_its_gradient_agrees():
